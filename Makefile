@@ -1,0 +1,100 @@
+# make            the library and the command, in build/
+# make demo       a checked all-reduce among four ranks
+# make test       every suite that this machine can run, on a fake GPU driver
+# make test-gpu   the same suites on the real GPU
+# make lint       the linters and the type checker
+# make generate   the committed PTX and protobuf code
+
+GO ?= go
+PYTHON ?= python3
+TOOLS := $(CURDIR)/build/tools
+
+# go-nvml calls functions that its own header has deprecated.
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
+export CGO_ENABLED = 1
+WARNINGS := -Wall -Wextra -Wshadow -Werror
+
+COMMAND := build/bin/commsvc
+LIBRARY := build/lib/libcommsvc.so
+LINK := -Wl,-soname,libcommsvc.so.1 -Wl,--version-script=$(CURDIR)/capi/exports.map
+
+.PHONY: all demo test test-gpu test-programs tools lint generate check-generated clean FORCE
+all: $(COMMAND) $(LIBRARY)
+
+# Go knows best what is out of date.
+$(COMMAND): FORCE
+	$(GO) build -trimpath -o $@ ./cmd/commsvc
+
+$(LIBRARY): FORCE
+	$(GO) build -trimpath -buildmode=c-shared -ldflags '-extldflags "$(LINK)"' -o $@.1 ./capi
+	@rm -f $@.h
+	@ln -sf libcommsvc.so.1 $@
+
+demo: all
+	$(COMMAND) bench -n 4 --min-bytes 4KiB --max-bytes 16MiB --factor 64 --rounds 1
+
+# ---- Tests ----
+
+FAKE := build/test/fakecuda/libcuda.so.1
+KERNELS := $(wildcard internal/cuda/kernels/*.h) internal/cuda/kernels/kernels.cu include/commsvc.h
+HAVE_CXX := $(shell command -v $(CXX))
+
+$(FAKE): $(wildcard tests/fakecuda/*) $(KERNELS)
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 -O1 -g $(WARNINGS) -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing -fPIC -shared \
+		-pthread -fvisibility=hidden -Wl,-soname,libcuda.so.1 -o $@ $(filter %.cpp,$^)
+
+test-programs: all $(if $(HAVE_CXX),$(FAKE))
+	$(GO) test -c -trimpath -o build/test/suite ./tests
+
+test: test-programs tools
+	$(GO) build -race -trimpath -o build/test/race/commsvc ./cmd/commsvc
+	PATH="$(TOOLS)/bin:$$PATH" tests/run fake $(GO) $(PYTHON)
+
+test-gpu: test-programs
+	tests/run gpu $(GO) $(PYTHON)
+
+# ---- Tools that need more than Go, gcc, make and Python ----
+
+INSTALLER := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+
+tools: $(if $(INSTALLER),$(TOOLS)/.installed)
+	@$(if $(INSTALLER),:,echo "There is no micromamba, mamba or conda, so environment.yml is not installed.")
+
+$(TOOLS)/.installed: environment.yml
+	rm -rf $(TOOLS)
+	$(INSTALLER) env create --yes --quiet --prefix $(TOOLS) --file $<
+	@touch $@
+
+lint generate check-generated: export PATH := $(TOOLS)/bin:$(PATH)
+
+lint: tools
+	golangci-lint run
+	ruff check
+	ruff format --check
+	mypy
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/cpu.c capi/shim.c
+	@mkdir -p build/lint
+	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $(notdir $(filter-out %_test.go,$(wildcard capi/*.go)))
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c
+	for source in examples/*.cu bench/*.cu; do \
+		$(NVCC) -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
+
+NVCC = nvcc -std=c++17 -I$(wildcard $(TOOLS)/targets/*/include)
+GENERATED := internal/cuda/kernels/kernels.ptx internal/wire/control.pb.go
+INTO ?= .
+
+# Without fused multiply-add the GPU rounds as the CPU does. Drivers compile the PTX for any GPU from Volta on.
+generate: tools
+	@mkdir -p $(addprefix $(INTO)/,$(dir $(GENERATED)))
+	$(NVCC) -ptx -arch=compute_70 -O3 --fmad=false -Werror all-warnings \
+		-o $(INTO)/internal/cuda/kernels/kernels.ptx internal/cuda/kernels/kernels.cu
+	protoc --plugin=protoc-gen-go=$$($(GO) tool -n protoc-gen-go) \
+		--go_out=$(INTO) --go_opt=paths=source_relative internal/wire/control.proto
+
+check-generated: tools
+	$(MAKE) generate INTO=build/generated
+	for file in $(GENERATED); do cmp $$file build/generated/$$file || { echo "Run make generate."; exit 1; }; done
+
+clean:
+	rm -rf $(filter-out build/tools,$(wildcard build/*))

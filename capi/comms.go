@@ -1,0 +1,142 @@
+package main
+
+// #include "shim.h"
+import "C"
+
+import (
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+// They start far from small numbers, so that a rank or a count is not taken for one.
+var comms = newHandles[client.Comm](0xc0330000, 16)
+
+func commOf(handle C.uintptr_t) (*client.Comm, error) {
+	if c := comms.get(uintptr(handle)); c != nil {
+		return c, nil
+	}
+	if handle == 0 {
+		return nil, errNull("the communicator")
+	}
+	return nil, fault.New(fault.Arg, "%#x is not a communicator, or it has been freed", handle)
+}
+
+// withComm is guard for a function that takes a communicator.
+func withComm(handle C.uintptr_t, body func(*client.Comm) error) C.int {
+	return guard(func() error {
+		c, err := commOf(handle)
+		if err != nil {
+			return err
+		}
+		return body(c)
+	})
+}
+
+//export goCommJoin
+func goCommJoin(name *C.char, rank, size C.int, config *C.commsvc_config_t, out *C.uintptr_t) C.int {
+	return guard(func() error {
+		if out == nil {
+			return errNull("comm")
+		}
+		*out = 0
+		if name == nil {
+			return errNull("name")
+		}
+		settings, err := readConfig(config)
+		if err != nil {
+			return err
+		}
+		c, err := process.Join(C.GoString(name), int(rank), int(size), settings)
+		if err == nil {
+			*out = C.uintptr_t(comms.add(c))
+		}
+		return err
+	})
+}
+
+//export goJoinAbort
+func goJoinAbort(name *C.char) C.int {
+	return guard(func() error {
+		if name != nil && *name == 0 {
+			return fault.New(fault.Arg, "the name is empty: pass NULL to abort every join")
+		}
+		process.AbortJoins(C.GoString(name))
+		return nil
+	})
+}
+
+func give(out *C.int, name string, value int) error {
+	if out == nil {
+		return errNull(name)
+	}
+	*out = C.int(value)
+	return nil
+}
+
+//export goCommRank
+func goCommRank(handle C.uintptr_t, out *C.int) C.int {
+	return withComm(handle, func(c *client.Comm) error { return give(out, "rank", c.Rank()) })
+}
+
+//export goCommSize
+func goCommSize(handle C.uintptr_t, out *C.int) C.int {
+	return withComm(handle, func(c *client.Comm) error { return give(out, "size", c.Size()) })
+}
+
+//export goCommError
+func goCommError(handle C.uintptr_t) C.int { return withComm(handle, (*client.Comm).Err) }
+
+//export goCommAbort
+func goCommAbort(handle C.uintptr_t) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		c.Abort()
+		return nil
+	})
+}
+
+//export goCommFree
+func goCommFree(handle *C.uintptr_t) C.int {
+	return guard(func() error {
+		if handle == nil {
+			return errNull("comm")
+		}
+		freed := *handle
+		if _, err := commOf(freed); err != nil {
+			return err
+		}
+		world.forget(freed)
+		defer func() { *handle = 0 }()
+		return free(freed)
+	})
+}
+
+// free keeps the handle alive while it waits, so that another thread can abort.
+func free(handle C.uintptr_t) error {
+	c, err := commOf(handle)
+	if err != nil {
+		return err
+	}
+	defer comms.remove(uintptr(handle))
+	return c.Free()
+}
+
+//export goCommStats
+func goCommStats(handle C.uintptr_t, out *C.commsvc_stats_t) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		if out == nil {
+			return errNull("stats")
+		}
+		if out.size < C.sizeof_commsvc_stats_t {
+			return fault.New(fault.Arg, "stats->size is %d: set it to sizeof(commsvc_stats_t)", out.size)
+		}
+		s := c.Stats()
+		*out = C.commsvc_stats_t{
+			size: out.size, issued: C.uint64_t(s.Issued), retired: C.uint64_t(s.Retired),
+			on_gpu: C.uint64_t(s.OnGPU), on_cpu: C.uint64_t(s.OnCPU), staged: C.uint64_t(s.Staged),
+		}
+		for i := range min(len(s.Reason), len(out.reason)-1) {
+			out.reason[i] = C.char(s.Reason[i])
+		}
+		return nil
+	})
+}

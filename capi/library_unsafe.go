@@ -1,0 +1,98 @@
+// Command capi is libcommsvc.so: the C interface of include/commsvc.h, on top of the client.
+package main
+
+// #cgo LDFLAGS: -ldl -lpthread
+// #include <stdlib.h>
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"os/exec"
+	"path/filepath"
+	"unsafe"
+
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+func main() {}
+
+var process = client.NewProcess(client.Env{
+	Getenv:      getenv,
+	Environ:     environ,
+	Print:       func(line string) { C.shim_print(cText(line + "\n")) },
+	Interrupted: func() bool { return C.shim_interrupted() != 0 },
+	Command:     findCommand,
+})
+
+func cText(text string) (*C.char, C.size_t) {
+	return (*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text))
+}
+
+func getenv(name string) string {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	return C.GoString(C.getenv(text))
+}
+
+func environ() []string {
+	entries := []string{}
+	for {
+		entry := C.shim_environment(C.size_t(len(entries)))
+		if entry == nil {
+			return entries
+		}
+		entries = append(entries, C.GoString(entry))
+	}
+}
+
+// findCommand prefers the program that was built or installed with this library.
+func findCommand() (string, error) {
+	var folders []string
+	if library := C.GoString(C.shim_library_path()); library != "" {
+		folders = []string{filepath.Join(library, "../../bin"), filepath.Dir(library)}
+	}
+	for _, folder := range append(folders, filepath.SplitList(getenv("PATH"))...) {
+		if path, err := exec.LookPath(filepath.Join(folder, "commsvc")); err == nil && filepath.IsAbs(folder) {
+			return path, nil
+		}
+	}
+	return "", errors.New("the commsvc program is neither beside the library nor on PATH")
+}
+
+// guard runs the body of a C function. It returns its code and sets the thread's last error, and
+// lets no panic reach the caller.
+func guard(body func() error) (code C.int) {
+	var err error
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fault.New(fault.Internal, "a bug in commsvc: %v", cause)
+		}
+		if err != nil {
+			C.shim_set_error(cText(err.Error()))
+		}
+		code = C.int(fault.CodeOf(err))
+	}()
+	err = body()
+	return code
+}
+
+func errNull(argument string) error { return fault.New(fault.Arg, "%s is NULL", argument) }
+
+// readConfig accepts a longer structure, from a later header, if it sets nothing unknown.
+func readConfig(c *C.commsvc_config_t) (client.Config, error) {
+	const known, plausible = C.sizeof_commsvc_config_t, 4096
+	if c == nil {
+		return client.DefaultConfig(), nil
+	}
+	if c.size < known || c.size > plausible {
+		return client.Config{}, fault.New(fault.Arg, "the configuration's size is %d: start from COMMSVC_CONFIG_INIT", c.size)
+	}
+	for _, b := range unsafe.Slice((*byte)(unsafe.Pointer(c)), c.size)[known:] {
+		if b != 0 {
+			return client.Config{}, fault.New(fault.Unsupported, "the configuration sets fields that this library lacks: upgrade it")
+		}
+	}
+	return client.Config{Timeout: float64(c.timeout), Device: int(c.device)}, nil
+}

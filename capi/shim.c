@@ -1,0 +1,82 @@
+/* What the library keeps in C: each thread's state, and what Go cannot safely do inside a C program. */
+#define _GNU_SOURCE
+#include "shim.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static char library_path[PATH_MAX];
+static int forked;
+
+static _Thread_local struct {
+    char error[1024];
+    int (*check)(void *);
+    void *check_arg;
+    uintptr_t running_stream;
+} thread;
+
+static void on_fork(void) { forked = 1; }
+
+__attribute__((constructor)) static void on_load(void) {
+    pthread_atfork(NULL, NULL, on_fork);
+    /* The loader's path may be relative, and the program may change directory. */
+    Dl_info info;
+    if (!dladdr(library_path, &info) || !realpath(info.dli_fname, library_path)) library_path[0] = 0;
+}
+
+int shim_refuse_if_forked(void) {
+    static const char text[] =
+        "commsvc cannot be used in the child of a fork: start ranks with exec (in Python, the "
+        "\"spawn\" start method), or load the library only after the fork";
+    if (forked) shim_set_error(text, sizeof text - 1);
+    return forked;
+}
+
+void shim_set_error(const char *text, size_t length) {
+    if (length >= sizeof thread.error) length = sizeof thread.error - 1;
+    memcpy(thread.error, text, length);
+    thread.error[length] = 0;
+}
+
+const char *commsvc_last_error(void) { return thread.error; }
+
+int commsvc_set_interrupt_check(int (*check)(void *), void *arg) {
+    thread.check = check;
+    thread.check_arg = arg;
+    return COMMSVC_SUCCESS;
+}
+
+int shim_interrupted(void) { return thread.check && thread.check(thread.check_arg); }
+
+void shim_print(const char *text, size_t length) {
+    sigset_t pipe, before, pending;
+    sigemptyset(&pipe);
+    sigaddset(&pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe, &before);
+    sigpending(&pending);
+    ssize_t written;
+    do written = write(STDERR_FILENO, text, length);
+    while (written < 0 && errno == EINTR);
+    /* Take back the signal that this write raised, but not one of the application's. */
+    if (written < 0 && errno == EPIPE && !sigismember(&pending, SIGPIPE))
+        sigtimedwait(&pipe, NULL, &(struct timespec){0, 0});
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+const char *shim_library_path(void) { return library_path; }
+
+const char *shim_environment(size_t i) { return environ ? environ[i] : NULL; }
+
+void shim_run(uintptr_t stream, uintptr_t fn, uintptr_t arg) {
+    thread.running_stream = stream;
+    ((void (*)(void *))fn)((void *)arg);
+    thread.running_stream = 0;
+}
+
+uintptr_t shim_running_stream(void) { return thread.running_stream; }

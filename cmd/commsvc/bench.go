@@ -1,0 +1,85 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/bench"
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/run"
+	"github.com/commsvc/commsvc/internal/scratch"
+)
+
+func benchCommand() *cobra.Command {
+	options := bench.Options{
+		Call:     collectives.Call{Kind: collectives.Allreduce, Type: collectives.Float32, Op: collectives.Sum},
+		MinBytes: 16, MaxBytes: 64 << 20,
+	}
+	var ranks int
+	var asJSON, asRank bool
+	cmd := &cobra.Command{
+		Use:   "bench",
+		Short: "Time a collective over a range of sizes, and check every result",
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			if err := errors.Join(checkRanks(ranks), checkBench(options, ranks)); err != nil {
+				return err
+			}
+			self, err := os.Executable()
+			if err != nil {
+				return err
+			}
+			if !asRank {
+				exitStatus, err = run.Ranks(ranks, append([]string{self, "bench", "--as-rank"}, argumentsAfter("bench")...))
+				return err
+			}
+			report, err := bench.Rank(client.NewProcess(client.GoEnv(self)), options)
+			switch {
+			case err != nil || !report.First:
+				return err
+			case asJSON:
+				return report.WriteJSON(os.Stdout)
+			}
+			return report.WriteTable(os.Stdout)
+		},
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.IntVarP(&ranks, "ranks", "n", 2, "the number of ranks, each a process")
+	addChoice(flags, "collective", &options.Call.Kind, collectives.Kinds(), "")
+	addChoice(flags, "type", &options.Call.Type, collectives.Datatypes(), "")
+	addChoice(flags, "op", &options.Call.Op, collectives.Ops(), "")
+	addChoice(flags, "memory", &options.Memory, []scratch.Memory{scratch.Host, scratch.Device, scratch.Managed},
+		" (default device if there is a GPU, else host)")
+	addChoice(flags, "stream", &options.Order, []scratch.Order{scratch.Blocking, scratch.HostStream, scratch.CUDAStream},
+		" (default blocking for host memory, else cuda)")
+	flags.IntVar(&options.GPU, "gpu", 0, "the ordinal of the GPU that the ranks share")
+	flags.Var((*byteSize)(&options.MinBytes), "min-bytes", "the first size of a rank's largest buffer, such as 4096 or 4KiB")
+	flags.Var((*byteSize)(&options.MaxBytes), "max-bytes", "the limit of the sizes")
+	flags.Uint64Var(&options.Factor, "factor", 4, "the ratio of one size to the one before")
+	flags.IntVar(&options.Rounds, "rounds", 5, "the timed rounds for each size, of which the median counts")
+	flags.BoolVar(&asJSON, "json", false, "print JSON instead of a table")
+	flags.BoolVar(&asRank, "as-rank", false, "this is one of the ranks that bench starts")
+	_ = flags.MarkHidden("as-rank")
+	return cmd
+}
+
+func argumentsAfter(command string) []string { return os.Args[slices.Index(os.Args, command)+1:] }
+
+func checkBench(o bench.Options, ranks int) error {
+	const mostFactor = 1024
+	switch {
+	case o.MinBytes > o.MaxBytes:
+		return fmt.Errorf("--min-bytes (%d) is above --max-bytes (%d)", o.MinBytes, o.MaxBytes)
+	case o.Factor < 2 || o.Factor > mostFactor:
+		return fmt.Errorf("--factor takes 2 to %d, not %d", mostFactor, o.Factor)
+	case o.Rounds < 1:
+		return fmt.Errorf("--rounds takes 1 or more, not %d", o.Rounds)
+	}
+	return o.Call.Check(max(ranks, 1))
+}

@@ -1,0 +1,59 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/pflag"
+)
+
+// choice is a flag that takes one of some values, by the names that they print as.
+type choice[T any] struct {
+	value   *T
+	options []T
+}
+
+func addChoice[T any](flags *pflag.FlagSet, name string, value *T, options []T, note string) {
+	c := choice[T]{value, options}
+	flags.Var(c, name, c.names()+note)
+}
+
+func (c choice[T]) names() string {
+	return "one of " + strings.ReplaceAll(strings.Trim(fmt.Sprint(c.options), "[]"), " ", ", ")
+}
+
+func (c choice[T]) String() string { return fmt.Sprint(*c.value) }
+func (c choice[T]) Type() string   { return "name" }
+
+func (c choice[T]) Set(name string) error {
+	for _, option := range c.options {
+		if strings.EqualFold(fmt.Sprint(option), name) {
+			*c.value = option
+			return nil
+		}
+	}
+	return errors.New("it takes " + c.names())
+}
+
+// byteSize is a flag such as 4096, 4K or 256MiB. Units are powers of 1024, however they are spelt.
+type byteSize uint64
+
+var sizePattern = regexp.MustCompile(`^(\d+) ?(?:([KMG])I?)?B?$`)
+
+func (b *byteSize) String() string { return strconv.FormatUint(uint64(*b), 10) }
+func (b *byteSize) Type() string   { return "size" }
+
+func (b *byteSize) Set(text string) error {
+	const most = 1 << 40
+	if match := sizePattern.FindStringSubmatch(strings.ToUpper(strings.TrimSpace(text))); match != nil {
+		shift := map[string]int{"K": 10, "M": 20, "G": 30}[match[2]]
+		if n, err := strconv.ParseUint(match[1], 10, 64); err == nil && n > 0 && n <= most>>shift {
+			*b = byteSize(n << shift)
+			return nil
+		}
+	}
+	return errors.New("it takes a size from 1 byte to 1024GiB, such as 4096, 4KiB or 256MiB")
+}

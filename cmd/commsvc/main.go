@@ -1,0 +1,31 @@
+// Command commsvc is the sidecar, the launcher and the benchmark.
+package main
+
+// #include "../../include/commsvc.h"
+import "C"
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+)
+
+// exitStatus is what the program exits with if its command returns no error, or sets this too.
+var exitStatus int
+
+func main() {
+	root := &cobra.Command{
+		Use:           "commsvc",
+		Short:         "MPI's collectives, in the order of a CUDA stream",
+		Version:       fmt.Sprintf("%d.%d.%d", C.COMMSVC_VERSION_MAJOR, C.COMMSVC_VERSION_MINOR, C.COMMSVC_VERSION_PATCH),
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.AddCommand(runCommand(), serveCommand(), benchCommand())
+	if cmd, err := root.ExecuteC(); err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", cmd.CommandPath(), err)
+		exitStatus = max(exitStatus, 1)
+	}
+	os.Exit(exitStatus)
+}

@@ -1,0 +1,100 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/commsvc/commsvc/internal/daemon"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+const (
+	// detachedIdle keeps a started sidecar, and its GPU contexts, for a job that follows closely.
+	detachedIdle = 5 * time.Second
+	// Each busy communicator polls on a goroutine. With this many able to run, the kernel shares out
+	// the cores when they yield, instead of Go after 10 ms.
+	minProcs = 16
+)
+
+type serveFlags struct {
+	socket, log      string
+	idle             time.Duration
+	detach, detached bool
+}
+
+func serveCommand() *cobra.Command {
+	var f serveFlags
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the sidecar",
+		Long:  "Run the sidecar. Ranks start one when they need it, so this is only for running it as a service.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if f.idle < 0 {
+				return fmt.Errorf("--idle takes a time of 0 or more, not %v", f.idle)
+			}
+			if f.socket, err = wire.SocketPath(cmp.Or(f.socket, os.Getenv("COMMSVC_SOCKET")), os.Getenv); err != nil {
+				return err
+			}
+			if f.log = cmp.Or(f.log, os.Getenv("COMMSVC_LOG")); f.log != "" {
+				if f.log, err = filepath.Abs(f.log); err != nil {
+					return err
+				}
+			}
+			if !f.detach {
+				return serve(cmd, f)
+			}
+			if !cmd.Flags().Changed("idle") {
+				f.idle = detachedIdle
+			}
+			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String())
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.socket, "socket", "", "the socket to listen on (default $COMMSVC_SOCKET, or the one that ranks look for)")
+	flags.StringVar(&f.log, "log", "", "a file to append the log to (default $COMMSVC_LOG, or standard error)")
+	flags.DurationVar(&f.idle, "idle", 0, "leave after this long without a client; 0 is never (default 0, or 5s with --detach)")
+	flags.BoolVar(&f.detach, "detach", false, "go on in the background, unless a sidecar is running already")
+	flags.BoolVar(&f.detached, "detached", false, "this is the process that --detach starts")
+	_ = flags.MarkHidden("detached")
+	return cmd
+}
+
+func serve(cmd *cobra.Command, f serveFlags) error {
+	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	server, err := listen(f)
+	if f.detached && errors.Is(err, daemon.ErrRunning) {
+		daemon.Report(nil)
+	} else if f.detached {
+		daemon.Report(err)
+	}
+	if err != nil {
+		return err
+	}
+	runtime.GOMAXPROCS(max(runtime.NumCPU(), minProcs))
+	server.Serve(ctx, f.idle)
+	return nil
+}
+
+func listen(f serveFlags) (server *daemon.Server, err error) {
+	log := os.Stderr
+	if f.log != "" {
+		if log, err = os.OpenFile(f.log, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
+			return nil, fmt.Errorf("cannot open the log: %w", err)
+		}
+		_ = debug.SetCrashOutput(log, debug.CrashOptions{})
+	}
+	return daemon.Listen(f.socket, slog.New(slog.NewTextHandler(log, nil)))
+}

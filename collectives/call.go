@@ -1,0 +1,186 @@
+// Package collectives says what each collective means, and does no I/O: which calls are valid,
+// which agree, how their buffers are laid out, and the plan that computes them.
+//
+// Like every Go package outside bindings/go, it is not a public interface.
+package collectives
+
+import (
+	"fmt"
+	"slices"
+)
+
+const (
+	// MaxRanks is the size of the largest communicator.
+	MaxRanks = 1024
+	// maxBytes bounds a buffer, so that no offset or piece number overflows.
+	maxBytes = 1 << 50
+)
+
+// Kind names a collective.
+type Kind int32
+
+// The collectives.
+const (
+	Barrier Kind = iota + 1
+	Bcast
+	Reduce
+	Allreduce
+	Allgather
+	ReduceScatter
+	Gather
+	Scatter
+	Alltoall
+)
+
+// Side tells a rank's input from its output.
+type Side int
+
+// The two buffers of a call.
+const (
+	Send Side = iota
+	Recv
+)
+
+func (s Side) String() string { return [...]string{"send", "recv"}[s] }
+
+// who says which ranks have a buffer.
+type who int
+
+const (
+	nobody who = iota
+	everyone
+	rootOnly
+	allButRoot
+)
+
+// extent describes one side of a collective. A wide buffer has a block for each rank.
+type extent struct {
+	who  who
+	wide bool
+}
+
+var kinds = [...]struct {
+	name    string
+	sides   [2]extent
+	reduces bool
+	plan    func(size, root int) []Step
+}{
+	Barrier:       {"barrier", [2]extent{}, false, planBarrier},
+	Bcast:         {"bcast", [2]extent{{rootOnly, false}, {allButRoot, false}}, false, planBcast},
+	Reduce:        {"reduce", [2]extent{{everyone, false}, {rootOnly, false}}, true, planReduce},
+	Allreduce:     {"allreduce", [2]extent{{everyone, false}, {everyone, false}}, true, planAllreduce},
+	Allgather:     {"allgather", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	ReduceScatter: {"reduce_scatter", [2]extent{{everyone, true}, {everyone, false}}, true, planReduceScatter},
+	Gather:        {"gather", [2]extent{{everyone, false}, {rootOnly, true}}, false, planGather},
+	Scatter:       {"scatter", [2]extent{{rootOnly, true}, {everyone, false}}, false, planScatter},
+	Alltoall:      {"alltoall", [2]extent{{everyone, true}, {everyone, true}}, false, planAlltoall},
+}
+
+// Kinds lists the collectives.
+func Kinds() []Kind { return span(Barrier, Alltoall) }
+
+func (k Kind) valid() bool { return k >= Barrier && int(k) < len(kinds) }
+
+func (k Kind) String() string {
+	if !k.valid() {
+		return fmt.Sprintf("collective %d", int32(k))
+	}
+	return kinds[k].name
+}
+
+// Reduces reports whether k takes an operator.
+func (k Kind) Reduces() bool { return kinds[k].reduces }
+
+// Rooted reports whether k takes a root.
+func (k Kind) Rooted() bool {
+	return kinds[k].sides[Send].who == rootOnly || kinds[k].sides[Recv].who == rootOnly
+}
+
+// Call holds the arguments on which all ranks must agree. Those that Kind does not take are ignored.
+// Its other methods need a Call that has passed Check.
+type Call struct {
+	Count uint64 // elements in one block
+	Kind  Kind
+	Type  Datatype
+	Op    Op
+	Root  int32
+}
+
+// Check returns what is wrong with c on a communicator of the given size.
+func (c Call) Check(size int) error {
+	if !c.Kind.valid() {
+		return fmt.Errorf("%v is unknown", c.Kind)
+	}
+	if c.Kind == Barrier {
+		return nil
+	}
+	if err := c.Type.Check(); err != nil {
+		return err
+	}
+	if c.Kind.Reduces() && !c.Op.valid() {
+		return fmt.Errorf("%d is not an operator: pass a constant such as COMMSVC_SUM", int32(c.Op))
+	}
+	if c.Kind.Reduces() && !slices.Contains(c.Type.Ops(), c.Op) {
+		return fmt.Errorf("%v is not defined on %v, which takes %v", c.Op, c.Type, c.Type.Ops())
+	}
+	if c.Kind.Rooted() && (c.Root < 0 || int(c.Root) >= size) {
+		return fmt.Errorf("root %d is not one of the ranks 0 to %d", c.Root, size-1)
+	}
+	if c.Count > maxBytes/c.Type.Size()/c.Widest(size) {
+		return fmt.Errorf("count %d is larger than any buffer: was it negative?", c.Count)
+	}
+	return nil
+}
+
+// BlockBytes returns the length of one block.
+func (c Call) BlockBytes() uint64 {
+	if c.Kind == Barrier {
+		return 0
+	}
+	return c.Count * c.Type.Size()
+}
+
+// Blocks returns how many blocks a rank's buffer holds: 0, 1 or size.
+func (c Call) Blocks(side Side, rank, size int) uint64 {
+	e, isRoot := kinds[c.Kind].sides[side], rank == int(c.Root)
+	switch {
+	case e.who == nobody, e.who == rootOnly && !isRoot, e.who == allButRoot && isRoot:
+		return 0
+	case e.wide:
+		return uint64(size)
+	}
+	return 1
+}
+
+// Widest returns the most blocks that any buffer of the call holds.
+func (c Call) Widest(size int) uint64 {
+	if sides := kinds[c.Kind].sides; sides[Send].wide || sides[Recv].wide {
+		return uint64(size)
+	}
+	return 1
+}
+
+// Agree returns an error that gives both values if two ranks' calls differ.
+func Agree(rankA int, a Call, rankB int, b Call) error {
+	if rankA > rankB {
+		return Agree(rankB, b, rankA, a)
+	}
+	differ := func(what string, x, y any) error {
+		return fmt.Errorf("the ranks disagree on the %s: rank %d has %v, rank %d has %v", what, rankA, x, rankB, y)
+	}
+	switch {
+	case a.Kind != b.Kind:
+		return differ("collective", a.Kind, b.Kind)
+	case a.Kind == Barrier:
+		return nil
+	case a.Type != b.Type:
+		return differ("datatype", a.Type, b.Type)
+	case a.Count != b.Count:
+		return differ("count", a.Count, b.Count)
+	case a.Kind.Reduces() && a.Op != b.Op:
+		return differ("operator", a.Op, b.Op)
+	case a.Kind.Rooted() && a.Root != b.Root:
+		return differ("root", a.Root, b.Root)
+	}
+	return nil
+}

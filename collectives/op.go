@@ -1,0 +1,40 @@
+package collectives
+
+import "fmt"
+
+// Op is a reduction operator, with the values of commsvc.h. They differ from every Datatype, so
+// that swapped arguments are caught.
+type Op int32
+
+// The built-in operators.
+const (
+	Sum Op = iota + 257
+	Prod
+	Min
+	Max
+	Avg
+	LAnd
+	LOr
+	LXor
+	BAnd
+	BOr
+	BXor
+	MinLoc
+	MaxLoc
+)
+
+var opNames = [...]string{
+	"sum", "prod", "min", "max", "avg", "land", "lor", "lxor", "band", "bor", "bxor", "minloc", "maxloc",
+}
+
+// Ops lists the built-in operators.
+func Ops() []Op { return span(Sum, MaxLoc) }
+
+func (o Op) valid() bool { return o >= Sum && o <= MaxLoc }
+
+func (o Op) String() string {
+	if !o.valid() {
+		return fmt.Sprintf("operator %d", int32(o))
+	}
+	return opNames[o-Sum]
+}

@@ -1,0 +1,93 @@
+package bench
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/reference"
+	"github.com/commsvc/commsvc/internal/scratch"
+)
+
+// Blocks repeat after this many elements, so that the slow reference need compute only those. It is
+// prime, so that no misplaced piece or tile can pass for the right one.
+const period = 509
+
+// workload is one rank's buffers for one size.
+type workload struct {
+	call       collectives.Call
+	rank       int
+	operations int
+	send, recv *scratch.Buffer
+	stride     uint64 // between results in recv
+	want       []byte
+	got        []byte
+}
+
+func newWorkload(r *runner, call collectives.Call) (*workload, error) {
+	rank, size := r.comm.Rank(), r.comm.Size()
+	short := call
+	short.Count = min(call.Count, period)
+	inputs := make([][]byte, size)
+	for i := range inputs {
+		count := short.Count * short.Blocks(collectives.Send, i, size)
+		inputs[i] = reference.Random(rand.New(rand.NewPCG(call.Count, uint64(i))), call.Type, int(count))
+	}
+	input := stretch(inputs[rank], short, call)
+	w := &workload{call: call, rank: rank, want: stretch(reference.Output(short, inputs, rank), short, call)}
+	w.got = make([]byte, len(w.want))
+
+	// The same on every rank, whether it receives or not.
+	const alignment = 256
+	w.stride = (call.BlockBytes()*call.Widest(size))&^(alignment-1) + alignment
+	w.operations = int(min(max((arenaBytes+mostInRound*alignment)/w.stride, 1), mostInRound))
+	var err error
+	if w.send, err = r.gpu.Alloc(r.Memory, uint64(len(input))); err != nil {
+		return nil, err
+	}
+	if w.recv, err = r.gpu.Alloc(r.Memory, w.stride*uint64(w.operations)); err != nil {
+		return nil, err
+	}
+	return w, w.send.Write(0, input)
+}
+
+// stretch repeats each block of a short call's buffer to the length of the full call's.
+func stretch(data []byte, short, full collectives.Call) []byte {
+	var out []byte
+	for block := range slices.Chunk(data, max(int(short.BlockBytes()), 1)) {
+		out = append(out, bytes.Repeat(block, int(full.Count/short.Count)+1)[:full.BlockBytes()]...)
+	}
+	return out
+}
+
+func (w *workload) output(i int) uintptr { return w.recv.Addr + uintptr(i)*uintptr(w.stride) }
+
+// poison makes every byte of every result wrong, so that one that is not written shows.
+func (w *workload) poison() error {
+	for i, b := range w.want {
+		w.got[i] = ^b
+	}
+	for i := range w.operations {
+		if err := w.recv.Write(uint64(i)*w.stride, w.got); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (w *workload) check() error {
+	for i := range w.operations {
+		if err := w.recv.Read(uint64(i)*w.stride, w.got); err != nil {
+			return err
+		}
+		if !bytes.Equal(w.got, w.want) {
+			return fmt.Errorf("WRONG RESULT on rank %d: %v of %d %v", w.rank, w.call.Kind, w.call.Count, w.call.Type)
+		}
+	}
+	return nil
+}
+
+func (w *workload) free() error { return errors.Join(w.send.Free(), w.recv.Free()) }

@@ -1,0 +1,154 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"os/exec"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+const (
+	// startLimit bounds the start of a sidecar, and its greeting.
+	startLimit = 20 * time.Second
+	retryEvery = 2 * time.Millisecond
+)
+
+// attach gives c the process's session, connecting to the sidecar if there is none.
+func (c *Comm) attach() error {
+	p := c.p
+	for connecting := false; !connecting; {
+		select {
+		case p.connecting <- struct{}{}:
+			connecting = true
+		case <-time.After(shm.Tick):
+			if err := c.checkpoint(); err != nil {
+				return err
+			}
+		}
+	}
+	defer func() { <-p.connecting }()
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.session == nil {
+		p.mu.Unlock()
+		conn, err := c.connect()
+		p.mu.Lock()
+		if err != nil {
+			return err
+		}
+		p.session = newSession(p, conn)
+	}
+	c.session = p.session
+	c.session.members++
+	return nil
+}
+
+// connect reaches the sidecar, and starts it if there is none. Any number of processes may race
+// here, also with a sidecar that is just leaving: whoever loses simply tries again.
+func (c *Comm) connect() (*wire.Conn, error) {
+	env := c.p.env
+	path, err := wire.SocketPath(env.Getenv("COMMSVC_SOCKET"), env.Getenv)
+	if err != nil {
+		return nil, fault.New(fault.Sidecar, "there is no place for the sidecar's socket: %v", err)
+	}
+	deadline := time.Now().Add(2 * startLimit)
+	for {
+		conn, err := wire.Dial(path)
+		switch {
+		case err == nil:
+			if err = c.greet(conn); err == nil {
+				return conn, nil
+			}
+			conn.Close()
+		case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ECONNREFUSED):
+			if startErr := startSidecar(env, path); startErr != nil {
+				return nil, startErr
+			}
+		case !errors.Is(err, unix.EAGAIN):
+			return nil, fault.New(fault.Sidecar, "cannot use the sidecar at %s: %v", path, err)
+		}
+		if final, ok := errors.AsType[*fault.Error](err); ok {
+			return nil, final
+		}
+		if time.Now().After(deadline) {
+			return nil, fault.New(fault.Sidecar, "no sidecar answers at %s: %v", path, err)
+		}
+		if err := c.checkpoint(); err != nil {
+			return nil, err
+		}
+		time.Sleep(retryEvery)
+	}
+}
+
+// greet exchanges versions. An error that is not a fault.Error is worth another try.
+func (c *Comm) greet(conn *wire.Conn) error {
+	hello := &wire.Request{Id: 1, Body: &wire.Request_Hello{Hello: &wire.Hello{Version: wire.Version}}}
+	if err := conn.Send(hello, wire.NoFD); err != nil {
+		return err
+	}
+	limit := startLimit
+	if c.timeout != 0 {
+		limit = min(limit, c.timeout+grace+pingLimit)
+	}
+	for range limit / shm.Tick {
+		var reply wire.Reply
+		fd, err := conn.ReceiveWithin(&reply, shm.Tick)
+		wire.CloseFD(fd)
+		if reply.GetFailure() != nil {
+			return reply.GetFailure().Err()
+		}
+		if !wire.IsTimeout(err) {
+			return err
+		}
+		if err := c.checkpoint(); err != nil {
+			return err
+		}
+	}
+	if err := conn.Kill(); err != nil {
+		return fault.New(fault.Timeout, "the sidecar (pid %d) does not answer, and cannot be killed: %v", conn.PID, err)
+	}
+	return errors.New("it was frozen")
+}
+
+// startSidecar starts one unless another process is doing so.
+func startSidecar(env Env, path string) error {
+	unlock, err := wire.TryLock(path + ".start")
+	if errors.Is(err, wire.ErrLocked) {
+		return nil
+	}
+	if err != nil {
+		return fault.New(fault.Sidecar, "cannot start the sidecar: %v", err)
+	}
+	defer unlock()
+	// The previous holder of the lock may have just finished.
+	if conn, err := wire.Dial(path); err == nil {
+		conn.Close()
+		return nil
+	}
+
+	command := env.Getenv("COMMSVC_COMMAND")
+	if command == "" {
+		if command, err = env.Command(); err != nil {
+			return fault.New(fault.Sidecar, "cannot start the sidecar: %v; set COMMSVC_COMMAND to the commsvc program", err)
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), startLimit)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, command, "serve", "--detach", "--socket", path)
+	cmd.Env, cmd.WaitDelay = env.Environ(), time.Second
+	output, err := cmd.CombinedOutput()
+	// An application that ignores SIGCHLD, or reaps every child, takes the exit status away.
+	if err == nil || errors.Is(err, unix.ECHILD) && len(output) == 0 {
+		return nil
+	}
+	return fault.New(fault.Sidecar, "cannot start the sidecar with %s: %v", command,
+		strings.TrimSpace(err.Error()+"\n"+string(output)))
+}

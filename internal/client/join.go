@@ -1,0 +1,148 @@
+package client
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"time"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/launch"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// JoinWorld joins the processes that the launcher started.
+func (p *Process) JoinWorld() (*Comm, error) {
+	world, err := launch.Detect(p.env.Getenv)
+	if err != nil {
+		return nil, err
+	}
+	job := sha256.Sum256([]byte(world.Job))
+	return p.join(&wire.Join{Name: job[:], Launched: true}, world.Rank, world.Size, DefaultConfig())
+}
+
+// Join joins the communicator with the given name, and waits for its other ranks.
+func (p *Process) Join(name string, rank, size int, config Config) (*Comm, error) {
+	if name == "" || len(name) > wire.MaxName {
+		return nil, fault.New(fault.Arg, "a communicator's name has 1 to %d bytes, not %d", wire.MaxName, len(name))
+	}
+	return p.join(&wire.Join{Name: []byte(name)}, rank, size, config)
+}
+
+// AbortJoins ends the waiting joins of a name, or all of them if it is empty.
+func (p *Process) AbortJoins(name string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, c := range p.comms {
+		if !c.joined && (name == "" || name == c.name) {
+			c.failLocked(fault.New(fault.Aborted, "the join was aborted"))
+		}
+	}
+}
+
+func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm, error) {
+	if size < 1 || size > collectives.MaxRanks {
+		return nil, fault.New(fault.Arg, "a communicator has 1 to %d ranks, not %d", collectives.MaxRanks, size)
+	}
+	if rank < 0 || rank >= size {
+		return nil, fault.New(fault.Arg, "rank %d is not one of the ranks 0 to %d", rank, size-1)
+	}
+	settings, err := readSettings(config, p.env.Getenv)
+	if err != nil {
+		return nil, err
+	}
+	gpu, err := configuredGPU(config.Device)
+	if err != nil {
+		return nil, err
+	}
+	c := &Comm{p: p, settings: settings, rank: rank, size: size, label: "the world"}
+	if !request.GetLaunched() {
+		c.name = string(request.GetName())
+		c.label = fmt.Sprintf("%q", c.name)
+	}
+	if err := c.open(); err != nil {
+		return nil, err
+	}
+	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(rank), int32(size), int64(c.timeout)
+	if err := c.enrol(request, gpu); err != nil {
+		cause := fault.From(err, fault.System)
+		c.fail(cause)
+		c.leave()
+		return nil, fault.New(cause.Code, "rank %d cannot join %s: %s", rank, c.label, cause.Text)
+	}
+	return c, nil
+}
+
+// configuredGPU returns the UUID of the GPU with the given ordinal, or nil for NoDevice.
+func configuredGPU(ordinal int) ([]byte, error) {
+	if ordinal == NoDevice {
+		return nil, nil
+	}
+	var uuid cuda.UUID
+	err := cuda.Init()
+	if err == nil {
+		uuid, err = cuda.UUIDAt(ordinal)
+	}
+	if err != nil {
+		return nil, fault.New(fault.Arg, "the configured device %d is not a GPU of this process: %v", ordinal, err)
+	}
+	return uuid[:], nil
+}
+
+func (c *Comm) enrol(request *wire.Join, gpu []byte) error {
+	if err := c.attach(); err != nil {
+		return err
+	}
+	if gpu != nil {
+		// If the sidecar cannot open it, the rank's buffers will be staged, with the reason.
+		open := &wire.Request{Body: &wire.Request_OpenGpu{OpenGpu: &wire.OpenGPU{Uuid: gpu}}}
+		if _, err := c.call(open, wire.NoFD); err != nil {
+			return err
+		}
+	}
+	reply, err := c.call(&wire.Request{Body: &wire.Request_Join{Join: request}}, c.segment.FD())
+	if err != nil {
+		return err
+	}
+	defer wire.CloseFD(reply.fd)
+	if reply.GetFailure() != nil {
+		return reply.GetFailure().Err()
+	}
+	board, err := shm.Map(reply.fd, shm.SizeOf[wire.Board]())
+	if err != nil {
+		return fmt.Errorf("%w (is the process out of descriptors?)", err)
+	}
+
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	c.board, c.bell = board, &shm.View[wire.Board](board).Bell
+	c.siblings = c.session.siblingsLocked(reply.GetJoined())
+	c.joined = true
+	// An abort that came too late for the join must still reach the sidecar.
+	c.bell.Ring()
+	return nil
+}
+
+// call sends a request and waits for the reply, for as long as the communicator has not failed.
+func (c *Comm) call(request *wire.Request, fd int) (answer, error) {
+	reply, forget := c.session.ask(request, fd)
+	defer forget()
+	start := time.Now()
+	for {
+		select {
+		case a := <-reply:
+			return a, nil
+		case <-c.failed:
+			// A join that succeeded is reported as such, even if a peer has died since.
+			if len(reply) > 0 {
+				return <-reply, nil
+			}
+			return answer{}, c.failure.cause
+		case <-time.After(shm.Tick):
+			c.checkInterrupt()
+			c.checkOverdue(time.Since(start))
+		}
+	}
+}

@@ -1,0 +1,76 @@
+package client
+
+import (
+	"time"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+const (
+	// The sidecar reports timeouts, because it knows who is missing. This is how long after one a
+	// rank begins to doubt the sidecar itself.
+	grace = time.Second
+	// stuckLimit is how much longer a sidecar that answers pings may take, as when it opens a GPU.
+	stuckLimit = time.Minute
+)
+
+// monitorLocked starts the monitor unless it runs. It ends when nothing is in flight.
+func (p *Process) monitorLocked() {
+	if p.monitoring {
+		return
+	}
+	p.monitoring = true
+	go func() {
+		for busy := true; busy; {
+			time.Sleep(shm.Tick)
+			var stalls map[*Comm]time.Duration
+			stalls, busy = p.inspect()
+			for c, stalled := range stalls {
+				c.checkOverdue(stalled)
+			}
+		}
+	}()
+}
+
+// inspect retires what it can, and returns how long each busy communicator has been stalled.
+func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	stalls, now := map[*Comm]time.Duration{}, time.Now()
+	for _, c := range p.comms {
+		c.retireLocked()
+		c.closeIfUnusedLocked()
+		for _, o := range c.inflight {
+			stalls[c] = max(stalls[c], o.stalledLocked(now))
+		}
+	}
+	p.monitoring = len(stalls) > 0
+	return stalls, p.monitoring
+}
+
+// stalledLocked returns how long the operation has been waiting for the sidecar's next piece.
+func (o *operation) stalledLocked(now time.Time) time.Duration {
+	done := o.slot.Done.Load()
+	if done == wire.All || !o.slot.ReadyFor(done) {
+		o.waitingSince = time.Time{}
+		return 0
+	}
+	if o.waitingSince.IsZero() || done != o.waitingFor {
+		o.waitingSince, o.waitingFor = now, done
+	}
+	return now.Sub(o.waitingSince)
+}
+
+// checkOverdue acts on a wait for the sidecar that has lasted this long.
+func (c *Comm) checkOverdue(waited time.Duration) {
+	if c.timeout == 0 || waited < c.timeout+grace {
+		return
+	}
+	c.session.probe()
+	if waited > c.timeout+stuckLimit {
+		c.fail(fault.New(fault.Timeout, "the sidecar (pid %d) answers, but has made no progress for %v: its GPU may be stuck",
+			c.session.conn.PID, waited.Round(time.Second)))
+	}
+}

@@ -1,0 +1,58 @@
+// Package client is a rank's side of commsvc: it joins communicators, hands operations to the
+// sidecar in stream order, and releases every stream and caller when something fails.
+//
+// Locks, in the order in which they may be taken:
+//
+//	Comm.order   one call at a time posts and enqueues; may be held while blocked
+//	Process.mu   all bookkeeping; never held during a driver call or a wait, so abort always works
+package client
+
+import (
+	"sync"
+
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/ipc"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// Env is the client's view of the program that hosts it. Inside a C program, Go's own environment
+// is a stale copy and Go's standard error is not safe to write.
+type Env struct {
+	Getenv  func(name string) string
+	Environ func() []string
+	// Print shows the user one line.
+	Print func(line string)
+	// Interrupted reports whether the calling thread's wait should end.
+	Interrupted func() bool
+	// Command returns the path of the commsvc program.
+	Command func() (string, error)
+}
+
+// Process holds what the ranks of one process share.
+type Process struct {
+	env                Env
+	mailboxes, windows ipc.Pool
+	// connecting has room for one: the thread that looks for the sidecar.
+	connecting chan struct{}
+
+	mu      sync.Mutex
+	session *session // the one that new communicators use
+	comms   map[uint64]*Comm
+	members uint64 // the last key of comms
+	tickets uint64 // the last operation.ticket
+	// streamFailures lists what has failed on each stream since it was last synchronised.
+	streamFailures map[streamKey][]*failure
+	monitoring     bool
+}
+
+// NewProcess returns the client for this process. There should be only one.
+func NewProcess(env Env) *Process {
+	return &Process{
+		env:            env,
+		mailboxes:      ipc.Pool{Label: "mailbox", Size: shm.SizeOf[wire.Mailbox]()},
+		windows:        ipc.Pool{Label: "window", Size: wire.WindowBytes},
+		connecting:     make(chan struct{}, 1),
+		comms:          map[uint64]*Comm{},
+		streamFailures: map[streamKey][]*failure{},
+	}
+}

@@ -1,0 +1,85 @@
+package client
+
+import (
+	"math"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+const (
+	defaultTimeout = 10 * time.Minute
+	// Longer timeouts mean none, which keeps sums of durations from overflowing.
+	longestTimeout = 100 * 365 * 24 * time.Hour
+
+	// NoTimeout is the Config.Timeout of a communicator that waits for ever.
+	NoTimeout = -1
+	// NoDevice is the Config.Device of a rank that names no GPU.
+	NoDevice = -1
+)
+
+// Config is commsvc_config_t.
+type Config struct {
+	Timeout float64 // seconds; 0 for the default
+	Device  int
+}
+
+// DefaultConfig is COMMSVC_CONFIG_INIT.
+func DefaultConfig() Config { return Config{Device: NoDevice} }
+
+// settings is what a communicator keeps of its Config and the environment.
+type settings struct {
+	timeout      time.Duration // 0 for none
+	forceStaging bool
+}
+
+func readSettings(config Config, getenv func(string) string) (settings, error) {
+	var s settings
+	var err error
+	switch {
+	case config.Timeout == 0:
+		s.timeout, err = parseTimeout(getenv("COMMSVC_TIMEOUT"))
+	case config.Timeout > 0:
+		s.timeout = fromSeconds(config.Timeout)
+	case config.Timeout != NoTimeout:
+		err = fault.New(fault.Arg, "the timeout %v is not a number of seconds, 0 or COMMSVC_NO_TIMEOUT", config.Timeout)
+	}
+	if err != nil {
+		return s, err
+	}
+	switch staging := getenv("COMMSVC_STAGING"); strings.ToLower(strings.TrimSpace(staging)) {
+	case "", "auto":
+	case "always":
+		s.forceStaging = true
+	default:
+		return s, fault.New(fault.Arg, "COMMSVC_STAGING is %q: set it to auto or always", staging)
+	}
+	return s, nil
+}
+
+func parseTimeout(setting string) (time.Duration, error) {
+	text := strings.ToLower(strings.TrimSpace(setting))
+	switch text {
+	case "":
+		return defaultTimeout, nil
+	case "off":
+		return 0, nil
+	}
+	seconds, err := strconv.ParseFloat(text, 64)
+	if d, unitErr := time.ParseDuration(text); unitErr == nil {
+		seconds, err = d.Seconds(), nil
+	}
+	if err != nil || math.IsNaN(seconds) || seconds <= 0 {
+		return 0, fault.New(fault.Arg, "COMMSVC_TIMEOUT is %q: set it to a time above zero, such as 30, 30s or 5m, or to off", setting)
+	}
+	return fromSeconds(seconds), nil
+}
+
+func fromSeconds(seconds float64) time.Duration {
+	if seconds > longestTimeout.Seconds() {
+		return 0
+	}
+	return max(time.Duration(seconds*float64(time.Second)), 1)
+}

@@ -1,0 +1,126 @@
+package cuda
+
+// #include "driver.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+)
+
+// UUID names a GPU, or a MIG slice, alike in every process.
+type UUID [16]byte
+
+// String returns the form that nvidia-smi prints.
+func (u UUID) String() string {
+	return fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
+}
+
+// Device is a GPU as this process sees it.
+type Device int
+
+// DeviceCount returns how many GPUs this process can see.
+func DeviceCount() (int, error) {
+	var n C.int
+	err := check("cuDeviceGetCount", C.drv_cuDeviceGetCount(&n))
+	return int(n), err
+}
+
+// DeviceAt returns the GPU with the given ordinal.
+func DeviceAt(ordinal int) (Device, error) {
+	var d C.int
+	err := check("cuDeviceGet", C.drv_cuDeviceGet(&d, C.int(ordinal)))
+	return Device(d), err
+}
+
+// UUIDAt returns the UUID of the GPU with the given ordinal.
+func UUIDAt(ordinal int) (UUID, error) {
+	d, err := DeviceAt(ordinal)
+	if err != nil {
+		return UUID{}, err
+	}
+	var raw C.gpu_uuid
+	err = check("cuDeviceGetUuid", C.drv_cuDeviceGetUuid_v2(&raw, C.int(d)))
+	var uuid UUID
+	for i, b := range raw.bytes {
+		uuid[i] = byte(b)
+	}
+	return uuid, err
+}
+
+// FindDevice returns the GPU with the given UUID.
+func FindDevice(uuid UUID) (Device, error) {
+	n, err := DeviceCount()
+	if err != nil {
+		return 0, err
+	}
+	for ordinal := range n {
+		if found, err := UUIDAt(ordinal); err == nil && found == uuid {
+			return DeviceAt(ordinal)
+		}
+	}
+	return 0, fmt.Errorf("it is not among the %d GPUs that the driver shows", n)
+}
+
+// Name returns the GPU's model.
+func (d Device) Name() (string, error) {
+	var name [256]C.char
+	err := check("cuDeviceGetName", C.drv_cuDeviceGetName(&name[0], C.int(len(name)-1), C.int(d)))
+	return C.GoString(&name[0]), err
+}
+
+// Context is a CUDA context; 0 is none.
+type Context uintptr
+
+// Retain starts the GPU's primary context if need be, and keeps it for the life of the process.
+func (d Device) Retain() (Context, error) {
+	var ctx C.handle
+	err := check("cuDevicePrimaryCtxRetain", C.drv_cuDevicePrimaryCtxRetain(&ctx, C.int(d)))
+	return Context(ctx), err
+}
+
+// ActiveContext returns the GPU's primary context if the application has started it.
+func (d Device) ActiveContext() (Context, error) {
+	var flags C.uint
+	var active C.int
+	if err := check("cuDevicePrimaryCtxGetState", C.drv_cuDevicePrimaryCtxGetState(C.int(d), &flags, &active)); err != nil {
+		return 0, err
+	}
+	if active == 0 {
+		return 0, errors.New("its GPU has no context")
+	}
+	ctx, err := d.Retain()
+	if err != nil {
+		return 0, err
+	}
+	return ctx, check("cuDevicePrimaryCtxRelease", C.drv_cuDevicePrimaryCtxRelease_v2(C.int(d)))
+}
+
+// CurrentContext returns the calling thread's context.
+func CurrentContext() Context {
+	var ctx C.handle
+	if Load() != nil || C.drv_cuCtxGetCurrent(&ctx) != 0 {
+		return 0
+	}
+	return Context(ctx)
+}
+
+// Do runs f on one thread with c current, and then leaves the thread as it found it. Meanwhile the
+// thread's capture mode is relaxed, so that f cannot invalidate a graph that is being captured.
+func (c Context) Do(f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := check("cuCtxPushCurrent", C.drv_cuCtxPushCurrent_v2(C.handle(c))); err != nil {
+		return err
+	}
+	const relaxed = 2
+	mode := C.int(relaxed)
+	C.drv_cuThreadExchangeStreamCaptureMode(&mode)
+	defer func() {
+		var popped C.handle
+		C.drv_cuThreadExchangeStreamCaptureMode(&mode)
+		C.drv_cuCtxPopCurrent_v2(&popped)
+	}()
+	return f()
+}

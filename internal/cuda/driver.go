@@ -1,0 +1,57 @@
+// Package cuda calls the CUDA driver, which it loads at run time, and holds the sidecar's kernels.
+//
+// Functions on streams and memory use the thread's current context: call them inside Context.Do.
+package cuda
+
+// #cgo LDFLAGS: -ldl
+// #include "driver.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+)
+
+// Values of CUresult that callers tell apart.
+const (
+	errInvalidValue = 1
+	errNotReady     = 600
+)
+
+// Error is a failed driver call.
+type Error struct {
+	Call string
+	Code int
+}
+
+func (e *Error) Error() string {
+	var name *C.char
+	if C.drv_cuGetErrorName(C.int(e.Code), &name) != 0 {
+		return fmt.Sprintf("%s returned CUDA error %d", e.Call, e.Code)
+	}
+	return fmt.Sprintf("%s returned %s", e.Call, C.GoString(name))
+}
+
+func check(call string, code C.int) error {
+	if code == 0 {
+		return nil
+	}
+	return &Error{call, int(code)}
+}
+
+// Load loads the driver, once, without initialising it: that is left to the application.
+var Load = sync.OnceValue(func() error {
+	if reason := C.driver_load(); reason != nil {
+		return errors.New("no CUDA driver: " + C.GoString(reason))
+	}
+	return nil
+})
+
+// Init loads and initialises the driver. It starts no context.
+func Init() error {
+	if err := Load(); err != nil {
+		return err
+	}
+	return check("cuInit", C.drv_cuInit(0))
+}

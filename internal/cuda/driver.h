@@ -1,0 +1,86 @@
+/* The part of the CUDA driver's interface that commsvc calls, so that building needs no toolkit. */
+#ifndef COMMSVC_DRIVER_H
+#define COMMSVC_DRIVER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Contexts, streams, modules and addresses. Go must not take them for its own pointers. */
+typedef uintptr_t handle;
+
+typedef struct { unsigned char bytes[64]; } ipc_handle;
+typedef struct { unsigned char bytes[16]; } gpu_uuid;
+
+/* One entry of a cuStreamBatchMemOp, in the layout that 32-bit waits and writes share. */
+typedef struct {
+    uint32_t operation;
+    uint64_t address;
+    uint64_t value;
+    uint32_t flags;
+    uint64_t reserved[2];
+} mem_op;
+
+/* X(exported name, parameters, arguments); each returns a CUresult. */
+#define DRIVER_CALLS(X) \
+    X(cuInit, (unsigned flags), (flags)) \
+    X(cuGetErrorName, (int code, const char **name), (code, name)) \
+    X(cuDeviceGetCount, (int *count), (count)) \
+    X(cuDeviceGet, (int *device, int ordinal), (device, ordinal)) \
+    X(cuDeviceGetUuid_v2, (gpu_uuid *uuid, int device), (uuid, device)) \
+    X(cuDeviceGetName, (char *name, int size, int device), (name, size, device)) \
+    X(cuDevicePrimaryCtxRetain, (handle *ctx, int device), (ctx, device)) \
+    X(cuDevicePrimaryCtxRelease_v2, (int device), (device)) \
+    X(cuDevicePrimaryCtxGetState, (int device, unsigned *flags, int *active), (device, flags, active)) \
+    X(cuCtxGetCurrent, (handle *ctx), (ctx)) \
+    X(cuCtxPushCurrent_v2, (handle ctx), (ctx)) \
+    X(cuCtxPopCurrent_v2, (handle *ctx), (ctx)) \
+    X(cuThreadExchangeStreamCaptureMode, (int *mode), (mode)) \
+    X(cuMemAlloc_v2, (handle *address, size_t bytes), (address, bytes)) \
+    X(cuMemAllocManaged, (handle *address, size_t bytes, unsigned flags), (address, bytes, flags)) \
+    X(cuMemFree_v2, (handle address), (address)) \
+    X(cuMemGetAddressRange_v2, (handle *base, size_t *bytes, handle address), (base, bytes, address)) \
+    X(cuMemHostRegister_v2, (handle address, size_t bytes, unsigned flags), (address, bytes, flags)) \
+    X(cuMemHostUnregister, (handle address), (address)) \
+    X(cuMemHostGetDevicePointer_v2, (handle *device, handle host, unsigned flags), (device, host, flags)) \
+    X(cuMemcpyAsync, (handle to, handle from, size_t bytes, handle stream), (to, from, bytes, stream)) \
+    X(cuPointerGetAttributes, (unsigned count, int *names, void **values, handle address), (count, names, values, address)) \
+    X(cuIpcGetMemHandle, (ipc_handle *out, handle address), (out, address)) \
+    X(cuIpcOpenMemHandle_v2, (handle *address, ipc_handle in, unsigned flags), (address, in, flags)) \
+    X(cuIpcCloseMemHandle, (handle address), (address)) \
+    X(cuStreamCreate, (handle *stream, unsigned flags), (stream, flags)) \
+    X(cuStreamDestroy_v2, (handle stream), (stream)) \
+    X(cuStreamGetCtx, (handle stream, handle *ctx), (stream, ctx)) \
+    X(cuStreamGetId, (handle stream, unsigned long long *id), (stream, id)) \
+    X(cuStreamIsCapturing, (handle stream, int *status), (stream, status)) \
+    X(cuStreamQuery, (handle stream), (stream)) \
+    X(cuStreamSynchronize, (handle stream), (stream)) \
+    X(cuStreamBatchMemOp_v2, (handle stream, unsigned count, mem_op *ops, unsigned flags), (stream, count, ops, flags)) \
+    X(cuModuleLoadData, (handle *module, const void *image), (module, image)) \
+    X(cuModuleGetFunction, (handle *function, handle module, const char *name), (function, module, name)) \
+    X(cuLaunchKernel, \
+      (handle function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, \
+       unsigned shared, handle stream, void **params, void **extra), \
+      (function, gx, gy, gz, bx, by, bz, shared, stream, params, extra))
+
+/* drv_NAME calls the driver's NAME. Until driver_load has succeeded it returns NOT_INITIALIZED. */
+#define DECLARE(name, parameters, arguments) int drv_##name parameters;
+DRIVER_CALLS(DECLARE)
+#undef DECLARE
+
+/* Loads libcuda.so.1 without initialising it. Returns NULL, or the reason why it cannot. */
+const char *driver_load(void);
+
+typedef struct {
+    handle context, start;
+    size_t size;
+    uint64_t buffer_id;
+    unsigned memory_type, managed, exportable;
+    int ordinal;
+} pointer_info;
+
+int driver_pointer_info(handle address, pointer_info *info);
+
+/* Launches a kernel that takes one argument. */
+int driver_launch(handle function, unsigned blocks, unsigned threads, handle stream, void *argument);
+
+#endif

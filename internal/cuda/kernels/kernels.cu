@@ -1,0 +1,164 @@
+// The sidecar's kernels. One launch runs a whole plan over every rank's buffers.
+//
+// A thread owns the same 16 bytes of every block and takes the steps in order, reading a step's
+// sources before it writes. So the in-place forms need no synchronisation between threads.
+//
+// `make generate` compiles this file to kernels.ptx.
+#include "arithmetic.h"
+#include "program.h"
+
+struct alignas(PROGRAM_CHUNK) Chunk {
+    uint64_t low, high;
+};
+
+// The part of every block that this thread owns. Only the last one can be short.
+struct Share {
+    uint64_t offset;
+    uint32_t bytes;
+};
+
+INLINE Share my_share(const program &p) {
+    uint64_t offset = ((uint64_t)blockIdx.x * PROGRAM_THREADS + threadIdx.x) * PROGRAM_CHUNK;
+    uint64_t left = offset < p.bytes ? p.bytes - offset : 0;
+    return {offset, (uint32_t)(left < PROGRAM_CHUNK ? left : PROGRAM_CHUNK)};
+}
+
+// The slow accesses are functions of their own, which keeps the module quick to load.
+static __device__ __noinline__ Chunk load_unaligned(uint64_t address, uint32_t bytes) {
+    if (bytes == PROGRAM_CHUNK && address % 4 == 0) {
+        const uint32_t *word = (const uint32_t *)address;
+        return {word[0] | (uint64_t)word[1] << 32, word[2] | (uint64_t)word[3] << 32};
+    }
+    Chunk c = {0, 0};
+#pragma unroll
+    for (uint32_t i = 0; i < PROGRAM_CHUNK; i++)
+        if (i < bytes) (i < 8 ? c.low : c.high) |= (uint64_t)((const uint8_t *)address)[i] << i % 8 * 8;
+    return c;
+}
+
+static __device__ __noinline__ void store_unaligned(uint64_t address, uint32_t bytes, Chunk c) {
+    if (bytes == PROGRAM_CHUNK && address % 4 == 0) {
+#pragma unroll
+        for (uint32_t i = 0; i < 4; i++)
+            ((uint32_t *)address)[i] = (uint32_t)((i < 2 ? c.low : c.high) >> i % 2 * 32);
+        return;
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < PROGRAM_CHUNK; i++)
+        if (i < bytes) ((uint8_t *)address)[i] = (uint8_t)((i < 8 ? c.low : c.high) >> i % 8 * 8);
+}
+
+INLINE Chunk load(uint64_t block, Share share) {
+    uint64_t address = block + share.offset;
+    if (share.bytes == PROGRAM_CHUNK && block % PROGRAM_CHUNK == 0) return *(const Chunk *)address;
+    return load_unaligned(address, share.bytes);
+}
+
+INLINE void store(uint64_t block, Share share, Chunk c) {
+    uint64_t address = block + share.offset;
+    if (share.bytes == PROGRAM_CHUNK && block % PROGRAM_CHUNK == 0)
+        *(Chunk *)address = c;
+    else
+        store_unaligned(address, share.bytes, c);
+}
+
+// A step of a program: `from` and `to` are positions in its words.
+struct Step {
+    uint32_t from, to, end;
+};
+
+INLINE Step step_at(const program &p, uint32_t at) {
+    uint32_t to = at + 1 + (uint32_t)p.words[at];
+    return {at + 1, to, to + (uint32_t)(p.words[at] >> 32)};
+}
+
+INLINE void store_all(const program &p, Step step, Share share, Chunk c) {
+#pragma unroll 1
+    for (uint32_t i = step.to; i < step.end; i++) store(p.words[i], share, c);
+}
+
+// The tests compile this file for the CPU, with their own definition.
+#ifndef KERNEL
+#define KERNEL(name) \
+    extern "C" __global__ void __launch_bounds__(PROGRAM_THREADS) name(const __grid_constant__ program p)
+#endif
+
+// Steps with one source are copies, and those with two are exchanges.
+KERNEL(move) {
+    Share share = my_share(p);
+    if (!share.bytes) return;
+    for (Step step = {0, 0, 0}; step.end < p.length;) {
+        step = step_at(p, step.end);
+        Chunk first = load(p.words[step.from], share);
+        if (step.to - step.from == 1) {
+            store_all(p, step, share, first);
+        } else {
+            store(p.words[step.to + 1], share, load(p.words[step.from + 1], share));
+            store(p.words[step.to], share, first);
+        }
+    }
+}
+
+// A chunk's elements, as accumulators of format F.
+template <class F> struct Lanes {
+    static constexpr int count = PROGRAM_CHUNK / sizeof(typename F::Element);
+    typename F::Acc lane[count];
+
+    __device__ __forceinline__ explicit Lanes(Chunk c) {
+        typename F::Element elements[count];
+        memcpy(elements, &c, sizeof c);
+#pragma unroll
+        for (int i = 0; i < count; i++) lane[i] = F::load(elements[i]);
+    }
+
+    __device__ __forceinline__ void combine(int op, const Lanes &next) {
+#pragma unroll
+        for (int i = 0; i < count; i++) lane[i] = F::combine(op, lane[i], next.lane[i]);
+    }
+
+    __device__ __forceinline__ Chunk result(int op, int ranks) const {
+        typename F::Element elements[count];
+#pragma unroll
+        for (int i = 0; i < count; i++) elements[i] = F::store(op, lane[i], ranks);
+        Chunk c;
+        memcpy(&c, elements, sizeof c);
+        return c;
+    }
+};
+
+template <class F> INLINE void reduce(const program &p) {
+    Share share = my_share(p);
+    if (!share.bytes) return;
+    for (Step step = {0, 0, 0}; step.end < p.length;) {
+        step = step_at(p, step.end);
+        // Each load is issued before the previous one is used, so that two are always in flight.
+        Chunk current = load(p.words[step.from], share), next = current;
+        if (step.from + 1 < step.to) next = load(p.words[step.from + 1], share);
+        Lanes<F> total(current);
+#pragma unroll 1
+        for (uint32_t i = step.from + 2; i <= step.to; i++) {
+            current = next;
+            if (i < step.to) next = load(p.words[i], share);
+            F::fold(p.op, total, Lanes<F>(current));
+        }
+        store_all(p, step, share, total.result(p.op, (int)(step.to - step.from)));
+    }
+}
+
+// The operator is chosen once a chunk, outside the loop over its elements.
+#define FOLD_CASE(OP, total, next) case OP: total.combine(OP, next); break;
+
+#define REDUCE_KERNEL(F, OPS)                                                            \
+    struct format_##F {                                                                  \
+        using Element = F##_element;                                                     \
+        using Acc = F##_acc;                                                             \
+        INLINE Acc load(Element x) { return F##_load(x); }                               \
+        INLINE Acc combine(int op, Acc a, Acc b) { return F##_combine(op, a, b); }       \
+        INLINE Element store(int op, Acc a, int ranks) { return F##_store(op, a, ranks); } \
+        template <class L> INLINE void fold(int op, L &total, const L &next) {           \
+            switch (op) { OPS(FOLD_CASE, total, next) }                                  \
+        }                                                                                \
+    };                                                                                   \
+    KERNEL(reduce_##F) { reduce<format_##F>(p); }
+
+FORMATS(REDUCE_KERNEL)

@@ -1,0 +1,119 @@
+package cuda
+
+// #include "driver.h"
+import "C"
+
+// Allocation describes the device or managed memory around an address.
+type Allocation struct {
+	Start      uintptr
+	Size       uint64
+	ID         uint64  // never reused in this process, though addresses are
+	Context    Context // 0 for memory from a pool or the virtual-memory calls
+	Ordinal    int
+	Managed    bool
+	Exportable bool // by Export
+}
+
+// Lookup returns the allocation that holds addr, or false for host memory, pinned or not. It needs
+// no context, and works where there is no driver.
+func Lookup(addr uintptr) (Allocation, bool) {
+	const deviceMemory = 2
+	if Load() != nil {
+		return Allocation{}, false
+	}
+	var info C.pointer_info
+	if C.driver_pointer_info(C.handle(addr), &info) != 0 || info.memory_type != deviceMemory && info.managed == 0 {
+		return Allocation{}, false
+	}
+	return Allocation{
+		Start:      uintptr(info.start),
+		Size:       uint64(info.size),
+		ID:         uint64(info.buffer_id),
+		Context:    Context(info.context),
+		Ordinal:    int(info.ordinal),
+		Managed:    info.managed != 0,
+		Exportable: info.exportable != 0 && info.managed == 0,
+	}, true
+}
+
+// MappedBytes returns how many bytes are mapped from addr to the end of its allocation, or of its
+// piece of a virtual-memory range.
+func MappedBytes(addr uintptr) (uint64, error) {
+	var base C.handle
+	var size C.size_t
+	if err := check("cuMemGetAddressRange", C.drv_cuMemGetAddressRange_v2(&base, &size, C.handle(addr))); err != nil {
+		return 0, err
+	}
+	return uint64(base) + uint64(size) - uint64(addr), nil
+}
+
+// Alloc allocates device memory.
+func Alloc(bytes uint64) (uintptr, error) {
+	var addr C.handle
+	err := check("cuMemAlloc", C.drv_cuMemAlloc_v2(&addr, C.size_t(bytes)))
+	return uintptr(addr), err
+}
+
+// AllocManaged allocates managed memory.
+func AllocManaged(bytes uint64) (uintptr, error) {
+	const attachGlobal = 1
+	var addr C.handle
+	err := check("cuMemAllocManaged", C.drv_cuMemAllocManaged(&addr, C.size_t(bytes), attachGlobal))
+	return uintptr(addr), err
+}
+
+// Free frees memory from Alloc or AllocManaged. It blocks while any stream of the process waits.
+func Free(addr uintptr) error { return check("cuMemFree", C.drv_cuMemFree_v2(C.handle(addr))) }
+
+// Pin makes host memory reachable from every context, unless it already is, and returns its address
+// on the device. It asks the driver each time, because destroying a context undoes its pinning.
+func Pin(addr uintptr, bytes int) (uintptr, error) {
+	const portableAndMapped = 1 | 2
+	var device C.handle
+	code := C.drv_cuMemHostGetDevicePointer_v2(&device, C.handle(addr), 0)
+	if code == errInvalidValue {
+		registered := C.drv_cuMemHostRegister_v2(C.handle(addr), C.size_t(bytes), portableAndMapped)
+		if err := check("cuMemHostRegister", registered); err != nil {
+			return 0, err
+		}
+		code = C.drv_cuMemHostGetDevicePointer_v2(&device, C.handle(addr), 0)
+	}
+	return uintptr(device), check("cuMemHostGetDevicePointer", code)
+}
+
+// Unpin undoes Pin. It blocks while any stream of the process waits.
+func Unpin(addr uintptr) error {
+	return check("cuMemHostUnregister", C.drv_cuMemHostUnregister(C.handle(addr)))
+}
+
+// IPCHandle lets another process map an allocation.
+type IPCHandle [64]byte
+
+// Export returns the handle of the allocation that starts at addr.
+func Export(addr uintptr) (IPCHandle, error) {
+	var raw C.ipc_handle
+	err := check("cuIpcGetMemHandle", C.drv_cuIpcGetMemHandle(&raw, C.handle(addr)))
+	var h IPCHandle
+	for i, b := range raw.bytes {
+		h[i] = byte(b)
+	}
+	return h, err
+}
+
+// Import maps another process's allocation. It stays allocated until CloseImport, even if its owner
+// frees it or dies.
+func Import(h IPCHandle) (uintptr, error) {
+	const lazyPeerAccess = 1
+	var raw C.ipc_handle
+	for i, b := range h {
+		raw.bytes[i] = C.uchar(b)
+	}
+	var addr C.handle
+	err := check("cuIpcOpenMemHandle", C.drv_cuIpcOpenMemHandle_v2(&addr, raw, lazyPeerAccess))
+	return uintptr(addr), err
+}
+
+// CloseImport undoes Import.
+func CloseImport(addr uintptr) error {
+	return check("cuIpcCloseMemHandle", C.drv_cuIpcCloseMemHandle(C.handle(addr)))
+}

@@ -1,0 +1,87 @@
+package cuda
+
+// #include "driver.h"
+import "C"
+
+// Stream is a CUstream or a cudaStream_t.
+type Stream uintptr
+
+// NewStream makes a stream that does not synchronise with the legacy stream.
+func NewStream() (Stream, error) {
+	const nonBlocking = 1
+	var s C.handle
+	err := check("cuStreamCreate", C.drv_cuStreamCreate(&s, nonBlocking))
+	return Stream(s), err
+}
+
+// Destroy frees the stream once its work is done.
+func (s Stream) Destroy() error {
+	return check("cuStreamDestroy", C.drv_cuStreamDestroy_v2(C.handle(s)))
+}
+
+// IsDefault reports whether s stands for a default stream of the thread's current context.
+func (s Stream) IsDefault() bool {
+	const perThread = 2
+	return s <= perThread
+}
+
+// Context returns the stream's context. Only a default stream needs a current one for this.
+func (s Stream) Context() (Context, error) {
+	var ctx C.handle
+	err := check("cuStreamGetCtx", C.drv_cuStreamGetCtx(C.handle(s), &ctx))
+	return Context(ctx), err
+}
+
+// ID returns a number that no other stream of the process ever has, though handles are reused.
+func (s Stream) ID() (uint64, error) {
+	var id C.ulonglong
+	err := check("cuStreamGetId", C.drv_cuStreamGetId(C.handle(s), &id))
+	return uint64(id), err
+}
+
+// Capturing reports whether the stream records a graph instead of running its work.
+func (s Stream) Capturing() (bool, error) {
+	var status C.int
+	err := check("cuStreamIsCapturing", C.drv_cuStreamIsCapturing(C.handle(s), &status))
+	return status != 0, err
+}
+
+// Idle reports whether all of the stream's work is done.
+func (s Stream) Idle() (bool, error) {
+	code := C.drv_cuStreamQuery(C.handle(s))
+	if code == errNotReady {
+		return false, nil
+	}
+	return code == 0, check("cuStreamQuery", code)
+}
+
+// Synchronize waits for all of the stream's work.
+func (s Stream) Synchronize() error {
+	return check("cuStreamSynchronize", C.drv_cuStreamSynchronize(C.handle(s)))
+}
+
+// Copy enqueues a copy. It is asynchronous unless a side is pageable host memory.
+func (s Stream) Copy(to, from uintptr, bytes uint64) error {
+	return check("cuMemcpyAsync", C.drv_cuMemcpyAsync(C.handle(to), C.handle(from), C.size_t(bytes), C.handle(s)))
+}
+
+// MemOp is a write or a wait that a stream performs without a kernel, so without a turn on the GPU.
+type MemOp = C.mem_op
+
+// Write stores a 32-bit value at a device address, after a fence on the stream's earlier writes.
+func Write(addr uintptr, value uint32) MemOp {
+	const write32 = 2
+	return MemOp{operation: write32, address: C.uint64_t(addr), value: C.uint64_t(value)}
+}
+
+// WaitAtLeast holds the stream until the 32 bits at a device address reach value. The comparison is
+// cyclic, so both must stay below 1<<31.
+func WaitAtLeast(addr uintptr, value uint32) MemOp {
+	const wait32 = 1
+	return MemOp{operation: wait32, address: C.uint64_t(addr), value: C.uint64_t(value)}
+}
+
+// Batch enqueues one or more MemOps, which take effect in order.
+func (s Stream) Batch(ops ...MemOp) error {
+	return check("cuStreamBatchMemOp", C.drv_cuStreamBatchMemOp_v2(C.handle(s), C.uint(len(ops)), &ops[0], 0))
+}

@@ -1,0 +1,77 @@
+package daemon
+
+import (
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// A sidecar serves every job of its user, so it must not keep what one rank was confined by.
+var droppedVariables = []string{"CUDA_VISIBLE_DEVICES", "LD_PRELOAD"}
+
+// Detach starts this program again with the given arguments, free of the caller's session, output,
+// descriptors, directory and CPU binding. It returns when the new process has called Report.
+//
+// The caller should then exit, so that the sidecar is nobody's child.
+func Detach(args ...string) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	inherited, _ := os.ReadDir("/proc/self/fd")
+	for _, entry := range inherited {
+		if fd, err := strconv.Atoi(entry.Name()); err == nil && fd > 2 {
+			unix.CloseOnExec(fd)
+		}
+	}
+	news, report, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	cmd := exec.Command(self, args...)
+	cmd.Dir, cmd.ExtraFiles, cmd.SysProcAttr = "/", []*os.File{report}, &syscall.SysProcAttr{Setsid: true}
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.Contains(droppedVariables, name)
+	})
+
+	// A child has the binding of the thread that starts it. The cgroup's limits still apply.
+	runtime.LockOSThread()
+	var everyCPU unix.CPUSet
+	everyCPU.Fill()
+	_ = unix.SchedSetaffinity(0, &everyCPU)
+	if err := errors.Join(cmd.Start(), report.Close()); err != nil {
+		return err
+	}
+
+	switch text, _ := io.ReadAll(news); string(text) {
+	case reportedSuccess:
+		return nil
+	case "":
+		return errors.New("the sidecar died as it started: run `commsvc serve` to see why")
+	default:
+		return errors.New(string(text))
+	}
+}
+
+const reportedSuccess = "\n"
+
+// Report tells Detach how the start of its process went.
+func Report(err error) {
+	const firstExtraFile = 3
+	text := reportedSuccess
+	if err != nil {
+		text = err.Error()
+	}
+	report := os.NewFile(firstExtraFile, "report")
+	_, _ = report.WriteString(text)
+	_ = report.Close()
+}

@@ -1,0 +1,184 @@
+package daemon
+
+import (
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/ipc"
+)
+
+// backlog bounds the replies, and the slow requests, that can wait for one client.
+const backlog = 4096
+
+// session is one client process.
+type session struct {
+	server  *Server
+	conn    *wire.Conn
+	imports ipc.Imports
+	outbox  chan outgoing
+	// slow runs the requests that call the driver, in order, while pings and joins go on.
+	slow chan func()
+	// members belongs to the goroutine of serve.
+	members map[uint64]*member
+
+	mu     sync.Mutex
+	closed bool
+}
+
+type outgoing struct {
+	reply *wire.Reply
+	fd    int
+}
+
+func newSession(server *Server, conn *wire.Conn) *session {
+	return &session{
+		server: server, conn: conn, members: map[uint64]*member{},
+		outbox: make(chan outgoing, backlog), slow: make(chan func(), backlog),
+	}
+}
+
+// serve returns when the client has gone and all that it shared is given up.
+func (s *session) serve() {
+	var helpers sync.WaitGroup
+	helpers.Go(func() {
+		for out := range s.outbox {
+			// The client may have gone with its Leave still unread, so an error must not end the input.
+			_ = s.conn.Send(out.reply, out.fd)
+			wire.CloseFD(out.fd)
+		}
+	})
+	helpers.Go(func() {
+		for task := range s.slow {
+			task()
+		}
+	})
+
+	for greeted := s.greet(); greeted; {
+		var request wire.Request
+		fd, err := s.conn.Receive(&request)
+		if err != nil {
+			break
+		}
+		s.handle(&request, fd)
+		wire.CloseFD(fd)
+	}
+
+	for _, m := range s.members {
+		s.server.depart(departure{member: m, lost: true})
+	}
+	s.conn.Close()
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	close(s.outbox)
+	close(s.slow)
+	helpers.Wait()
+	s.imports.Close()
+}
+
+func (s *session) greet() bool {
+	var request wire.Request
+	fd, err := s.conn.Receive(&request)
+	wire.CloseFD(fd)
+	if err != nil {
+		return false
+	}
+	reply := &wire.Reply{Id: request.GetId()}
+	if version := request.GetHello().GetVersion(); version != wire.Version {
+		older := map[bool]string{true: "library", false: "sidecar"}[version < wire.Version]
+		reply.Failure = wire.NewFailure(fault.New(fault.Sidecar,
+			"the library speaks protocol %d and the sidecar %d: upgrade the %s", version, wire.Version, older))
+	}
+	return s.conn.Send(reply, wire.NoFD) == nil && reply.GetFailure() == nil
+}
+
+func (s *session) handle(request *wire.Request, fd int) {
+	id := request.GetId()
+	switch body := request.GetBody().(type) {
+	case *wire.Request_Ping:
+		s.send(&wire.Reply{Id: id, Status: s.server.status()}, wire.NoFD)
+	case *wire.Request_Join:
+		if err := s.join(id, body.Join, fd); err != nil {
+			s.answer(id, err)
+		}
+	case *wire.Request_Leave:
+		m := s.members[body.Leave.GetMember()]
+		if m == nil {
+			s.answer(id, nil)
+			return
+		}
+		delete(s.members, m.id)
+		s.server.depart(departure{member: m, request: id})
+	case *wire.Request_ShareWindow:
+		region, err := ipc.ImportSegment(fd, wire.WindowBytes)
+		if err != nil {
+			s.answer(id, fault.New(fault.System, "the sidecar cannot map a staging window: %v", err))
+			return
+		}
+		s.imports.Add(body.ShareWindow.GetRegion(), region)
+		s.answer(id, nil)
+	case *wire.Request_OpenGpu:
+		s.slow <- func() {
+			_, err := s.server.gpus.open(body.OpenGpu.GetUuid())
+			s.answer(id, err)
+		}
+	case *wire.Request_ShareDevice:
+		s.slow <- func() { s.answer(id, s.importDevice(body.ShareDevice)) }
+	case *wire.Request_Unshare:
+		s.slow <- func() { s.imports.Remove(body.Unshare.GetRegion()) }
+	default:
+		s.answer(id, fault.New(fault.Unsupported, "the sidecar does not know this request: upgrade it"))
+	}
+}
+
+func (s *session) importDevice(share *wire.ShareDevice) *fault.Error {
+	offer := ipc.Offer{Size: share.GetSize()}
+	if len(share.GetHandle()) != len(offer.Handle) {
+		return fault.New(fault.Internal, "an IPC handle has %d bytes", len(share.GetHandle()))
+	}
+	copy(offer.Handle[:], share.GetHandle())
+	ctx, refusal := s.server.gpus.open(share.GetUuid())
+	if refusal != nil {
+		return refusal
+	}
+	region, err := ipc.ImportDevice(ctx, offer)
+	if err != nil {
+		return fault.New(fault.CUDA, "the sidecar cannot import it: %v", err)
+	}
+	s.imports.Add(share.GetRegion(), region)
+	return nil
+}
+
+// answer replies to a request, unless it wants no reply.
+func (s *session) answer(request uint64, err *fault.Error) {
+	if request == 0 {
+		return
+	}
+	reply := &wire.Reply{Id: request}
+	if err != nil {
+		reply.Failure = wire.NewFailure(err)
+	}
+	s.send(reply, wire.NoFD)
+}
+
+// send queues a message with a copy of fd. It never blocks: a client that does not read is dropped.
+func (s *session) send(reply *wire.Reply, fd int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return
+	}
+	if fd != wire.NoFD {
+		// On failure this is NoFD, which the client reports.
+		fd, _ = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	select {
+	case s.outbox <- outgoing{reply, fd}:
+	default:
+		wire.CloseFD(fd)
+		s.conn.Close()
+	}
+}

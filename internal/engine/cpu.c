@@ -1,0 +1,90 @@
+/* The kernels go through their blocks a tile at a time: a tile's accumulators stay in the first
+ * cache, every input is read once, and all of a tile is read before any of it is written. */
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#else
+#pragma GCC optimize("O3", "fp-contract=off", "no-trapping-math")
+#endif
+
+#include "cpu.h"
+
+#include "../cuda/kernels/arithmetic.h"
+
+#define TILE 4096
+
+/* The loader picks the AVX2 clone where the processor has it. */
+#if defined(__x86_64__) && !defined(__clang__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* Reduces `bytes` bytes, at most a tile, at `offset` in each source, into `out`. */
+typedef void tile_kernel(int op, const uintptr_t *from, int sources, size_t offset, size_t bytes, void *out);
+
+/* The operator is a constant in each case, so that its loops have no branch. */
+#define TILE_CASE(OP, F)                                                                   \
+    case OP:                                                                               \
+        for (int s = 1; s < sources; s++) {                                                \
+            in = (const F##_unaligned *)(from[s] + offset);                                \
+            for (size_t i = 0; i < count; i++) acc[i] = F##_combine(OP, acc[i], F##_load(in[i].v)); \
+        }                                                                                  \
+        for (size_t i = 0; i < count; i++) result[i].v = F##_store(OP, acc[i], sources);     \
+        break;
+
+#define TILE_KERNEL(F, OPS)                                                                \
+    typedef struct __attribute__((packed, may_alias)) { F##_element v; } F##_unaligned;    \
+    VECTORISED static void tile_##F(int op, const uintptr_t *from, int sources, size_t offset, \
+                                    size_t bytes, void *out) {                             \
+        F##_acc acc[TILE / sizeof(F##_element)];                                           \
+        size_t count = bytes / sizeof(F##_element);                                        \
+        F##_unaligned *result = out;                                                       \
+        const F##_unaligned *in = (const F##_unaligned *)(from[0] + offset);               \
+        for (size_t i = 0; i < count; i++) acc[i] = F##_load(in[i].v);                       \
+        switch (op) { OPS(TILE_CASE, F) }                                                  \
+    }
+FORMATS(TILE_KERNEL)
+
+#define FORMAT_ENTRY(F, OPS) {#F, tile_##F},
+static const struct {
+    const char *name;
+    tile_kernel *kernel;
+} formats[] = {FORMATS(FORMAT_ENTRY)};
+
+int cpu_format(const char *name) {
+    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
+        if (strcmp(formats[i].name, name) == 0) return (int)i;
+    return -1;
+}
+
+static size_t at_most(size_t limit, size_t bytes) { return bytes < limit ? bytes : limit; }
+
+/* memmove, because a faulty client can describe blocks that overlap. */
+static void spread(uintptr_t from, const uintptr_t *to, int destinations, size_t offset, size_t bytes) {
+    for (int d = 0; d < destinations; d++) memmove((void *)(to[d] + offset), (const void *)from, bytes);
+}
+
+void cpu_combine(int format, int op, const uintptr_t *from, int sources, const uintptr_t *to,
+                 int destinations, size_t bytes) {
+    for (size_t offset = 0; offset < bytes; offset += TILE) {
+        size_t length = at_most(TILE, bytes - offset);
+        formats[format].kernel(op, from, sources, offset, length, (void *)(to[0] + offset));
+        spread(to[0] + offset, to + 1, destinations - 1, offset, length);
+    }
+}
+
+void cpu_copy(uintptr_t from, const uintptr_t *to, int destinations, size_t bytes) {
+    const size_t cached = 128 << 10;
+    for (size_t offset = 0; offset < bytes; offset += cached)
+        spread(from + offset, to, destinations, offset, at_most(cached, bytes - offset));
+}
+
+void cpu_exchange(const uintptr_t from[2], const uintptr_t to[2], size_t bytes) {
+    unsigned char held[TILE];
+    for (size_t offset = 0; offset < bytes; offset += TILE) {
+        size_t length = at_most(TILE, bytes - offset);
+        memcpy(held, (const void *)(from[0] + offset), length);
+        spread(from[1] + offset, &to[1], 1, offset, length);
+        spread((uintptr_t)held, &to[0], 1, offset, length);
+    }
+}

@@ -1,0 +1,38 @@
+package engine
+
+// #cgo CFLAGS: -std=c11
+// #include <stdlib.h>
+// #include "cpu.h"
+import "C"
+
+import (
+	"unsafe"
+
+	"github.com/commsvc/commsvc/collectives"
+)
+
+// cpuFormat returns the number by which cpu.c knows a format, or -1.
+func cpuFormat(name string) int {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	return int(C.cpu_format(text))
+}
+
+// runOnCPU runs one step on host addresses.
+func runOnCPU(action collectives.Action, r reduction, from, to []uintptr, bytes uint64) {
+	sources, destinations := (*C.uintptr_t)(unsafe.Pointer(&from[0])), (*C.uintptr_t)(unsafe.Pointer(&to[0]))
+	switch action {
+	case collectives.Combine:
+		C.cpu_combine(C.int(r.cpu), C.int(r.op), sources, C.int(len(from)), destinations, C.int(len(to)), C.size_t(bytes))
+	case collectives.Copy:
+		C.cpu_copy(*sources, destinations, C.int(len(to)), C.size_t(bytes))
+	case collectives.Exchange:
+		C.cpu_exchange(sources, destinations, C.size_t(bytes))
+	}
+}
+
+// allocHost returns memory that the Go runtime neither moves nor frees.
+func allocHost(bytes int) (addr uintptr, free func()) {
+	p := C.malloc(C.size_t(bytes))
+	return uintptr(p), func() { C.free(p) }
+}

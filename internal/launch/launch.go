@@ -1,0 +1,175 @@
+// Package launch reads a process's place in its job from what the launcher left in its environment.
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+// World is a process's place in its job.
+type World struct {
+	// Job is the same in all of the job's processes, and differs between jobs that run at once.
+	Job        string
+	Rank, Size int
+}
+
+type environment func(string) string
+
+// launcher describes one way of being started. Where a field lists several variables, the first
+// that is set counts.
+type launcher struct {
+	name    string
+	present func(environment) bool
+	rank    string
+	size    []string
+	// local, if set, must equal the size; nodes must be 1.
+	local, nodes string
+	job          func(environment) (string, error)
+}
+
+var torchrun = launcher{
+	name: "torchrun", present: has("TORCHELASTIC_RUN_ID", "RANK"),
+	rank: "RANK", size: []string{"WORLD_SIZE"}, local: "LOCAL_WORLD_SIZE",
+	// The run id alone can be "none".
+	job: joined("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_RUN_ID"),
+}
+
+// Launchers nest, and leave their variables to those inside them, so the innermost come first.
+// `commsvc run` presents itself as torchrun.
+var launchers = []launcher{
+	torchrun,
+	{
+		name: "mpirun", present: has("OMPI_COMM_WORLD_RANK"),
+		rank: "OMPI_COMM_WORLD_RANK", size: []string{"OMPI_COMM_WORLD_SIZE"}, local: "OMPI_COMM_WORLD_LOCAL_SIZE",
+		job: joined("PMIX_NAMESPACE", "PMIX_SERVER_URI2"),
+	},
+	{
+		name: "hydra",
+		// srun sets PMI_RANK too, but not hydra's own variable.
+		present: func(env environment) bool {
+			return has("PMI_RANK")(env) && (has("MPI_LOCALNRANKS")(env) || !inSlurmStep(env))
+		},
+		rank: "PMI_RANK", size: []string{"PMI_SIZE"}, local: "MPI_LOCALNRANKS", job: hydraProxy,
+	},
+	{
+		name: "srun", present: inSlurmStep,
+		rank: "SLURM_PROCID", size: []string{"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, nodes: "SLURM_STEP_NUM_NODES",
+		job: joined("SLURM_JOB_ID", "SLURM_STEP_ID"),
+	},
+	{
+		name: "RANK and WORLD_SIZE", present: has("RANK", "WORLD_SIZE"),
+		rank: torchrun.rank, size: torchrun.size, local: torchrun.local, job: torchrun.job,
+	},
+}
+
+// Detect returns the process's place. Without a launcher it is alone.
+func Detect(getenv func(string) string) (World, error) {
+	for _, l := range launchers {
+		if l.present(getenv) {
+			return l.world(getenv)
+		}
+	}
+	if has("PMI_PORT", "PMI_ID")(getenv) {
+		return World{}, fault.New(fault.Unsupported, "hydra's -pmi-port does not give the job's size: start it without that flag")
+	}
+	return World{Job: "alone", Size: 1}, nil
+}
+
+func (l launcher) world(env environment) (World, error) {
+	rank, err := l.number(env, l.rank)
+	if err != nil {
+		return World{}, err
+	}
+	size, err := l.number(env, l.size...)
+	if err != nil {
+		return World{}, err
+	}
+	if local := env(l.local); local != "" && local != strconv.Itoa(size) {
+		return World{}, l.spansNodes(l.local, local)
+	}
+	if nodes := env(l.nodes); nodes != "" && nodes != "1" {
+		return World{}, l.spansNodes(l.nodes, nodes)
+	}
+	job, err := l.job(env)
+	if err != nil {
+		return World{}, fault.New(fault.Arg, "cannot tell which job of %s this process belongs to: %v", l.name, err)
+	}
+	return World{Job: l.name + " " + job, Rank: rank, Size: size}, nil
+}
+
+func (l launcher) spansNodes(variable, value string) error {
+	return fault.New(fault.Unsupported, "this job of %s spans several nodes (%s=%s), and commsvc works within one: "+
+		"use commsvc_comm_join for the ranks of each node", l.name, variable, value)
+}
+
+func (l launcher) number(env environment, variables ...string) (int, error) {
+	name := variables[len(variables)-1]
+	for _, candidate := range variables {
+		if env(candidate) != "" {
+			name = candidate
+			break
+		}
+	}
+	n, err := strconv.Atoi(strings.TrimSpace(env(name)))
+	if err != nil {
+		return 0, fault.New(fault.Arg, "the process seems started by %s, but %s is %q, not a number", l.name, name, env(name))
+	}
+	return n, nil
+}
+
+func has(variables ...string) func(environment) bool {
+	return func(env environment) bool {
+		for _, name := range variables {
+			if env(name) == "" {
+				return false
+			}
+		}
+		return true
+	}
+}
+
+// joined names a job by the values of some variables, of which at least one must be set.
+func joined(variables ...string) func(environment) (string, error) {
+	return func(env environment) (string, error) {
+		var values []string
+		for _, name := range variables {
+			values = append(values, env(name))
+		}
+		if strings.Join(values, "") == "" {
+			return "", fmt.Errorf("none of %s is set", strings.Join(variables, ", "))
+		}
+		return strings.Join(values, " "), nil
+	}
+}
+
+// A batch script and salloc's shell have a task's variables but are no tasks. They have no step
+// number, or one of the reserved ones at the top of the range.
+func inSlurmStep(env environment) bool {
+	step, err := strconv.ParseUint(env("SLURM_STEP_ID"), 10, 32)
+	return has("SLURM_PROCID")(env) && err == nil && step < 0xfffffff0
+}
+
+// hydraProxy names a job by the process at the far end of PMI_FD, since hydra sets no job id and
+// starts one proxy for each job. Saying nothing on that socket leaves it to the program's own MPI.
+func hydraProxy(env environment) (string, error) {
+	fd, err := strconv.Atoi(env("PMI_FD"))
+	if err != nil {
+		return "", fmt.Errorf("PMI_FD is %q", env("PMI_FD"))
+	}
+	proxy, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return "", fmt.Errorf("descriptor %d (PMI_FD) was not passed on to it: %w", fd, err)
+	}
+	if proxy.Pid == 0 {
+		return "", errors.New("the launcher is in another PID namespace")
+	}
+	namespace, _ := os.Readlink("/proc/self/ns/pid")
+	return fmt.Sprintf("%d %s", proxy.Pid, namespace), nil
+}

@@ -1,0 +1,45 @@
+package reference
+
+import (
+	"math"
+	"math/rand/v2"
+
+	"github.com/commsvc/commsvc/collectives"
+)
+
+var awkward = []float64{
+	0, math.Copysign(0, -1), 1, -1, math.Inf(1), math.Inf(-1), math.NaN(),
+	math.SmallestNonzeroFloat32, math.MaxFloat32, 448, 65504,
+}
+
+// Random returns count elements that exercise a reduction. Most are of like magnitude, so that
+// their order and rounding show in the result; the rest are ties, special values and random bits.
+func Random(rng *rand.Rand, t collectives.Datatype, count int) []byte {
+	data := make([]byte, count*int(t.Size()))
+	for at := 0; at < len(data); at += int(t.Size()) {
+		fill(rng, t, data[at:at+int(t.Size())])
+	}
+	return data
+}
+
+func fill(rng *rand.Rand, t collectives.Datatype, out []byte) {
+	half := len(out) / 2
+	f, isFloat := floats[t]
+	switch choice := rng.IntN(16); {
+	case t == collectives.Complex64, t == collectives.Complex128:
+		part := collectives.Float32 + (t - collectives.Complex64)
+		fill(rng, part, out[:half])
+		fill(rng, part, out[half:])
+	case pairValues[t] != 0:
+		fill(rng, pairValues[t], out[:half])
+		put(out[half:], rng.Uint64())
+	case isFloat && choice < 2:
+		f.put(out, awkward[rng.IntN(len(awkward))])
+	case isFloat && choice < 14:
+		f.put(out, rng.NormFloat64()*4)
+	case !isFloat && choice < 8:
+		put(out, uint64(rng.Int64N(4)-1))
+	default:
+		put(out, rng.Uint64())
+	}
+}

@@ -1,0 +1,152 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+const (
+	// Network is the kind of the sidecar's socket, for package net.
+	Network = "unixpacket"
+	// NoFD stands for no descriptor.
+	NoFD = -1
+
+	maxMessage = 16 << 10
+	// A peer that takes no message for this long, with the socket's buffer full, is frozen.
+	sendLimit = 10 * time.Second
+)
+
+// Conn is a connection to another process of the same user. One goroutine at a time may Receive.
+type Conn struct {
+	*Peer
+	socket       *net.UnixConn
+	data, rights []byte
+}
+
+// ErrOtherUser is the error of a connection whose far end belongs to someone else.
+var ErrOtherUser = errors.New("it belongs to another user")
+
+// Dial connects to the sidecar at path.
+func Dial(path string) (*Conn, error) {
+	socket, err := net.DialUnix(Network, nil, &net.UnixAddr{Name: path, Net: Network})
+	if err != nil {
+		return nil, err
+	}
+	return NewConn(socket)
+}
+
+// NewConn takes over a connected socket.
+func NewConn(socket *net.UnixConn) (*Conn, error) {
+	// A child that the peer forked may keep the socket open, so its exit also ends the input, after
+	// the messages that it had sent.
+	peer, err := watchPeer(socket, func() { _ = socket.CloseRead() })
+	if err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
+	return &Conn{peer, socket, make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))}, nil
+}
+
+// Send sends a message, with a copy of fd unless that is NoFD.
+func (c *Conn) Send(m proto.Message, fd int) error {
+	data, err := proto.Marshal(m)
+	if err != nil {
+		return err
+	}
+	var rights []byte
+	if fd != NoFD {
+		rights = unix.UnixRights(fd)
+	}
+	_ = c.socket.SetWriteDeadline(time.Now().Add(sendLimit))
+	raw, err := c.socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	// MSG_NOSIGNAL, because the application may have left SIGPIPE fatal.
+	waitErr := raw.Write(func(socket uintptr) bool {
+		_, err = unix.SendmsgN(int(socket), data, rights, nil, unix.MSG_NOSIGNAL)
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	return errors.Join(waitErr, err)
+}
+
+// Receive reads a message. The descriptor that came with it, or NoFD, is the caller's to close.
+func (c *Conn) Receive(m proto.Message) (int, error) {
+	n, rightsLength, flags, _, err := c.socket.ReadMsgUnix(c.data, c.rights)
+	// The kernel reports a peer that closed with input unread ahead of the messages that it sent.
+	if errors.Is(err, unix.ECONNRESET) {
+		n, rightsLength, flags, _, err = c.socket.ReadMsgUnix(c.data, c.rights)
+	}
+	if err != nil {
+		return NoFD, err
+	}
+	fd := firstFD(c.rights[:rightsLength])
+	if flags&unix.MSG_TRUNC != 0 {
+		err = fmt.Errorf("a message is longer than %d bytes", maxMessage)
+	} else {
+		err = proto.Unmarshal(c.data[:n], m)
+	}
+	if err != nil {
+		CloseFD(fd)
+		return NoFD, err
+	}
+	return fd, nil
+}
+
+// ReceiveWithin is Receive, but fails with os.ErrDeadlineExceeded after the limit.
+func (c *Conn) ReceiveWithin(m proto.Message, limit time.Duration) (int, error) {
+	_ = c.socket.SetReadDeadline(time.Now().Add(limit))
+	defer func() { _ = c.socket.SetReadDeadline(time.Time{}) }()
+	return c.Receive(m)
+}
+
+func firstFD(rights []byte) int {
+	first := NoFD
+	messages, _ := unix.ParseSocketControlMessage(rights)
+	for _, message := range messages {
+		fds, _ := unix.ParseUnixRights(&message)
+		for _, fd := range fds {
+			if first == NoFD {
+				first = fd
+			} else {
+				CloseFD(fd)
+			}
+		}
+	}
+	return first
+}
+
+// CloseFD closes fd unless it is NoFD.
+func CloseFD(fd int) {
+	if fd != NoFD {
+		_ = unix.Close(fd)
+	}
+}
+
+// Close ends the connection, any Receive, and the watch on the peer.
+func (c *Conn) Close() {
+	_ = c.socket.Close()
+	c.stopWatching()
+}
+
+// IsTimeout reports whether err is the limit of ReceiveWithin.
+func IsTimeout(err error) bool { return errors.Is(err, os.ErrDeadlineExceeded) }
+
+// NewFailure returns err as a message.
+func NewFailure(err *fault.Error) *Failure {
+	return &Failure{Code: int32(err.Code), Text: strings.ToValidUTF8(err.Text, "?")}
+}
+
+// Err returns the error that a Failure stands for.
+func (f *Failure) Err() *fault.Error {
+	return &fault.Error{Code: fault.Code(f.GetCode()), Text: f.GetText()}
+}

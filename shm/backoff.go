@@ -1,0 +1,74 @@
+package shm
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A peer that runs on another core answers within this time.
+	spinFor = 2 * time.Microsecond
+	// Waking a sleeper costs tens of microseconds, so a wait that may end soon only yields.
+	yieldFor = 200 * time.Microsecond
+	// A GPU wakes nobody, and a round of its time slices takes milliseconds.
+	yieldForPolled = 5 * time.Millisecond
+
+	// A poller naps for this fraction of the time that it has waited, within the two bounds. That
+	// adds little to any wait, and a long one costs almost no CPU.
+	napFraction = 256
+	minNap      = 20 * time.Microsecond
+	maxNap      = 5 * time.Millisecond
+)
+
+// Tick is how often a long wait looks up, to see whether it should end.
+const Tick = 100 * time.Millisecond
+
+// Backoff paces one wait: it spins, then yields the core, then sleeps. The zero value is ready.
+type Backoff struct {
+	// Polled says that the awaited event wakes no sleeper, as when a GPU writes a flag.
+	Polled bool
+	start  time.Time
+	ticks  time.Duration
+}
+
+// Reset begins a new wait.
+func (b *Backoff) Reset() { b.start, b.ticks = time.Time{}, 0 }
+
+// Waited returns the time since the wait's first pause.
+func (b *Backoff) Waited() time.Duration {
+	if b.start.IsZero() {
+		b.start = time.Now()
+	}
+	return time.Since(b.start)
+}
+
+// Ticked reports whether the wait has entered another Tick since the last call.
+func (b *Backoff) Ticked() bool {
+	before := b.ticks
+	b.ticks = b.Waited() / Tick
+	return b.ticks > before
+}
+
+// Pause takes the next step of a Polled wait for something other than a Flag.
+func (b *Backoff) Pause() {
+	if nap := b.next(maxNap); nap > 0 {
+		// time.Sleep would round a short nap up to a millisecond.
+		timeout := unix.NsecToTimespec(int64(nap))
+		_ = unix.Nanosleep(&timeout, nil)
+	}
+}
+
+// next spins or yields and returns 0, or returns how long the caller should sleep.
+func (b *Backoff) next(limit time.Duration) time.Duration {
+	switch waited := b.Waited(); {
+	case waited < spinFor:
+		return 0
+	case waited < yieldFor, b.Polled && waited < yieldForPolled:
+		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		return 0
+	case b.Polled:
+		return min(max(waited/napFraction, minNap), maxNap, limit)
+	}
+	return limit
+}

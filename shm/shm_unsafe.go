@@ -1,0 +1,45 @@
+package shm
+
+import (
+	"math"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Operations of futex(2), in the forms that work between processes.
+const (
+	futexWait = 0
+	futexWake = 1
+)
+
+// Addr returns the address of the segment's first byte.
+func (s *Segment) Addr() uintptr { return uintptr(unsafe.Pointer(&s.data[0])) }
+
+// View returns the start of s as a T, which must hold no pointers.
+func View[T any](s *Segment) *T {
+	return (*T)(unsafe.Pointer(&s.data[:SizeOf[T]()][0]))
+}
+
+// SizeOf returns the bytes that a segment needs to hold a T.
+func SizeOf[T any]() int {
+	var layout *T
+	return int(unsafe.Sizeof(*layout))
+}
+
+// Addr returns the address of the flag's 32-bit value, for a GPU to write or wait on.
+func (f *Flag) Addr() uintptr { return uintptr(unsafe.Pointer(&f.value)) }
+
+// Wake ends the sleep of all that wait on f, in every process.
+func (f *Flag) Wake() {
+	_, _, _ = unix.Syscall(unix.SYS_FUTEX, f.Addr(), futexWake, math.MaxInt32)
+}
+
+// sleep returns when the value is not seen, after a Wake, or at the limit; and sometimes earlier.
+func (f *Flag) sleep(seen uint32, limit time.Duration) {
+	timeout := unix.NsecToTimespec(int64(limit))
+	f.sleepers.Add(1)
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, f.Addr(), futexWait, uintptr(seen), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	f.sleepers.Add(math.MaxUint32)
+}

@@ -1,0 +1,35 @@
+// Package streams orders work: on a CUDA stream, on a host stream, or at once.
+//
+// Like every Go package outside bindings/go, it is not a public interface.
+package streams
+
+import (
+	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// Stream is Blocking, a *Host or a CUDA.
+type Stream interface{ isStream() }
+
+// Blocking stands for no stream: the caller does the work itself, now.
+type Blocking struct{}
+
+// CUDA is a CUstream of the application.
+type CUDA cuda.Stream
+
+func (Blocking) isStream() {}
+func (*Host) isStream()    {}
+func (CUDA) isStream()     {}
+
+// Queue takes the steps by which a rank hands an operation to the sidecar. They take effect in
+// order. After a step has failed, the rest do nothing.
+type Queue interface {
+	// Copy copies between a buffer and a segment. `owner` is the buffer's context, or 0 for host memory.
+	Copy(owner cuda.Context, to, from uintptr, bytes uint64)
+	// Post sets a flag.
+	Post(f *shm.Flag, value uint32)
+	// Wait holds back the later steps until a flag has at least the value.
+	Wait(f *shm.Flag, value uint32)
+	// Flush makes sure that the steps so far need no further call, and returns their first error.
+	Flush() error
+}

@@ -1,0 +1,132 @@
+// Devices and contexts.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <sstream>
+
+#include "fake.h"
+
+static constexpr int max_devices = 16;
+static Context contexts[max_devices];
+static std::atomic<int> visible{-1};
+static thread_local Context *stack[16];
+static thread_local int depth;
+
+bool initialized() { return visible > 0; }
+
+Context *current_context() { return depth ? stack[depth - 1] : nullptr; }
+
+int setting(const char *name, int otherwise) {
+    const char *value = getenv(name);
+    return value ? atoi(value) : otherwise;
+}
+
+static void find_devices() {
+    int physical = setting("FAKE_CUDA_DEVICES", 4), count = 0;
+    auto add = [&](int device) {
+        contexts[count].ordinal = count;
+        contexts[count++].physical = device;
+    };
+    if (const char *list = getenv("CUDA_VISIBLE_DEVICES")) {
+        std::istringstream in(list);
+        for (int device; count < max_devices && in >> device && device >= 0 && device < physical; in.ignore()) add(device);
+    } else {
+        while (count < physical && count < max_devices) add(count);
+    }
+    visible = count;
+}
+
+static Result check_device(int device) {
+    if (!initialized()) return NOT_INITIALIZED;
+    return device >= 0 && device < visible ? SUCCESS : INVALID_DEVICE;
+}
+
+#define NEED_DEVICE(device) \
+    if (Result refused = check_device(device)) return refused
+
+API cuInit(unsigned) {
+    static std::once_flag once;
+    std::call_once(once, find_devices);
+    return initialized() ? SUCCESS : NO_DEVICE;
+}
+
+API cuGetErrorName(Result code, const char **name) {
+#define NAME(code) case code: *name = "CUDA_ERROR_" #code; return SUCCESS;
+    switch (code) {
+        NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NOT_INITIALIZED) NAME(NO_DEVICE) NAME(INVALID_DEVICE)
+        NAME(INVALID_CONTEXT) NAME(INVALID_HANDLE) NAME(NOT_FOUND) NAME(ILLEGAL_ADDRESS)
+    default: return INVALID_VALUE;
+    }
+}
+
+API cuDeviceGetCount(int *count) {
+    NEED_DEVICE(0);
+    *count = visible;
+    return SUCCESS;
+}
+
+API cuDeviceGet(int *device, int ordinal) {
+    NEED_DEVICE(ordinal);
+    *device = ordinal;
+    return SUCCESS;
+}
+
+API cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
+    NEED_DEVICE(device);
+    memset(uuid, 0xfa, 16);
+    uuid[15] = (unsigned char)contexts[device].physical;
+    return SUCCESS;
+}
+
+API cuDeviceGetName(char *name, int size, int device) {
+    NEED_DEVICE(device);
+    snprintf(name, size, "fake GPU %d", contexts[device].physical);
+    return SUCCESS;
+}
+
+API cuDevicePrimaryCtxRetain(Context **ctx, int device) {
+    NEED_DEVICE(device);
+    if (setting("FAKE_CUDA_NO_CONTEXT", 0)) return OUT_OF_MEMORY;
+    *ctx = &contexts[device];
+    contexts[device].holders++;
+    return SUCCESS;
+}
+
+API cuDevicePrimaryCtxRelease_v2(int device) {
+    NEED_DEVICE(device);
+    contexts[device].holders--;
+    return SUCCESS;
+}
+
+API cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    NEED_DEVICE(device);
+    *flags = 0;
+    *active = contexts[device].holders > 0;
+    return SUCCESS;
+}
+
+API cuCtxGetCurrent(Context **ctx) {
+    NEED_DEVICE(0);
+    *ctx = current_context();
+    return SUCCESS;
+}
+
+API cuCtxPushCurrent_v2(Context *ctx) {
+    NEED_DEVICE(0);
+    if (ctx < contexts || ctx >= contexts + visible || ctx->holders <= 0 || depth == 16) return INVALID_CONTEXT;
+    stack[depth++] = ctx;
+    return SUCCESS;
+}
+
+API cuCtxPopCurrent_v2(Context **ctx) {
+    if (!depth) return INVALID_CONTEXT;
+    *ctx = stack[--depth];
+    return SUCCESS;
+}
+
+API cuThreadExchangeStreamCaptureMode(int *mode) {
+    static thread_local int current;
+    std::swap(*mode, current);
+    return SUCCESS;
+}

@@ -1,0 +1,199 @@
+// Device memory, pinned memory and IPC.
+//
+// An allocation is a memfd, mapped twice: without access at its "device address", and for real
+// somewhere that only the fake knows. An importer opens the memfd through /proc, so its mapping
+// outlives the owner's free or death, as on a GPU.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "fake.h"
+
+namespace {
+
+enum Kind { DEVICE, IMPORTED, MANAGED, POOLED, PINNED };
+
+struct Allocation {
+    Kind kind;
+    size_t size;
+    char *bytes;
+    Context *ctx;
+    int fd = -1;
+    ino_t inode = 0;
+    uint64_t id = 0;
+    int opens = 1;
+};
+
+struct Handle {
+    pid_t pid;
+    int fd, physical;
+    ino_t inode;
+    size_t size;
+    char unused[32];
+};
+static_assert(sizeof(Handle) == 64);
+
+std::mutex &lock = *new std::mutex;  // threads may still use these while the process exits
+auto &allocations = *new std::map<uintptr_t, Allocation>;
+uint64_t last_id;
+
+using Guard = std::lock_guard<std::mutex>;
+using Entry = std::pair<const uintptr_t, Allocation>;
+
+Entry *find(uintptr_t address) {
+    auto after = allocations.upper_bound(address);
+    if (after == allocations.begin()) return nullptr;
+    Entry &entry = *--after;
+    return address - entry.first < entry.second.size ? &entry : nullptr;
+}
+
+// Takes over fd. Needs the lock.
+Result map(uintptr_t *address, Kind kind, int fd, size_t size, Context *ctx) {
+    void *bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *face = mmap(nullptr, size, kind == MANAGED ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_SHARED, fd, 0);
+    struct stat info;
+    if (bytes == MAP_FAILED || face == MAP_FAILED || fstat(fd, &info)) return close(fd), OUT_OF_MEMORY;
+    *address = (uintptr_t)face;
+    allocations[*address] = {kind, size, (char *)bytes, ctx, fd, info.st_ino, ++last_id};
+    return SUCCESS;
+}
+
+void unmap(Entry *entry) {
+    munmap(entry->second.bytes, entry->second.size);
+    munmap((void *)entry->first, entry->second.size);
+    close(entry->second.fd);
+    allocations.erase(uintptr_t{entry->first});
+}
+
+Result allocate(uintptr_t *address, size_t size, Kind kind) {
+    NEED_CONTEXT();
+    if (!size) return INVALID_VALUE;
+    int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
+    if (fd < 0 || ftruncate(fd, (off_t)size)) return OUT_OF_MEMORY;
+    Guard guard(lock);
+    return map(address, kind, fd, size, ctx);
+}
+
+}  // namespace
+
+Range resolve(uintptr_t address, size_t bytes) {
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry) return {};
+    const Allocation &a = entry->second;
+    size_t offset = address - entry->first;
+    return {bytes <= a.size - offset ? a.bytes + offset : nullptr, true,
+            a.kind == PINNED || a.kind == MANAGED ? -1 : a.ctx->physical};
+}
+
+API cuMemAlloc_v2(uintptr_t *address, size_t size) { return allocate(address, size, DEVICE); }
+
+API cuMemAllocManaged(uintptr_t *address, size_t size, unsigned) { return allocate(address, size, MANAGED); }
+
+API cuMemAllocAsync(uintptr_t *address, size_t size, Stream *) { return allocate(address, size, POOLED); }
+
+API cuMemFree_v2(uintptr_t address) {
+    NEED_CONTEXT();
+    wait_for_all_streams();
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry || entry->first != address || entry->second.kind == IMPORTED || entry->second.kind == PINNED)
+        return INVALID_VALUE;
+    unmap(entry);
+    return SUCCESS;
+}
+
+API cuMemGetAddressRange_v2(uintptr_t *base, size_t *size, uintptr_t address) {
+    NEED_CONTEXT();
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry) return NOT_FOUND;
+    *base = entry->first;
+    *size = entry->second.size;
+    return SUCCESS;
+}
+
+API cuMemHostRegister_v2(uintptr_t address, size_t size, unsigned) {
+    NEED_CONTEXT();
+    Guard guard(lock);
+    if (find(address) || find(address + size - 1)) return ALREADY_REGISTERED;
+    allocations[address] = {PINNED, size, (char *)address, ctx, -1, 0, ++last_id};
+    return SUCCESS;
+}
+
+API cuMemHostUnregister(uintptr_t address) {
+    NEED_CONTEXT();
+    wait_for_all_streams();
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry || entry->second.kind != PINNED) return NOT_REGISTERED;
+    allocations.erase(uintptr_t{entry->first});
+    return SUCCESS;
+}
+
+API cuMemHostGetDevicePointer_v2(uintptr_t *device, uintptr_t host, unsigned) {
+    NEED_CONTEXT();
+    Guard guard(lock);
+    Entry *entry = find(host);
+    if (!entry || entry->second.kind != PINNED) return INVALID_VALUE;
+    *device = host;
+    return SUCCESS;
+}
+
+API cuPointerGetAttributes(unsigned count, const int *names, void **values, uintptr_t address) {
+    if (!initialized()) return NOT_INITIALIZED;
+    Guard guard(lock);
+    Entry *entry = find(address);
+    for (unsigned i = 0; entry && i < count; i++) {
+        const Allocation &a = entry->second;
+        switch (names[i]) {
+        case 1: *(Context **)values[i] = a.kind == POOLED ? nullptr : a.ctx; break;
+        case 2: *(unsigned *)values[i] = a.kind == PINNED ? 1 : 2; break;
+        case 7: *(uint64_t *)values[i] = a.id; break;
+        case 8: *(unsigned *)values[i] = a.kind == MANAGED; break;
+        case 9: *(int *)values[i] = a.ctx->ordinal; break;
+        case 10: *(unsigned *)values[i] = a.kind == DEVICE; break;
+        case 11: *(uintptr_t *)values[i] = entry->first; break;
+        case 12: *(size_t *)values[i] = a.size; break;
+        default: return INVALID_VALUE;
+        }
+    }
+    return SUCCESS;
+}
+
+API cuIpcGetMemHandle(Handle *handle, uintptr_t address) {
+    NEED_CONTEXT();
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry || entry->second.kind != DEVICE) return INVALID_VALUE;
+    const Allocation &a = entry->second;
+    *handle = {getpid(), a.fd, a.ctx->physical, a.inode, a.size, {}};
+    return SUCCESS;
+}
+
+API cuIpcOpenMemHandle_v2(uintptr_t *address, Handle handle, unsigned) {
+    NEED_CONTEXT();
+    if (handle.pid == getpid() || handle.physical != ctx->physical) return INVALID_CONTEXT;
+    Guard guard(lock);
+    for (auto &[face, a] : allocations)
+        if (a.kind == IMPORTED && a.inode == handle.inode) return a.opens++, *address = face, SUCCESS;
+    std::string path = "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd);
+    struct stat info;
+    if (stat(path.c_str(), &info) || info.st_ino != handle.inode) return INVALID_HANDLE;
+    return map(address, IMPORTED, open(path.c_str(), O_RDWR | O_CLOEXEC), handle.size, ctx);
+}
+
+API cuIpcCloseMemHandle(uintptr_t address) {
+    NEED_CONTEXT();
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry || entry->second.kind != IMPORTED) return INVALID_VALUE;
+    if (--entry->second.opens == 0) unmap(entry);
+    return SUCCESS;
+}
