@@ -6,7 +6,6 @@
 # make generate   the committed PTX and protobuf code
 
 GO ?= go
-PYTHON ?= python3
 TOOLS := $(CURDIR)/build/tools
 
 # go-nvml calls functions that its own header has deprecated.
@@ -48,11 +47,13 @@ test-programs: all $(if $(HAVE_CXX),$(FAKE))
 	$(GO) test -c -trimpath -o build/test/suite ./tests
 
 test: test-programs tools
+	$(GO) test -race -trimpath $$($(GO) list ./... | grep -v /tests$$)
 	$(GO) build -race -trimpath -o build/test/race/commsvc ./cmd/commsvc
-	PATH="$(TOOLS)/bin:$$PATH" tests/run fake $(GO) $(PYTHON)
+	$(GO) test -c -race -trimpath -o build/test/race/suite ./tests
+	tests/run fake
 
 test-gpu: test-programs
-	tests/run gpu $(GO) $(PYTHON)
+	tests/run real
 
 # ---- Tools that need more than Go, gcc, make and Python ----
 
@@ -64,6 +65,8 @@ tools: $(if $(INSTALLER),$(TOOLS)/.installed)
 $(TOOLS)/.installed: environment.yml
 	rm -rf $(TOOLS)
 	$(INSTALLER) env create --yes --quiet --prefix $(TOOLS) --file $<
+	$(INSTALLER) create --yes --quiet --prefix $(TOOLS)/apart --override-channels --channel conda-forge \
+		$$(sed -n 's/^# apart: //p' $<)
 	@touch $@
 
 lint generate check-generated: export PATH := $(TOOLS)/bin:$(PATH)

@@ -1,5 +1,6 @@
 # Tools for the suites and checks that need more than Go, gcc, make and Python.
 # `make tools` installs them into build/tools with micromamba, mamba or conda.
+# The generators are pinned, because CI compares their output with what is committed.
 name: commsvc
 channels:
   - conda-forge
@@ -7,14 +8,15 @@ dependencies:
   - python=3.12
   - numpy
   - pytorch-cpu
-  - pytest
-  - mypy
-  - ruff
-  - golangci-lint
-  - libprotobuf
+  - mypy=1.20
+  - ruff=0.16
+  - golangci-lint=2.12
+  - libprotobuf=7.35.1
   - cuda-version=12.0
-  - cuda-nvcc-tools
+  - cuda-nvcc-tools=12.0.76
   - cuda-nvcc-dev_linux-64
   - cuda-cudart-dev
   - cuda-cccl
   - openmpi=5
+# MPICH, for its launcher, cannot share a prefix with Open MPI. It goes into build/tools/apart.
+# apart: mpich=5

@@ -1,10 +1,20 @@
 /* The functions of commsvc.h. Each enters Go, unless this process is the child of a fork.
  *
  * Handles and buffers cross as integers, since Go must not mistake them for its own pointers. */
+#define _DEFAULT_SOURCE
+#include <stdlib.h>
+
 #include "_cgo_export.h"
 
 #define GO(call) (shim_refuse_if_forked() ? COMMSVC_ERR_FORKED : (call))
 #define N(pointer) ((uintptr_t)(pointer))
+
+static void on_process_exit(int status, void *unused) {
+    (void)unused;
+    if (status == 0 && !shim_refuse_if_forked()) goExiting();
+}
+
+__attribute__((constructor)) static void watch_exit(void) { on_exit(on_process_exit, NULL); }
 
 int commsvc_get_version(int *version) {
     static const char text[] = "version is NULL";
@@ -64,6 +74,8 @@ int commsvc_comm_rank(commsvc_comm_t comm, int *rank) { return GO(goCommRank(N(c
 int commsvc_comm_size(commsvc_comm_t comm, int *size) { return GO(goCommSize(N(comm), size)); }
 
 int commsvc_comm_error(commsvc_comm_t comm) { return GO(goCommError(N(comm))); }
+
+int commsvc_comm_synchronize(commsvc_comm_t comm) { return GO(goCommSynchronize(N(comm))); }
 
 int commsvc_comm_abort(commsvc_comm_t comm) { return GO(goCommAbort(N(comm))); }
 

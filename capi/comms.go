@@ -86,6 +86,9 @@ func goCommSize(handle C.uintptr_t, out *C.int) C.int {
 //export goCommError
 func goCommError(handle C.uintptr_t) C.int { return withComm(handle, (*client.Comm).Err) }
 
+//export goCommSynchronize
+func goCommSynchronize(handle C.uintptr_t) C.int { return withComm(handle, (*client.Comm).Synchronize) }
+
 //export goCommAbort
 func goCommAbort(handle C.uintptr_t) C.int {
 	return withComm(handle, func(c *client.Comm) error {

@@ -79,3 +79,6 @@ func goFinalize() C.int {
 		return nil
 	})
 }
+
+//export goExiting
+func goExiting() { process.Exiting() }

@@ -59,7 +59,7 @@ const char *commsvc_error_name(int code);
 /* Sets the calling thread's interrupt check, or removes it (NULL). While a call of this thread
  * waits, the library runs check(arg) on it about ten times a second. A result other than 0 ends the
  * call with COMMSVC_ERR_INTERRUPTED. An interrupted join, collective or free aborts its
- * communicator; an interrupted commsvc_stream_synchronize leaves the stream running. */
+ * communicator; an interrupted synchronize leaves the operations running. */
 int commsvc_set_interrupt_check(int (*check)(void *arg), void *arg);
 
 /* ---- Datatypes and operators ---- */
@@ -140,8 +140,9 @@ int commsvc_stream_enqueue(commsvc_stream_t stream, void (*fn)(void *arg), void 
  * such call.
  *
  * A failed operation releases its stream like one that succeeded, so cudaStreamSynchronize cannot
- * tell them apart: before you trust a result, call this or commsvc_comm_error. Until some call has
- * returned the error, operations behind it on the same stream fail too, with their communicators. */
+ * tell them apart: before you trust a result, call this, commsvc_comm_synchronize or
+ * commsvc_comm_error. Until some call has returned the error, operations behind it on the same
+ * stream fail too, with their communicators. */
 int commsvc_stream_synchronize(commsvc_stream_t stream);
 
 /* Synchronizes a host stream, frees it and sets *stream to COMMSVC_BLOCKING. It is freed even if
@@ -193,13 +194,18 @@ int commsvc_comm_size(commsvc_comm_t comm, int *size);
  * recorded before the streams that it affects are released. */
 int commsvc_comm_error(commsvc_comm_t comm);
 
+/* Waits until their streams have passed this rank's operations so far, and returns the sticky
+ * error if it has cost an operation. Once the communicator has failed, it waits at most a second. */
+int commsvc_comm_synchronize(commsvc_comm_t comm);
+
 /* Fails the communicator on every rank with COMMSVC_ERR_ABORTED, which releases its streams and
  * waiting callers. It does not wait. The handle must still be freed. */
 int commsvc_comm_abort(commsvc_comm_t comm);
 
 /* Waits for this rank's operations, leaves, and sets *comm to COMMSVC_COMM_NULL. It does not wait
  * for other ranks to leave. If an operation failed and no call has returned that error yet, this
- * one does; the handle is freed all the same. */
+ * one does; the handle is freed all the same. A process that exits with status 0, with nothing in
+ * flight, leaves its communicators in the same way; any other end fails them. */
 int commsvc_comm_free(commsvc_comm_t *comm);
 
 /* What a rank's operations have done so far. */

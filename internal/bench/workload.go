@@ -4,17 +4,11 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/reference"
 	"github.com/commsvc/commsvc/internal/scratch"
 )
-
-// Blocks repeat after this many elements, so that the slow reference need compute only those. It is
-// prime, so that no misplaced piece or tile can pass for the right one.
-const period = 509
 
 // workload is one rank's buffers for one size.
 type workload struct {
@@ -29,15 +23,8 @@ type workload struct {
 
 func newWorkload(r *runner, call collectives.Call) (*workload, error) {
 	rank, size := r.comm.Rank(), r.comm.Size()
-	short := call
-	short.Count = min(call.Count, period)
-	inputs := make([][]byte, size)
-	for i := range inputs {
-		count := short.Count * short.Blocks(collectives.Send, i, size)
-		inputs[i] = reference.Random(rand.New(rand.NewPCG(call.Count, uint64(i))), call.Type, int(count))
-	}
-	input := stretch(inputs[rank], short, call)
-	w := &workload{call: call, rank: rank, want: stretch(reference.Output(short, inputs, rank), short, call)}
+	input, want := reference.Example(call, rank, size, call.Count)
+	w := &workload{call: call, rank: rank, want: want}
 	w.got = make([]byte, len(w.want))
 
 	// The same on every rank, whether it receives or not.
@@ -52,15 +39,6 @@ func newWorkload(r *runner, call collectives.Call) (*workload, error) {
 		return nil, err
 	}
 	return w, w.send.Write(0, input)
-}
-
-// stretch repeats each block of a short call's buffer to the length of the full call's.
-func stretch(data []byte, short, full collectives.Call) []byte {
-	var out []byte
-	for block := range slices.Chunk(data, max(int(short.BlockBytes()), 1)) {
-		out = append(out, bytes.Repeat(block, int(full.Count/short.Count)+1)[:full.BlockBytes()]...)
-	}
-	return out
 }
 
 func (w *workload) output(i int) uintptr { return w.recv.Addr + uintptr(i)*uintptr(w.stride) }

@@ -10,7 +10,7 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// leaveLimit bounds each of Free's waits on a failed communicator: for its streams, then for the
+// leaveLimit bounds the wait for a failed communicator's streams, and Free's wait for the
 // sidecar. What is still in use after that is given back later.
 const leaveLimit = time.Second
 
@@ -126,7 +126,9 @@ func (c *Comm) Free() error {
 	if freed {
 		return errFreed
 	}
-	c.drain()
+	for !c.drain(c.timeout) {
+		c.fail(errInterrupted)
+	}
 
 	c.p.mu.Lock()
 	f := c.failure
@@ -138,32 +140,6 @@ func (c *Comm) Free() error {
 		return f.report()
 	}
 	return nil
-}
-
-// drain waits until every stream has passed the rank's operations, or until they have failed.
-func (c *Comm) drain() {
-	backoff := shm.Backoff{Polled: true}
-	var left int
-	var sinceFailure shm.Backoff
-	for ; ; backoff.Pause() {
-		c.p.mu.Lock()
-		c.retireLocked()
-		before, failed := left, c.failure != nil
-		left = len(c.inflight)
-		reached := left > 0 && c.inflight[0].slot.ReadyFor(0)
-		c.p.mu.Unlock()
-		switch {
-		case left == 0, failed && sinceFailure.Waited() > leaveLimit:
-			return
-		case left != before:
-			backoff.Reset()
-		case !reached && c.timeout != 0 && backoff.Waited() > c.timeout+grace:
-			// Until some rank is ready, no other clock runs.
-			c.fail(fault.New(fault.Timeout, "its stream had not reached it %v after the communicator was freed", c.timeout))
-		case backoff.Ticked():
-			c.checkInterrupt()
-		}
-	}
 }
 
 // leave tells the sidecar, and gives up the handle's hold on the mailbox.

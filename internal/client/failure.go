@@ -75,9 +75,11 @@ func (c *Comm) Abort() {
 	}
 }
 
+var errInterrupted = fault.New(fault.Interrupted, "the wait was interrupted")
+
 func (c *Comm) checkInterrupt() {
 	if c.p.env.Interrupted() {
-		c.fail(fault.New(fault.Interrupted, "the wait was interrupted"))
+		c.fail(errInterrupted)
 	}
 }
 

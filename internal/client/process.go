@@ -56,3 +56,13 @@ func NewProcess(env Env) *Process {
 		streamFailures: map[streamKey][]*failure{},
 	}
 }
+
+// Exiting says that the process is about to exit successfully, perhaps without freeing its
+// communicators. They go on working until it does.
+func (p *Process) Exiting() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, c := range p.comms {
+		c.mailbox.Exiting.Store(true)
+	}
+}

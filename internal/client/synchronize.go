@@ -10,8 +10,6 @@ import (
 	"github.com/commsvc/commsvc/streams"
 )
 
-var errSyncInterrupted = fault.New(fault.Interrupted, "the wait for the stream was interrupted")
-
 // Synchronize waits for a stream's work, and returns the first error of its operations since the
 // last call. `finished` is false if the stream may still have work.
 func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) {
@@ -47,7 +45,7 @@ func (p *Process) awaitHost(stream *streams.Host) error {
 			return nil
 		case <-time.After(shm.Tick):
 			if p.env.Interrupted() {
-				return errSyncInterrupted
+				return errInterrupted
 			}
 		}
 	}
@@ -72,7 +70,7 @@ func (p *Process) awaitCUDA(stream streams.CUDA) (streamKey, error) {
 				return err
 			}
 			if backoff.Ticked() && p.env.Interrupted() {
-				return errSyncInterrupted
+				return errInterrupted
 			}
 		}
 	})
@@ -80,16 +78,15 @@ func (p *Process) awaitCUDA(stream streams.CUDA) (streamKey, error) {
 		return nil, fault.From(err, fault.Unsupported)
 	}
 	if _, ok := errors.AsType[*cuda.Error](err); ok {
-		cause := fault.New(fault.CUDA, "the stream has failed: %v", err)
-		p.orphanContext(ctx, cause)
-		return nil, cause
+		return nil, p.orphanContext(ctx, err)
 	}
 	return key, err
 }
 
 // orphanContext fails the operations on the streams of a context that has failed. Those streams
 // will never say "ready", and other ranks should not wait for the timeout to learn that.
-func (p *Process) orphanContext(ctx cuda.Context, cause *fault.Error) {
+func (p *Process) orphanContext(ctx cuda.Context, err error) *fault.Error {
+	cause := fault.New(fault.CUDA, "the stream's CUDA context has failed: %v", err)
 	var stranded []*operation
 	p.mu.Lock()
 	for _, c := range p.comms {
@@ -103,5 +100,65 @@ func (p *Process) orphanContext(ctx cuda.Context, cause *fault.Error) {
 	p.mu.Unlock()
 	for _, o := range stranded {
 		o.orphan(cause)
+	}
+	return cause
+}
+
+// Synchronize waits until their streams have passed the rank's operations so far, and returns the
+// communicator's error if that has cost an operation.
+func (c *Comm) Synchronize() error {
+	if err := c.enter(); err != nil {
+		return err
+	}
+	defer c.exit()
+	if !c.drain(0) {
+		return errInterrupted
+	}
+	c.p.mu.Lock()
+	f := c.failure
+	struck := f != nil && f.operation != ""
+	c.p.mu.Unlock()
+	if struck {
+		return f.report()
+	}
+	return nil
+}
+
+// drain waits until the operations so far have retired, or have failed a while ago. It returns
+// false if it is interrupted first. Until some rank is ready no other clock runs, so unless `limit`
+// is 0, an operation fails if its stream takes longer than that to reach it.
+func (c *Comm) drain(limit time.Duration) bool {
+	last := c.Stats().Issued
+	var oldest *operation
+	var sinceFailure, ticks shm.Backoff
+	for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
+		c.p.mu.Lock()
+		c.retireOldestLocked()
+		if len(c.inflight) == 0 || c.inflight[0].sequence > last {
+			c.p.mu.Unlock()
+			return true
+		}
+		if c.inflight[0] != oldest {
+			oldest = c.inflight[0]
+			backoff.Reset()
+		}
+		failed, reached := c.failure != nil, oldest.slot.ReadyFor(0)
+		c.p.mu.Unlock()
+
+		switch {
+		case failed:
+			if sinceFailure.Waited() > leaveLimit {
+				return true
+			}
+		case !ticks.Ticked():
+		case c.p.env.Interrupted():
+			return false
+		case limit != 0 && !reached && backoff.Waited() > limit+grace:
+			c.fail(fault.New(fault.Timeout, "its stream had not reached it %v after the communicator was freed", limit))
+		case oldest.context != 0:
+			if err := oldest.context.Check(); err != nil {
+				_ = c.p.orphanContext(oldest.context, err)
+			}
+		}
 	}
 }

@@ -124,3 +124,16 @@ func (c Context) Do(f func() error) error {
 	}()
 	return f()
 }
+
+// Check returns the error that has broken the context, if any, without touching the application's
+// streams.
+func (c Context) Check() error {
+	return c.Do(func() error {
+		stream, err := NewStream()
+		if err != nil {
+			return err
+		}
+		_, err = stream.Idle()
+		return errors.Join(err, stream.Destroy())
+	})
+}

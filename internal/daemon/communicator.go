@@ -81,10 +81,10 @@ func (c *communicator) takeDepartures() (progress bool) {
 		d := <-c.departures
 		c.checkNote(d.member)
 		switch {
-		case d.lost:
-			c.fail(fault.New(fault.PeerLost, "%v exited or was killed", d.member))
+		case d.lost && !d.mailbox.Exiting.Load():
+			c.fail(fault.New(fault.PeerLost, "%v was killed, or exited with an error", d.member))
 		case d.open > 0:
-			c.fail(fault.New(fault.PeerLost, "%v left with operations in flight", d.member))
+			c.fail(fault.New(fault.PeerLost, "%v exited with operations in flight", d.member))
 		case c.left == nil:
 			c.left = d.member
 		}
@@ -130,7 +130,7 @@ func (c *communicator) poll() (progress bool) {
 		}
 	}
 	if c.left != nil && len(c.pending) > 0 {
-		c.fail(fault.New(fault.PeerLost, "%v freed the communicator without calling %v", c.left, c.pending[0]))
+		c.fail(fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %v", c.left, c.pending[0]))
 	}
 
 	// Operations on different streams can become ready in any order.

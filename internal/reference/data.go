@@ -1,11 +1,39 @@
 package reference
 
 import (
+	"bytes"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 )
+
+// An Example's blocks repeat after this many elements, so that only those need computing. It is
+// prime, so that no misplaced piece or tile can pass for the right one.
+const period = 509
+
+// Example returns a rank's input for a call, and the output that it must get if every rank takes
+// its input from the same seed.
+func Example(call collectives.Call, rank, size int, seed uint64) (input, output []byte) {
+	short := call
+	short.Count = min(call.Count, period)
+	if short.BlockBytes() == 0 {
+		return nil, nil
+	}
+	inputs := make([][]byte, size)
+	for r := range inputs {
+		count := short.Count * short.Blocks(collectives.Send, r, size)
+		inputs[r] = Random(rand.New(rand.NewPCG(seed, uint64(r))), call.Type, int(count))
+	}
+	stretch := func(data []byte) (full []byte) {
+		for block := range slices.Chunk(data, int(short.BlockBytes())) {
+			full = append(full, bytes.Repeat(block, int(call.Count/short.Count)+1)[:call.BlockBytes()]...)
+		}
+		return full
+	}
+	return stretch(inputs[rank]), stretch(Output(short, inputs, rank))
+}
 
 var awkward = []float64{
 	0, math.Copysign(0, -1), 1, -1, math.Inf(1), math.Inf(-1), math.NaN(),

@@ -37,6 +37,10 @@ type Mailbox struct {
 	// Posted holds the numbers of filled Slots, in call order.
 	Posted  shm.Ring
 	Failure FailureNote
+	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
+	// ranks that are still checking their last results see no error.
+	Exiting atomic.Bool
+	_       [60]byte
 	Slots   [Slots]Slot
 }
 
@@ -66,6 +70,7 @@ func (n *FailureNote) Get() *fault.Error {
 func (m *Mailbox) Reset() {
 	m.Posted = shm.Ring{}
 	m.Failure.code.Store(0)
+	m.Exiting.Store(false)
 }
 
 // The states of a Slot. Only a compare-and-swap leaves Posted, so the sidecar and the owner cannot
@@ -91,7 +96,7 @@ type Slot struct {
 	Description Description
 	State       atomic.Uint32
 	OnGPU       atomic.Bool // set before Finished
-	_           [48]byte
+	_           [56]byte
 
 	// Ready counts, for each lane, the pieces whose input is in place and whose output may be written.
 	Ready [2]shm.Flag

@@ -1,0 +1,183 @@
+"""Finds the memory of an array, without copying it and without importing its library."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import _dlpack
+from ._abi import DATATYPES
+from ._errors import ArgumentError
+
+LEGACY_STREAM = 1
+
+
+class View(NamedTuple):
+    """A dense range of memory."""
+
+    address: int
+    nbytes: int
+    dtype: str  # a key of DATATYPES, or the name of a type that can only be copied
+    readonly: bool
+    stream: int | None  # the CUDA stream that its library is using; None for host memory
+    owner: object  # keeps the memory allocated
+
+
+def view(name: str, array: Any, stream: int) -> View:
+    """Describes the argument called `name`. A DLPack producer makes its data ready for `stream`."""
+    try:
+        return _view(array, stream)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name} {error}") from None
+
+
+def _view(array: Any, stream: int) -> View:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return _from_torch(torch, array)
+    if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+        return _from_interface(array, interface, _current_stream(array, interface))
+    # Other libraries offer this interface by converting, and would give us a copy.
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(array, numpy.ndarray):
+        return _from_interface(array, array.__array_interface__, None)
+    try:
+        memory = memoryview(array)
+    except (TypeError, BufferError):
+        if hasattr(array, "__dlpack__"):
+            return _from_dlpack(array, stream)
+        raise ArgumentError(
+            f"is a {type(array).__name__}, not an array: it needs the buffer protocol, "
+            "__cuda_array_interface__ or DLPack"
+        ) from None
+    return _from_buffer(memory)
+
+
+_NOT_DENSE = (
+    "is not contiguous in row-major order (a transposed or sliced array?): "
+    "pass a copy from .contiguous() or ascontiguousarray()"
+)
+
+
+def _check_dense(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:
+    if strides is None or 0 in shape:
+        return
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length > 1 and stride != unit:
+            raise ArgumentError(_NOT_DENSE)
+        unit *= length
+
+
+def type_name(dtype: object) -> str:
+    """Translates the name of a NumPy, PyTorch or ml_dtypes type."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    # What those libraries call float8_e4m3 has infinities, and is another type.
+    return {"float8_e4m3fn": "float8_e4m3", "float8_e4m3": "IEEE float8_e4m3"}.get(name, name)
+
+
+def _from_torch(torch: Any, tensor: Any) -> View:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise ArgumentError("is a sparse, quantized or nested tensor: pass a dense one")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ArgumentError(f"is on the {tensor.device.type} device, not the CPU or a CUDA GPU")
+    if not tensor.is_contiguous():
+        raise ArgumentError(_NOT_DENSE)
+    if tensor.is_conj() or tensor.is_neg():
+        raise ArgumentError("is a lazy view: pass tensor.resolve_conj().resolve_neg()")
+    stream = None
+    if tensor.is_cuda:
+        stream = torch.cuda.current_stream(tensor.device).cuda_stream or LEGACY_STREAM
+    nbytes = tensor.numel() * tensor.element_size()
+    # The storage, because a tensor can be given another one.
+    owner = tensor.untyped_storage()
+    return View(tensor.data_ptr(), nbytes, type_name(tensor.dtype), False, stream, owner)
+
+
+def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        return int(cupy.cuda.get_current_stream(array.device.id).ptr) or LEGACY_STREAM
+    return int(interface.get("stream") or LEGACY_STREAM)
+
+
+_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+
+
+def _typestr_name(typestr: str) -> str:
+    order, kind, size = typestr[0], typestr[1], typestr[2:]
+    if kind == "b":
+        return "bool"
+    if kind in _KINDS and (order != ">" or size == "1"):
+        return f"{_KINDS[kind]}{8 * int(size)}"
+    return typestr
+
+
+def _pair_name(dtype: Any) -> str | None:
+    """Recognises a structured type that is laid out as `struct { T value; int32_t index; }`."""
+    if len(dtype.names) != 2:
+        return None
+    (value, first), (index, second) = (dtype.fields[name][:2] for name in dtype.names)
+    name = f"{_typestr_name(value.str)}_{_typestr_name(index.str)}"
+    fits = name in DATATYPES and (first, second) == (0, value.itemsize)
+    return name if fits and dtype.itemsize == DATATYPES[name].size else None
+
+
+def _from_interface(array: Any, interface: Mapping[str, Any], stream: int | None) -> View:
+    typestr, shape, dtype = interface["typestr"], interface["shape"], getattr(array, "dtype", None)
+    if typestr[1] == "O" or getattr(dtype, "hasobject", False):
+        raise ArgumentError("holds Python objects, which mean nothing in another process")
+    if interface.get("mask") is not None or type(array).__name__ == "MaskedArray":
+        raise ArgumentError("has a mask, which would be lost")
+    name = _typestr_name(typestr)
+    if dtype is not None and getattr(dtype, "names", None):
+        name = _pair_name(dtype) or str(dtype)
+    elif dtype is not None and name not in DATATYPES:
+        # A typestr cannot spell bfloat16 or an 8-bit float.
+        name = type_name(dtype)
+    itemsize = getattr(dtype, "itemsize", None) or int(typestr[2:])
+    _check_dense(shape, interface.get("strides"), itemsize)
+    address, readonly = interface["data"]
+    return View(address or 0, math.prod(shape) * itemsize, name, readonly, stream, array)
+
+
+def _from_dlpack(array: Any, stream: int) -> View:
+    tensor = _dlpack.describe(array, stream)
+    _check_dense(tensor.shape, tensor.strides, 1)
+    nbytes = math.prod(tensor.shape) * tensor.itemsize
+    on = stream if tensor.on_gpu else None
+    return View(tensor.address, nbytes, tensor.dtype, tensor.readonly, on, tensor.capsule)
+
+
+class _PyBuffer(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_void_p), ("rest", ctypes.c_void_p * 9))
+
+
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
+
+# The kind, as a typestr has it, of each format of the struct module.
+_FORMATS = (
+    dict.fromkeys("bhilqn", "i")
+    | dict.fromkeys("BHILQNc", "u")
+    | dict.fromkeys("efd", "f")
+    | dict.fromkeys(("Zf", "Zd", "F", "D"), "c")
+    | {"?": "b"}
+)
+
+
+def _from_buffer(memory: memoryview) -> View:
+    if not memory.c_contiguous:
+        raise ArgumentError(_NOT_DENSE)
+    code = memory.format.lstrip("@=<")
+    if code == "O":
+        raise ArgumentError("holds Python objects, which mean nothing in another process")
+    name = _typestr_name(f"<{_FORMATS[code]}{memory.itemsize}") if code in _FORMATS else code
+    buffer = _PyBuffer()
+    _get_buffer(memory, ctypes.byref(buffer), 0)
+    address = buffer.address or 0
+    _release_buffer(ctypes.byref(buffer))
+    # While the memoryview lives, its object cannot be resized or closed.
+    return View(address, memory.nbytes, name, memory.readonly, None, memory)

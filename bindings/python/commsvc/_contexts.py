@@ -1,0 +1,49 @@
+"""Makes a default CUDA stream mean that of the right GPU.
+
+A default stream's handle stands for a stream of the thread's current context. But a library's
+current stream for an array is that of the array's GPU, and a new thread has no context at all.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_uint, c_void_p
+
+_ATTRIBUTE_CONTEXT, _ATTRIBUTE_ORDINAL = 1, 9
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def of_device(ordinal: int) -> int | None:
+    """Returns a GPU's primary context, if the application has started it."""
+    cuda, device, active, context = _driver(), c_int(), c_int(), c_void_p()
+    if cuda.cuDeviceGet(byref(device), ordinal):
+        return None
+    cuda.cuDevicePrimaryCtxGetState(device, byref(c_uint()), byref(active))
+    if active.value and not cuda.cuDevicePrimaryCtxRetain(byref(context), device):
+        cuda.cuDevicePrimaryCtxRelease_v2(device)
+    return context.value
+
+
+def of_address(address: int) -> int | None:
+    """Returns the context that device memory belongs to."""
+    context, ordinal = c_void_p(), c_int(-1)
+    names = (c_int * 2)(_ATTRIBUTE_CONTEXT, _ATTRIBUTE_ORDINAL)
+    values = (c_void_p * 2)(ctypes.addressof(context), ctypes.addressof(ordinal))
+    _driver().cuPointerGetAttributes(2, names, values, c_void_p(address))
+    return context.value or of_device(ordinal.value)
+
+
+@contextlib.contextmanager
+def current(context: int | None) -> Iterator[None]:
+    """Makes a context current for a while. With None it does nothing."""
+    pushed = context is not None and not _driver().cuCtxPushCurrent_v2(c_void_p(context))
+    try:
+        yield
+    finally:
+        if pushed:
+            _driver().cuCtxPopCurrent_v2(byref(c_void_p()))

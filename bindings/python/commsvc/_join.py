@@ -1,0 +1,75 @@
+"""The ways to get a communicator."""
+
+import ctypes
+import math
+import threading
+
+from . import _abi
+from ._comm import Communicator
+from ._errors import ArgumentError
+from ._library import c_int, call
+
+
+class _World(Communicator):
+    """The world holds one commsvc_init, so that C code in the process can go on using it."""
+
+    def _free(self) -> None:
+        call("finalize")
+
+
+_world: _World | None = None
+_joining = threading.Lock()
+
+
+def init() -> Communicator:
+    """Joins the ranks that the launcher started; without one, a world of one rank.
+
+    Further calls return the same communicator, until it is closed.
+    """
+    global _world
+    with _joining:
+        if _world is None or _world._closed:
+            handle = ctypes.c_void_p()
+            call("init", ctypes.byref(handle))
+            _world = _World(handle.value or 0)
+        else:
+            _world.stats()  # raises in the child of a fork
+        return _world
+
+
+def finalize() -> None:
+    """Closes the world, if there is one. A program that simply ends need not call this."""
+    if _world is not None:
+        _world.close()
+
+
+def join(
+    name: str, rank: int, size: int, *, timeout: float | None = None, device: int | None = None
+) -> Communicator:
+    """Joins the communicator called `name`, and waits for its other ranks. It needs no launcher.
+
+    `timeout` is in seconds: None for $COMMSVC_TIMEOUT or else 600, and math.inf for none.
+    `device` is the CUDA ordinal of this rank's GPU, for the sidecar to open ahead of its first use.
+    """
+    config = _abi.Config(ctypes.sizeof(_abi.Config), 0, _abi.NO_DEVICE)
+    if timeout is not None:
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise ArgumentError(f"timeout must be above 0 seconds, or math.inf; not {timeout!r}")
+        config.timeout = _abi.NO_TIMEOUT if math.isinf(timeout) else timeout
+    if device is not None:
+        config.device = c_int("device", device)
+    handle = ctypes.c_void_p()
+    place = c_int("rank", rank), c_int("size", size)
+    call("comm_join", _encode(name), *place, ctypes.byref(config), ctypes.byref(handle))
+    return Communicator(handle.value or 0)
+
+
+def abort_join(name: str | None = None) -> None:
+    """Ends the joins of `name` that other threads are waiting in; by default all, and `init`."""
+    call("join_abort", None if name is None else _encode(name))
+
+
+def _encode(name: str) -> bytes:
+    if not isinstance(name, str) or "\0" in name:
+        raise ArgumentError(f"a communicator's name is a string without NUL, not {name!r}")
+    return name.encode(errors="surrogateescape")

@@ -1,0 +1,94 @@
+"""Loads libcommsvc.so at its first use, and turns its error codes into exceptions."""
+
+import ctypes
+import functools
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from . import _abi, _errors
+
+_SONAME = "libcommsvc.so.1"
+
+
+def _find() -> str:
+    built = Path(__file__).resolve().parent / "../../../build/lib" / _SONAME
+    return os.environ.get("COMMSVC_LIBRARY") or (str(built) if built.exists() else _SONAME)
+
+
+@functools.cache
+def _load() -> dict[str, Any]:
+    try:
+        library = ctypes.CDLL(_find())
+    except OSError as error:
+        raise _errors.Error(
+            f"cannot load the library ({error}): run make, or set COMMSVC_LIBRARY to its path"
+        ) from error
+    functions = {name: library["commsvc_" + name] for name in [*_abi.FUNCTIONS, "last_error"]}
+    for name, parameters in _abi.FUNCTIONS.items():
+        functions[name].argtypes = parameters
+    functions["last_error"].restype = ctypes.c_char_p
+    return functions
+
+
+class _Thread(threading.local):
+    prepared = False
+    # What a signal handler has raised during the call that is under way.
+    raised: BaseException | None = None
+
+
+_thread = _Thread()
+
+
+def _watch_signals() -> Generator[int, object, None]:
+    """Runs Python's signal handlers whenever the library asks, and says whether one has raised.
+
+    It is a generator because Python may run a handler as soon as a function is entered, before its
+    `try`, and ctypes would swallow the exception. A generator resumes inside its `try`.
+    """
+    while True:
+        try:
+            for _ in itertools.repeat(None):
+                yield _thread.raised is not None
+                ctypes.pythonapi.PyErr_CheckSignals()
+        except GeneratorExit:
+            return
+        except BaseException as raised:
+            # Without this frame, because clearing a traceback's frames would end the generator.
+            frames = raised.__traceback__
+            _thread.raised = raised.with_traceback(frames and frames.tb_next)
+
+
+_watcher = _watch_signals()
+next(_watcher)
+_interrupt_check = _abi.InterruptCheck(_watcher.send)
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls commsvc_NAME, and raises its error."""
+    functions = _load()
+    if not _thread.prepared:
+        _thread.prepared = True
+        if threading.current_thread() is threading.main_thread():
+            functions["set_interrupt_check"](_interrupt_check, None)
+    code = functions[name](*arguments)
+    if _thread.raised is not None:
+        raised, _thread.raised = _thread.raised, None
+        raise raised
+    if code:
+        raise _errors.from_code(code, functions["last_error"]().decode(errors="replace"))
+
+
+def c_int(name: str, value: int) -> int:
+    """Checks an argument that ctypes would silently cut to 32 bits."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise _errors.ArgumentError(f"{name} must be an integer, not {value!r}") from None
+    if not -(2**31) <= number < 2**31:
+        raise _errors.ArgumentError(f"{name} {number} is out of range")
+    return number

@@ -1,0 +1,155 @@
+"""Streams: the kinds that a call accepts, and host streams."""
+
+import ctypes
+import enum
+import itertools
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from . import _abi, _contexts, _exit
+from ._arrays import LEGACY_STREAM, View
+from ._errors import ArgumentError
+from ._library import call
+
+_PER_THREAD_STREAM = 2
+
+
+class _Blocking(enum.Enum):
+    BLOCKING = _abi.BLOCKING
+
+
+BLOCKING = _Blocking.BLOCKING
+"""As a stream: do it now, ordered after no stream, and return when the result is there."""
+
+# The host functions that have yet to run, by the number that the library passes back.
+_queued: dict[int, tuple["HostStream", Callable[[], object]]] = {}
+_numbers = itertools.count(1)
+
+
+def _run_queued(number: int) -> None:
+    stream, function = _queued.pop(number)
+    try:
+        function()
+    except BaseException as error:
+        stream._raised.append(error)
+
+
+_trampoline = _abi.HostFunction(_run_queued)
+
+
+class HostStream:
+    """A queue of operations and functions that run in order, off the caller's thread."""
+
+    def __init__(self) -> None:
+        self._handle = ctypes.c_void_p()
+        self._raised: list[BaseException] = []
+        call("stream_create", ctypes.byref(self._handle))
+        self._open = True
+        _exit.streams.add(self)
+
+    def _live_handle(self) -> int:
+        if not self._open:
+            raise ArgumentError("the stream is closed")
+        return self._handle.value or 0
+
+    def enqueue(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+        """Runs `function(*args, **kwargs)` in order. `synchronize` raises what it raises."""
+        if not callable(function):
+            raise ArgumentError(f"{function!r} is not callable")
+        handle, number = self._live_handle(), next(_numbers)
+        _queued[number] = (self, lambda: function(*args, **kwargs))
+        call("stream_enqueue", handle, _trampoline, number)
+
+    def synchronize(self) -> None:
+        """Waits for everything enqueued, and raises the first error since the last call."""
+        call("stream_synchronize", self._live_handle())
+        self._raise_from_functions()
+
+    def _raise_from_functions(self) -> None:
+        raised, self._raised = self._raised, []
+        if raised:
+            raise raised[0]
+
+    def close(self) -> None:
+        """Synchronizes the stream and frees it. Closing it again does nothing."""
+        if not self._open:
+            return
+        try:
+            call("stream_destroy", ctypes.byref(self._handle))
+        finally:
+            if self._handle.value == _abi.BLOCKING:
+                self._open = False
+                _exit.streams.discard(self)
+        self._raise_from_functions()
+
+    def __enter__(self) -> "HostStream":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # After an exception, what is queued may wait for ranks that will never call.
+        if error is None:
+            self.close()
+
+
+class Target(NamedTuple):
+    """A stream as the C interface takes it."""
+
+    handle: int
+    ordinal: int | None = None  # the GPU that a stream object says it belongs to
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.handle <= _PER_THREAD_STREAM or self.handle % 2 == 0
+
+    def context(self, views: Sequence[View]) -> int | None:
+        """Returns the context whose default stream is meant, if it is one and that is known."""
+        if self.handle > _PER_THREAD_STREAM:
+            return None
+        if self.ordinal is not None and self.ordinal >= 0:
+            return _contexts.of_device(self.ordinal)
+        on_gpu = (v.address for v in views if v.stream is not None and v.nbytes)
+        return next(map(_contexts.of_address, on_gpu), None)
+
+
+def target_of(stream: Any) -> Target:
+    """Reads a stream argument other than None."""
+    if stream is BLOCKING:
+        return Target(_abi.BLOCKING)
+    if isinstance(stream, HostStream):
+        return Target(stream._live_handle())
+    if hasattr(stream, "cuda_stream"):  # PyTorch
+        return Target(stream.cuda_stream or LEGACY_STREAM, getattr(stream, "device_index", None))
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:
+        handle = getattr(stream, "ptr", stream)  # CuPy, or the handle itself
+    if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 2**64:
+        raise ArgumentError(
+            f"{stream!r} is not a stream: pass a PyTorch or CuPy stream, a cudaStream_t as an "
+            "integer, a commsvc.HostStream, commsvc.BLOCKING or None"
+        )
+    return Target(handle or LEGACY_STREAM, getattr(stream, "device_id", None))
+
+
+def default_for(views: Sequence[View]) -> Target:
+    """Returns the arrays' current CUDA stream, or else blocks."""
+    current = {v.stream for v in views if v.stream is not None}
+    if len(current) > 1:
+        raise ArgumentError("the arrays' libraries are on different streams: pass `stream`")
+    return Target(current.pop() if current else _abi.BLOCKING)
+
+
+def synchronize(stream: object) -> None:
+    """Waits for a stream of any kind, and raises the first error of its operations."""
+    if isinstance(stream, HostStream):
+        stream.synchronize()
+        return
+    target = target_of(stream)
+    with _contexts.current(target.context([])):
+        call("stream_synchronize", target.handle)

@@ -1,0 +1,77 @@
+package shm
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+// twoViews maps one segment twice, as two processes would.
+func twoViews[T any](t *testing.T) (*T, *T) {
+	first, err := Create("test", SizeOf[T]())
+	require.NoError(t, err)
+	t.Cleanup(first.Close)
+	second, err := Map(first.FD(), SizeOf[T]())
+	require.NoError(t, err)
+	t.Cleanup(second.Close)
+	assert.Error(t, unix.Ftruncate(first.FD(), 0), "it is sealed")
+	return View[T](first), View[T](second)
+}
+
+// A lost wake-up would leave one side asleep for an hour.
+func TestStoreWakesASleeper(t *testing.T) {
+	a, b := twoViews[[2]Flag](t)
+	await := func(f *Flag, value uint32) {
+		// As if it had been waiting for long, so that it sleeps at once.
+		backoff := Backoff{start: time.Now().Add(-time.Second)}
+		for seen := f.Load(); seen < value; seen = f.Load() {
+			f.Pause(seen, &backoff, time.Hour)
+		}
+	}
+	const rounds = 5000
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for i := range uint32(rounds) {
+			await(&b[0], i+1)
+			b[1].Ring()
+		}
+	}()
+	for i := range uint32(rounds) {
+		a[0].Store(i + 1)
+		await(&a[1], i+1)
+	}
+	<-done
+	assert.EqualValues(t, rounds, a[1].Load())
+}
+
+func TestRingWrapsAround(t *testing.T) {
+	writer, reader := twoViews[Ring](t)
+	head := uint32(1<<32 - 5)
+	writer.tail.Store(head)
+	for v := range uint32(RingSize) {
+		writer.Push(v)
+	}
+	for want := range uint32(RingSize) {
+		got, ok := reader.Pop(&head)
+		require.True(t, ok)
+		require.Equal(t, want, got)
+	}
+	_, ok := reader.Pop(&head)
+	assert.False(t, ok)
+}
+
+func TestBadAddressesAreErrors(t *testing.T) {
+	page := unix.Getpagesize()
+	s, err := Create("test", 2*page)
+	require.NoError(t, err)
+	defer s.Close()
+	require.NoError(t, unix.Mprotect(s.Bytes()[page:], unix.PROT_NONE))
+	assert.NoError(t, Probe(s.Addr(), uint64(page)))
+	assert.Error(t, Probe(s.Addr(), uint64(page)+1))
+	assert.Error(t, Probe(8, 1))
+	assert.Error(t, Copy(s.Addr()+uintptr(page), s.Addr(), 1))
+}

@@ -1,0 +1,57 @@
+package tests
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+// Two jobs of each launcher run at once on one sidecar, and must not mix.
+func TestLaunchers(t *testing.T) {
+	for name, launcher := range map[string]struct {
+		programs []string
+		args     []string
+	}{
+		"run":      {[]string{command()}, []string{"run", "-n"}},
+		"mpirun":   {[]string{"mpirun.openmpi", "mpirun"}, []string{"--oversubscribe", "-n"}},
+		"hydra":    {[]string{filepath.Join(root, "build/tools/apart/bin/mpiexec.hydra"), "mpiexec.hydra"}, []string{"-n"}},
+		"torchrun": {[]string{"torchrun"}, []string{"--standalone", "--local-addr=127.0.0.1", "--no-python", "--nproc-per-node"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			path := needTool(t, launcher.programs...)
+			s := newSite(t, "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
+			program := s.compile(languages["c99"], "examples/allreduce.c")
+			var jobs sync.WaitGroup
+			for _, n := range []int{2, 3} {
+				// Each has its own folder, since mpirun can trip over another's.
+				job := *s
+				job.env = append(slices.Clone(s.env), "TMPDIR="+t.TempDir())
+				jobs.Go(func() {
+					output, status := job.run(path, slices.Concat(launcher.args, []string{fmt.Sprint(n), program})...)
+					assert.Zero(t, status)
+					assertEachRank(t, output, n, fmt.Sprintf("rank %%d of %d: right", n))
+				})
+			}
+			jobs.Wait()
+		})
+	}
+}
+
+// srun needs a cluster's daemons, so this gives its variables to the ranks of two steps.
+func TestSlurmVariables(t *testing.T) {
+	s := newSite(t, "SLURM_JOB_ID=17", "SLURM_NTASKS=2", "SLURM_STEP_NUM_NODES=1")
+	program := s.compile(languages["c99"], "examples/allreduce.c")
+	var tasks sync.WaitGroup
+	for task := range 4 {
+		tasks.Go(func() {
+			output, _ := s.run("env", fmt.Sprint("SLURM_STEP_ID=", task%2), fmt.Sprint("SLURM_PROCID=", task/2), program)
+			assert.Equal(t, fmt.Sprintf("rank %d of 2: right\n", task/2), output)
+		})
+	}
+	tasks.Wait()
+	assert.Equal(t, "rank 0 of 1: right\n", s.mustRun("env", "SLURM_PROCID=0", program), "a batch script is alone")
+}

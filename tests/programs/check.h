@@ -1,0 +1,23 @@
+/* Assertions for the test programs, which compile as C99 and as C++17. */
+#include <commsvc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPECT(condition)                                                                       \
+    do {                                                                                        \
+        if (!(condition)) {                                                                     \
+            printf("%s:%d: not true: %s\nlast error: %s\n", __FILE__, __LINE__, #condition, commsvc_last_error()); \
+            exit(1);                                                                            \
+        }                                                                                       \
+    } while (0)
+
+#define OK(call) EXPECT((call) == COMMSVC_SUCCESS)
+#define FAILS(call, code, phrase) EXPECT((call) == (code) && strstr(commsvc_last_error(), phrase))
+
+static inline commsvc_stats_t stats_of(commsvc_comm_t comm) {
+    commsvc_stats_t stats;
+    stats.size = sizeof stats;
+    OK(commsvc_comm_stats(comm, &stats));
+    return stats;
+}

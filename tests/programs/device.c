@@ -1,0 +1,100 @@
+/* commsvc.h with the CUDA driver's own streams and memory. Run with two ranks. */
+#define _POSIX_C_SOURCE 200809L
+#include <dlfcn.h>
+
+#include "check.h"
+
+enum { COUNT = 5000, BYTES = COUNT * sizeof(float) };
+static void *driver, *context;
+static commsvc_comm_t world;
+static int rank;
+
+/* Calls the driver, whose parameters all fit a pointer-sized integer. */
+static void cu(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
+    int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
+    void *symbol = dlsym(driver, name);
+    memcpy(&function, &symbol, sizeof function);
+    int result = symbol ? function(a, b, c, d) : -1;
+    if (result) printf("%s returned %d\n", name, result), exit(1);
+}
+#define CU(name, a, b, c, d) cu(#name, (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d))
+
+static void *current_context(void) {
+    void *current;
+    CU(cuCtxGetCurrent, &current, 0, 0, 0);
+    return current;
+}
+
+static float host[COUNT];
+
+static void fill(void *buffer, commsvc_stream_t stream) {
+    for (int i = 0; i < COUNT; i++) host[i] = (float)(i * (rank + 1));
+    CU(cuMemcpyAsync, buffer, host, BYTES, stream);
+}
+
+static void expect_sum(void *buffer, commsvc_stream_t stream) {
+    CU(cuMemcpyAsync, host, buffer, BYTES, stream);
+    OK(commsvc_stream_synchronize(stream));
+    for (int i = 0; i < COUNT; i++) EXPECT(host[i] == (float)(3 * i));
+}
+
+static int sum(void *buffer, commsvc_stream_t stream) {
+    return commsvc_allreduce(COMMSVC_IN_PLACE, buffer, COUNT, COMMSVC_FLOAT32, COMMSVC_SUM, world, stream);
+}
+
+int main(void) {
+    EXPECT((driver = dlopen("libcuda.so.1", RTLD_NOW)) != NULL);
+    CU(cuInit, 0, 0, 0, 0);
+    OK(commsvc_init(&world));
+    OK(commsvc_comm_rank(world, &rank));
+
+    /* Rule 8: the library starts no context. */
+    unsigned flags;
+    int active;
+    FAILS(commsvc_barrier(world, NULL), COMMSVC_ERR_ARG, "no CUDA context");
+    OK(sum(host, COMMSVC_BLOCKING));
+    CU(cuDevicePrimaryCtxGetState, 0, &flags, &active, 0);
+    EXPECT(!active && !current_context());
+
+    void *plain, *pooled, *graph;
+    commsvc_stream_t own;
+    CU(cuDevicePrimaryCtxRetain, &context, 0, 0, 0);
+    CU(cuCtxPushCurrent_v2, context, 0, 0, 0);
+    CU(cuStreamCreate, &own, 1, 0, 0);
+    CU(cuMemAlloc_v2, &plain, BYTES, 0, 0);
+    commsvc_stream_t streams[] = {own, NULL, (commsvc_stream_t)1, (commsvc_stream_t)2};
+    for (int i = 0; i < 4; i++) {
+        fill(plain, streams[i]);
+        OK(sum(plain, streams[i]));
+        expect_sum(plain, streams[i]);
+    }
+    EXPECT(stats_of(world).on_gpu == 4 && current_context() == context);
+
+    CU(cuMemAllocAsync, &pooled, BYTES, own, 0);
+    fill(pooled, own);
+    OK(sum(pooled, own));
+    expect_sum(pooled, own);
+    EXPECT(strstr(stats_of(world).reason, "memory pool"));
+
+    /* Streams and buffers bring their own context, and the thread is left without one. */
+    fill(plain, own);
+    fill(pooled, own);
+    CU(cuCtxPopCurrent_v2, &context, 0, 0, 0);
+    OK(sum(plain, own));
+    OK(commsvc_stream_synchronize(own));
+    OK(sum(pooled, COMMSVC_BLOCKING));
+    EXPECT(!current_context());
+    CU(cuCtxPushCurrent_v2, context, 0, 0, 0);
+    expect_sum(plain, own);
+    expect_sum(pooled, own);
+
+    /* A capture is refused, and stays valid. */
+    CU(cuStreamBeginCapture_v2, own, 0, 0, 0);
+    FAILS(sum(plain, own), COMMSVC_ERR_UNSUPPORTED, "capturing");
+    OK(sum(pooled, COMMSVC_BLOCKING));
+    CU(cuStreamEndCapture, own, &graph, 0, 0);
+
+    OK(commsvc_finalize());
+    printf("rank %d passed\n", rank);
+    return 0;
+}

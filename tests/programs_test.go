@@ -1,0 +1,122 @@
+package tests
+
+import (
+	"debug/elf"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+var languages = map[string][]string{
+	"c99":   {"cc", "-std=c99", "-pedantic"},
+	"c++17": {"c++", "-std=c++17", "-pedantic", "-x", "c++"},
+}
+
+// compile builds a program of the repository against the library.
+func (s *site) compile(compiler []string, source string) string {
+	program, lib := s.dir+"/program", filepath.Join(root, "build/lib")
+	args := slices.Concat(compiler[1:], []string{
+		"-I", filepath.Join(root, "include"), filepath.Join(root, source), "-o", program,
+		"-L", lib, "-lcommsvc", "-ldl", "-lpthread", "-Xlinker", "-rpath=" + lib,
+	})
+	if compiler[0] != "nvcc" {
+		args = append(args, "-Wall", "-Wextra", "-Werror")
+	}
+	s.mustRun(needTool(s.t, compiler[0]), args...)
+	return program
+}
+
+// assertEachRank checks that the output has a line for each rank, with its number for %[1]d.
+func assertEachRank(t *testing.T, output string, n int, line string) {
+	t.Helper()
+	for rank := range n {
+		assert.Contains(t, output, fmt.Sprintf(line, rank))
+	}
+}
+
+func TestCPrograms(t *testing.T) {
+	for language, compiler := range languages {
+		t.Run("host_"+language, func(t *testing.T) {
+			s := newSite(t)
+			assertEachRank(t, s.mustRun(command(), "run", "-n", "3", s.compile(compiler, "tests/programs/host.c")), 3, "rank %d passed")
+		})
+		t.Run("device_"+language, func(t *testing.T) {
+			needGPU(t)
+			s := newSite(t)
+			assertEachRank(t, s.mustRun(command(), "run", "-n", "2", s.compile(compiler, "tests/programs/device.c")), 2, "rank %d passed")
+		})
+	}
+}
+
+func TestCUDAExample(t *testing.T) {
+	needRealGPU(t)
+	s := newSite(t)
+	output := s.mustRun(command(), "run", "-n", "8", s.compile([]string{"nvcc", "-arch=native"}, "examples/allreduce.cu"))
+	assertEachRank(t, output, 8, "rank %d of 8: right, 10 all-reduces on the GPU")
+}
+
+func header(t *testing.T) string {
+	text, err := os.ReadFile(filepath.Join(root, "include/commsvc.h"))
+	require.NoError(t, err)
+	return regexp.MustCompile(`(?s)/\*.*?\*/`).ReplaceAllString(string(text), "")
+}
+
+func TestLibraryExportsExactlyTheHeader(t *testing.T) {
+	library, err := elf.Open(filepath.Join(root, "build/lib/libcommsvc.so"))
+	require.NoError(t, err)
+	defer func() { _ = library.Close() }()
+	symbols, err := library.DynamicSymbols()
+	require.NoError(t, err)
+	var exported, declared []string
+	for _, symbol := range symbols {
+		if symbol.Section != elf.SHN_UNDEF {
+			exported = append(exported, symbol.Name)
+		}
+		assert.NotRegexp(t, `^(cu[A-Z]|cuda|nvml)`, symbol.Name)
+	}
+	for _, match := range regexp.MustCompile(`\b(commsvc_\w+)\(`).FindAllStringSubmatch(header(t), -1) {
+		declared = append(declared, match[1])
+	}
+	assert.ElementsMatch(t, declared, exported)
+
+	needed, _ := library.ImportedLibraries()
+	for _, name := range needed {
+		assert.Regexp(t, `^(libc|libdl|libpthread|libresolv|ld-linux[-\w]*)\.so`, name)
+	}
+	soname, _ := library.DynString(elf.DT_SONAME)
+	assert.Equal(t, []string{"libcommsvc.so.1"}, soname)
+}
+
+func TestHeaderAgreesWithGo(t *testing.T) {
+	inHeader := map[string]int{}
+	for _, match := range regexp.MustCompile(`COMMSVC_(\w+) = (\d+)`).FindAllStringSubmatch(header(t), -1) {
+		inHeader[strings.ToLower(match[1])], _ = strconv.Atoi(match[2])
+	}
+	inGo := map[string]int{}
+	for name, code := range map[string]fault.Code{
+		"success": fault.Success, "err_arg": fault.Arg, "err_mismatch": fault.Mismatch, "err_peer_lost": fault.PeerLost,
+		"err_timeout": fault.Timeout, "err_aborted": fault.Aborted, "err_interrupted": fault.Interrupted,
+		"err_forked": fault.Forked, "err_sidecar": fault.Sidecar, "err_cuda": fault.CUDA, "err_system": fault.System,
+		"err_unsupported": fault.Unsupported, "err_internal": fault.Internal,
+	} {
+		inGo[name] = int(code)
+	}
+	for _, datatype := range collectives.Datatypes() {
+		inGo[datatype.String()] = int(datatype)
+	}
+	for _, op := range collectives.Ops() {
+		inGo[op.String()] = int(op)
+	}
+	assert.Equal(t, inHeader, inGo)
+}

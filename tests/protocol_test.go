@@ -1,0 +1,122 @@
+package tests
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+func newSegment(t *testing.T, size int) *shm.Segment {
+	segment, err := shm.Create("test", size)
+	require.NoError(t, err)
+	t.Cleanup(segment.Close)
+	return segment
+}
+
+func joinRequest(name string, rank, size int32) *wire.Request {
+	return &wire.Request{Body: &wire.Request_Join{Join: &wire.Join{Member: 1, Name: []byte(name), Rank: rank, Size: size}}}
+}
+
+func assertRefused(t *testing.T, reply *wire.Reply, code fault.Code, phrase string) {
+	t.Helper()
+	assert.EqualValues(t, code, reply.GetFailure().GetCode())
+	assert.Contains(t, reply.GetFailure().GetText(), phrase)
+}
+
+// Rule 7: a faulty client fails its own communicator, and the sidecar goes on.
+func TestFaultyDescriptions(t *testing.T) {
+	s := newSite(t)
+	s.serve()
+	staged := wire.Place{Region: 1, Staged: 1}
+	for phrase, spoil := range map[string]func(*wire.Description, *uint32){
+		"slot 5000":              func(_ *wire.Description, slot *uint32) { *slot = 5000 },
+		"it is numbered 7":       func(d *wire.Description, _ *uint32) { d.Sequence = 7 },
+		"collective 99":          func(d *wire.Description, _ *uint32) { d.Call.Kind = 99 },
+		"-1 is not a datatype":   func(d *wire.Description, _ *uint32) { d.Call.Type = -1 },
+		"root 3":                 func(d *wire.Description, _ *uint32) { d.Call.Kind, d.Call.Root = collectives.Reduce, 3 },
+		"larger than any buffer": func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 62 },
+		"region 0 is not shared": func(d *wire.Description, _ *uint32) { d.Places[0] = wire.Place{} },
+		"region 2 is not shared": func(d *wire.Description, _ *uint32) { d.Places[1].Region = 2 },
+		"at offset 4194305":      func(d *wire.Description, _ *uint32) { d.Places[1].Offset = collectives.PieceBytes + 1 },
+		"at offset 184467":       func(d *wire.Description, _ *uint32) { d.Places[1].Offset = 1<<64 - 8 },
+		"16777216 bytes":         func(d *wire.Description, _ *uint32) { d.Call.Count, d.Places[0].Staged = 4<<20, 0 },
+	} {
+		p, segment := s.greet(), newSegment(t, shm.SizeOf[wire.Mailbox]())
+		share := &wire.Request{Body: &wire.Request_ShareWindow{ShareWindow: &wire.ShareWindow{Region: 1}}}
+		require.Nil(t, p.ask(share, newSegment(t, wire.WindowBytes).FD()).GetFailure())
+
+		// Posted before the join, so that no bell is needed.
+		mailbox, slot := shm.View[wire.Mailbox](segment), uint32(0)
+		mailbox.Slots[0].Description = wire.Description{Sequence: 1, Call: sumOf(10), Places: [2]wire.Place{staged, staged}}
+		spoil(&mailbox.Slots[0].Description, &slot)
+		mailbox.Posted.Push(slot)
+		require.NotNil(t, p.ask(joinRequest("faulty", 0, 1), segment.FD()).GetJoined())
+		assertRefused(t, p.next(), fault.Arg, phrase)
+		p.Close()
+	}
+	eventually(t, "all is given back", func() bool { return s.status().GetCommunicators() == 0 })
+}
+
+func TestFaultyRequests(t *testing.T) {
+	s := newSite(t)
+	s.serve()
+	p := s.greet()
+	defer p.Close()
+	mailbox := newSegment(t, shm.SizeOf[wire.Mailbox]())
+	unsealed, err := unix.MemfdCreate("unsealed", unix.MFD_CLOEXEC)
+	require.NoError(t, err)
+	defer wire.CloseFD(unsealed)
+	require.NoError(t, unix.Ftruncate(unsealed, int64(shm.SizeOf[wire.Mailbox]())))
+
+	assertRefused(t, p.ask(joinRequest("x", 0, 1), wire.NoFD), fault.System, "not sealed")
+	assertRefused(t, p.ask(joinRequest("x", 0, 1), unsealed), fault.System, "not sealed")
+	assertRefused(t, p.ask(joinRequest("x", 0, 1), newSegment(t, 4096).FD()), fault.System, "has 4096 bytes")
+	assertRefused(t, p.ask(joinRequest("x", -1, 1), mailbox.FD()), fault.Arg, "malformed")
+	assertRefused(t, p.ask(joinRequest("x", 0, 1<<30), mailbox.FD()), fault.Arg, "malformed")
+	assertRefused(t, p.ask(&wire.Request{}, wire.NoFD), fault.Unsupported, "does not know")
+	device := &wire.Request{Body: &wire.Request_ShareDevice{ShareDevice: &wire.ShareDevice{Region: 1}}}
+	assertRefused(t, p.ask(device, wire.NoFD), fault.Internal, "IPC handle")
+	assert.NotNil(t, p.ask(joinRequest("x", 0, 1), mailbox.FD()).GetJoined())
+}
+
+func TestOtherVersionIsToldWhatToUpgrade(t *testing.T) {
+	s := newSite(t)
+	s.serve()
+	for version, older := range map[uint32]string{wire.Version - 1: "library", wire.Version + 1: "sidecar"} {
+		p := s.dial()
+		hello := &wire.Request{Body: &wire.Request_Hello{Hello: &wire.Hello{Version: version}}}
+		assertRefused(t, p.ask(hello, wire.NoFD), fault.Sidecar, "upgrade the "+older)
+		p.Close()
+	}
+}
+
+func TestRankThatGoesDuringAJoinFailsTheOthers(t *testing.T) {
+	s := newSite(t)
+	s.serve()
+	for code, end := range map[fault.Code]func(*peer){
+		fault.PeerLost: (*peer).Close,
+		fault.Aborted: func(p *peer) {
+			p.ask(&wire.Request{Body: &wire.Request_Leave{Leave: &wire.Leave{Member: 1}}}, wire.NoFD)
+			p.Close()
+		},
+	} {
+		peers := []*peer{s.greet(), s.greet()}
+		for rank, p := range peers {
+			request := joinRequest("three", int32(rank), 3)
+			request.Id = 2
+			require.NoError(t, p.Send(request, newSegment(t, shm.SizeOf[wire.Mailbox]()).FD()))
+			// Requests are handled in order, so the join has been once this is answered.
+			p.ask(&wire.Request{Body: &wire.Request_Ping{Ping: &wire.Ping{}}}, wire.NoFD)
+		}
+		end(peers[1])
+		assertRefused(t, peers[0].next(), code, "rank 1 (pid ")
+		peers[0].Close()
+	}
+}

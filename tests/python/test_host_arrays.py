@@ -1,0 +1,123 @@
+"""NumPy and PyTorch arrays in host memory, checked against those libraries' own arithmetic."""
+
+import functools
+import unittest
+
+import commsvc
+from commsvc import ArgumentError
+from harness import REAL_GPU, ROOT, launch, need, ranks
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OldDLPack:
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+def check_torch_types(test, comm, device):
+    import torch
+
+    def sample(rank, dtype):
+        return (torch.randn(1001, generator=torch.Generator().manual_seed(rank)) * 8).to(dtype)
+
+    small = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
+    for dtype in [*small, torch.float32, torch.int64, torch.int8, torch.bool]:
+        wide = torch.float32 if dtype in small else dtype
+        inputs = [sample(rank, dtype).to(wide) for rank in range(comm.size)]
+        want = functools.reduce(torch.add, inputs).to(dtype).view(torch.uint8)
+        for wrap in (lambda x: x, OnlyDLPack):
+            x = sample(comm.rank, dtype).to(device)
+            comm.allreduce(wrap(x))
+            test.assertTrue(torch.equal(x.cpu().view(torch.uint8), want), dtype)
+
+
+class NumPy(unittest.TestCase):
+    @ranks(3, "numpy")
+    def test_types_and_operators(self):
+        import numpy as np
+
+        comm = commsvc.init()
+        arithmetic = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+        bits = {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
+        logic = {"land": np.logical_and, "lor": np.logical_or, "lxor": np.logical_xor}
+        for dtypes, ops in [
+            ("i1 u1 i2 u2 i4 u4 i8 u8 ?", arithmetic | bits | logic),
+            ("f4 f8", arithmetic),
+            ("c8 c16", {"sum": np.add}),
+        ]:
+            for dtype in dtypes.split():
+                values = np.random.default_rng(1).normal(0, 5, (comm.size, 7, 11))
+                inputs = (values if dtype[0] in "fc" else values.astype("i8")).astype(dtype)
+                for op, function in ops.items():
+                    for wrap in (lambda x: x, OnlyDLPack, OldDLPack, memoryview):
+                        got = np.zeros(77, dtype)
+                        comm.allreduce(wrap(inputs[comm.rank]), wrap(got), op)
+                        want = functools.reduce(function, inputs).astype(dtype)
+                        self.assertEqual(got.tobytes(), want.tobytes(), (dtype, op, wrap))
+
+    @ranks(3, "numpy")
+    def test_pairs_and_types_that_are_only_copied(self):
+        import numpy as np
+
+        comm = commsvc.init()
+        pairs = np.array([(comm.rank % 2, comm.rank)], np.dtype("f8,i4", align=True))
+        comm.allreduce(pairs, op="minloc")
+        self.assertEqual(pairs.tolist(), [(0.0, 0)])
+        for dtype in ("M8[s]", "U3", ">f4", "f8,i4"):
+            x = np.arange(4 * comm.rank, 4 * comm.rank + 4).astype(dtype)
+            comm.bcast(x, root=1)
+            self.assertEqual(x.tolist(), np.arange(4, 8).astype(dtype).tolist())
+            self.assertRaisesRegex(ArgumentError, "cannot be reduced", comm.allreduce, x)
+        scalar = np.array(1.5)
+        comm.allreduce(scalar)
+        self.assertEqual(scalar, 4.5)
+
+    @ranks(1, "numpy")
+    def test_refusals(self):
+        import numpy as np
+
+        comm, x = commsvc.init(), np.arange(6.0).reshape(2, 3)
+        for wrap in (lambda x: x, OnlyDLPack, memoryview):
+            for scrambled in (x.T, x[:, :2], x[::-1], np.broadcast_to(x[0], (2, 3))):
+                out = np.zeros(scrambled.shape)
+                self.assertRaisesRegex(
+                    ArgumentError, "contig", comm.allreduce, wrap(scrambled), out
+                )
+            frozen = np.frombuffer(bytes(8))
+            self.assertRaisesRegex(ArgumentError, "read-only", comm.allreduce, wrap(frozen))
+        self.assertRaisesRegex(ArgumentError, "Python objects", comm.bcast, np.array([None]))
+        self.assertRaisesRegex(ArgumentError, "read-only", comm.allreduce, np.float32(1))
+        self.assertRaisesRegex(ArgumentError, "mask", comm.allreduce, np.ma.masked_less(x, 1))
+
+
+class PyTorch(unittest.TestCase):
+    @ranks(3, "torch")
+    def test_types_and_refusals(self):
+        import torch
+
+        comm = commsvc.init()
+        check_torch_types(self, comm, "cpu")
+        weight = torch.nn.Parameter(torch.ones(3))
+        comm.allreduce(weight)
+        self.assertEqual(weight.tolist(), [3, 3, 3])
+        for message, tensor in {
+            "not contiguous": torch.ones(2, 3).t(),  # case 23
+            "lazy view": torch.ones(2, dtype=torch.complex64).conj(),
+            "sparse": torch.ones(2).to_sparse(),
+            "meta device": torch.ones(2, device="meta"),
+        }.items():
+            self.assertRaisesRegex(ArgumentError, message, comm.allreduce, tensor)
+
+    def test_example(self):
+        need("torch")
+        job = launch(4, ROOT / "examples/allreduce_torch.py")
+        for rank in range(4):
+            line = f"rank {rank} of 4: right, {10 if REAL_GPU else 0} all-reduces on the GPU"
+            self.assertIn(line, job.stdout)
