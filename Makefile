@@ -46,7 +46,8 @@ $(FAKE): $(wildcard tests/fakecuda/*) $(KERNELS)
 test-programs: all $(if $(HAVE_CXX),$(FAKE))
 	$(GO) test -c -trimpath -o build/test/suite ./tests
 
-test: test-programs tools
+test: test-programs
+	@$(MAKE) --no-print-directory tools || echo "The tools could not be installed, so some tests will be skipped."
 	$(GO) test -race -trimpath $$($(GO) list ./... | grep -v /tests$$)
 	$(GO) build -race -trimpath -o build/test/race/commsvc ./cmd/commsvc
 	$(GO) test -c -race -trimpath -o build/test/race/suite ./tests
@@ -78,7 +79,7 @@ lint: tools
 	mypy
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/cpu.c capi/shim.c
 	@mkdir -p build/lint
-	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $(notdir $(filter-out %_test.go,$(wildcard capi/*.go)))
+	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c
 	for source in examples/*.cu bench/*.cu; do \
 		$(NVCC) -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done

@@ -62,7 +62,7 @@ func extent(a cuda.Allocation, addr uintptr, enough uint64) uint64 {
 		for have < enough {
 			piece, err := cuda.MappedBytes(addr + uintptr(have))
 			if err != nil || piece == 0 {
-				break
+				return err
 			}
 			have += piece
 		}

@@ -31,11 +31,11 @@ func randomCall(rng *rand.Rand, size int) collectives.Call {
 	call := collectives.Call{Kind: pick(rng, collectives.Kinds()), Type: pick(rng, collectives.Datatypes()), Root: rng.Int32N(int32(size))}
 	call.Op = pick(rng, call.Type.Ops())
 	piece := collectives.PieceBytes / call.Widest(size) / call.Type.Size()
-	switch choice := rng.IntN(24); {
-	case choice == 0:
-	case choice == 1:
+	switch rng.IntN(24) {
+	case 0:
+	case 1:
 		call.Count = piece - 40 + rng.Uint64N(80)
-	case choice == 2:
+	case 2:
 		call.Count = piece + rng.Uint64N(piece*3/2)
 	default:
 		call.Count = 1 + rng.Uint64N(1<<rng.IntN(14))

@@ -46,10 +46,10 @@ func (f *failure) strikeLocked(operation string) {
 func (f *failure) report() error {
 	f.comm.p.mu.Lock()
 	f.seen = true
-	err, print := f.errorLocked(), f.print
+	err, printOnce := f.errorLocked(), f.print
 	f.comm.p.mu.Unlock()
-	if print != nil {
-		print()
+	if printOnce != nil {
+		printOnce()
 	}
 	return err
 }

@@ -3,7 +3,8 @@
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
 #else
-#pragma GCC optimize("O3", "fp-contract=off", "no-trapping-math")
+/* Not O3, which merges the passes over two sources into a loop that it then cannot vectorise. */
+#pragma GCC optimize("O2", "tree-vectorize", "vect-cost-model=dynamic", "fp-contract=off", "no-trapping-math")
 #endif
 
 #include "cpu.h"

@@ -73,8 +73,7 @@ func (f format) put(out []byte, x float64) {
 	}
 }
 
-// Go's min and max already let NaN win and order the zeros. The conversions around products keep
-// the compiler from fusing them with sums.
+// Go's min and max already let NaN win and order the zeros.
 func reduceFloats[Acc float32 | float64](f format, op collectives.Op, in [][]byte, out []byte) {
 	total := Acc(f.get(in[0]))
 	for _, b := range in[1:] {
@@ -101,7 +100,7 @@ func reduceComplex[Acc float32 | float64](f format, op collectives.Op, in [][]by
 	for _, b := range in[1:] {
 		x, y := Acc(f.get(b[:half])), Acc(f.get(b[half:]))
 		if op == collectives.Prod {
-			re, im = Acc(re*x)-Acc(im*y), Acc(re*y)+Acc(im*x)
+			re, im = Acc(re*x)-Acc(im*y), Acc(re*y)+Acc(im*x) //nolint:unconvert // they forbid fused multiply-add
 		} else {
 			re, im = re+x, im+y
 		}

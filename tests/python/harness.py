@@ -118,9 +118,8 @@ def main():
     for test, reason in result.skipped:
         print(f"skipped {test.id()}: {reason}")
     failed, skipped = len(result.failures) + len(result.errors), len(result.skipped)
-    print(
-        f"python: {result.testsRun - failed - skipped} passed, {failed} failed, {skipped} skipped"
-    )
+    passed = result.testsRun - failed - skipped
+    print(f"python: {passed} passed, {failed} failed, {skipped} skipped")
     sys.exit(not result.wasSuccessful())
 
 

@@ -61,6 +61,7 @@ class Declarations(unittest.TestCase):
     def test_import_loads_nothing(self):
         script = (
             "import sys, commsvc\n"
-            "print({'numpy', 'torch'} & set(sys.modules), 'libcommsvc' in open('/proc/self/maps').read())"
+            "maps = open('/proc/self/maps').read()\n"
+            "print({'numpy', 'torch'} & set(sys.modules), 'libcommsvc' in maps)"
         )
         self.assertEqual(subprocess.check_output([sys.executable, "-c", script]), b"set() False\n")

@@ -2,21 +2,19 @@
 
 import collections
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ._errors import Error
 
 _CHECK_EVERY = 0.05
 
 
-@dataclass
-class _Held:
+class _Held(NamedTuple):
     owners: object
-    until: float = math.inf  # the number of an operation
+    until: int  # the number of an operation
 
 
 # What closed communicators held for streams that had not passed their failed operations.
@@ -29,6 +27,8 @@ class KeepAlive:
     def __init__(self, progress: Callable[[], tuple[int, int]]) -> None:
         self._progress = progress
         self._held: collections.deque[_Held] = collections.deque()
+        # Those of calls under way. If Ctrl-C cuts a call short, its arrays stay here.
+        self._issuing: dict[int, object] = {}
         # Reentrant, because a signal handler or a finalizer can run while it is held.
         self._lock = threading.RLock()
         self._watched = False
@@ -36,14 +36,15 @@ class KeepAlive:
     @contextlib.contextmanager
     def during(self, owners: object) -> Iterator[None]:
         """Holds `owners` until the operation that is issued inside the block has retired."""
-        held = _Held(owners)
-        with self._lock:
-            self._held.append(held)
+        self._issuing[id(owners)] = owners
         try:
             yield
         finally:
             with contextlib.suppress(Error):  # closed meanwhile, or forked
-                held.until, retired = self._progress()
+                issued, retired = self._progress()
+                with self._lock:
+                    self._held.append(_Held(owners, issued))
+                del self._issuing[id(owners)]
                 self.release(retired)
                 self._watch()
 
