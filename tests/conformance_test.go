@@ -141,7 +141,7 @@ func randomProgram(r *rank, memories []scratch.Memory, orders []scratch.Order) c
 
 var everyOrder = []scratch.Order{scratch.Blocking, scratch.HostStream, scratch.CUDAStream, scratch.CUDAStream}
 
-// Cases 1, 4, 5, 21 and 22: each rank picks its own memory, offsets, in-place form, stream and delay.
+// Each rank picks its own memory, offsets, in-place form, stream and delay.
 func TestRandomPrograms(t *testing.T) {
 	for _, n := range []int{1, 2, 3, 5, 8} {
 		t.Run(fmt.Sprintf("host_without_a_driver_%d", n), func(t *testing.T) {
@@ -175,7 +175,7 @@ func TestRanksOnDifferentGPUs(t *testing.T) {
 	})
 }
 
-// Case 22, and every cell of the table of collectives, forms, memories and streams.
+// Every cell of the table of collectives, forms, memories and streams.
 func TestEveryFormOnEveryPath(t *testing.T) {
 	onEach(t, allPaths, 3, func(r *rank, p path) {
 		c, s, rng := r.join("forms"), r.stream(p.order), rand.New(rand.NewPCG(seed(), uint64(r.me)))

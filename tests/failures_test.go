@@ -19,7 +19,6 @@ import (
 	"github.com/commsvc/commsvc/streams"
 )
 
-// Case 16.
 func TestMismatch(t *testing.T) {
 	onEach(t, mainPaths, 3, func(r *rank, p path) {
 		s := r.stream(p.order)
@@ -95,7 +94,6 @@ func TestReadOnlyOutput(t *testing.T) {
 	})
 }
 
-// Case 18.
 func TestPeerIsKilled(t *testing.T) {
 	onEach(t, mainPaths, 3, func(r *rank, p path) {
 		c, s := r.join("doomed"), r.stream(p.order)
@@ -129,7 +127,6 @@ func TestPeerFreesWithoutCalling(t *testing.T) {
 	})
 }
 
-// Case 18.
 func TestSidecarIsKilled(t *testing.T) {
 	onEach(t, mainPaths, 3, func(r *rank, p path) {
 		c, s := r.join("orphans"), r.stream(p.order)
@@ -160,7 +157,6 @@ func TestSidecarIsFrozen(t *testing.T) {
 	})
 }
 
-// Case 17.
 func TestTimeoutNamesWhoIsMissing(t *testing.T) {
 	onEach(t, []path{mainPaths[0], hostPaths[1]}, 3, func(r *rank, p path) {
 		s := r.stream(p.order)
@@ -194,7 +190,6 @@ func TestClockStartsAtFirstReady(t *testing.T) {
 	})
 }
 
-// Case 19.
 func TestAbortFromAnotherThread(t *testing.T) {
 	onEach(t, mainPaths, 2, func(r *rank, p path) {
 		c, s := r.join("aborted"), r.stream(p.order)
@@ -211,7 +206,7 @@ func TestAbortFromAnotherThread(t *testing.T) {
 	})
 }
 
-// Rule 2. The second communicator would reduce the first one's garbage.
+// The second communicator would reduce the first one's garbage.
 func TestFailureSpreadsAlongAStream(t *testing.T) {
 	onEach(t, queuedPaths, 2, func(r *rank, p path) {
 		first, behind, later, apart := r.join("first"), r.join("behind"), r.join("later"), r.join("apart")
@@ -245,7 +240,7 @@ func TestFreeReturnsAnErrorThatNobodyHasSeen(t *testing.T) {
 	})
 }
 
-// Rule 3. The abort comes while the sidecar's kernel runs, so the stream must wait for the kernel.
+// The abort comes while the sidecar's kernel runs, so the stream must wait for the kernel.
 func TestAbortDoesNotReleaseABufferInUse(t *testing.T) {
 	needFakeGPU(t)
 	newSite(t, "FAKE_CUDA_LAUNCH_MS=700").runRanks(1, func(r *rank) {

@@ -69,7 +69,7 @@ func (b *bench) reduce(datatype collectives.Datatype, op collectives.Op, offset 
 	b.execute(collectives.Call{Kind: collectives.Reduce, Count: count, Type: datatype, Op: op}, inputs, offset)
 }
 
-// Case 21: both processors give the reference's bits, at any length and alignment.
+// Both processors give the reference's bits, at any length and alignment.
 func TestEveryReduction(t *testing.T) {
 	onEachProcessor(t, func(b *bench) {
 		rng := rand.New(rand.NewPCG(seed(), 0))
@@ -130,7 +130,6 @@ func TestPlansOfManyRanks(t *testing.T) {
 	})
 }
 
-// Case 20.
 func TestBFloat16SumKeepsSmallTerms(t *testing.T) {
 	const one, is256, is260 = 0x3f80, 0x4380, 0x4382
 	onEach(t, slices.Concat(mainPaths[:1], hostPaths[:1]), 5, func(r *rank, p path) {

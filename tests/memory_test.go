@@ -16,7 +16,6 @@ import (
 	"github.com/commsvc/commsvc/internal/scratch"
 )
 
-// Case 5.
 func TestViewsIntoOneAllocation(t *testing.T) {
 	needGPU(t)
 	newSite(t).runRanks(2, func(r *rank) {
@@ -40,7 +39,6 @@ func TestViewsIntoOneAllocation(t *testing.T) {
 	})
 }
 
-// Case 6.
 func TestFreedAddressComesBack(t *testing.T) {
 	needGPU(t)
 	newSite(t).runRanks(2, func(r *rank) {
@@ -82,7 +80,7 @@ func TestKilledRanksMemoryIsLetGo(t *testing.T) {
 	})
 }
 
-// Case 9. The ranks call one GPU by different ordinals, and the sidecar's starter cannot see it.
+// The ranks call one GPU by different ordinals, and the sidecar's starter cannot see it.
 func TestGPUsAreMatchedByUUID(t *testing.T) {
 	needGPU(t)
 	visible := []string{"1", "2", "3,2"}

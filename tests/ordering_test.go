@@ -35,7 +35,7 @@ func (r *rank) enqueueCopy(p path, s streams.Stream, to, from *scratch.Buffer, b
 	}))
 }
 
-// Case 30. Rank 0's call returns while its producer is held up and before its peer has called.
+// Rank 0's call returns while its producer is held up and before its peer has called.
 func TestCallReturnsBeforeProducerAndPeer(t *testing.T) {
 	onEach(t, queuedPaths, 2, func(r *rank, p path) {
 		c, s := r.join("late"), r.stream(p.order)
@@ -157,7 +157,7 @@ func TestThreadsWithTheirOwnCommunicators(t *testing.T) {
 	})
 }
 
-// Rule 4. One process has more ranks than hardware queues, and each frees memory just before its call.
+// One process has more ranks than hardware queues, and each frees memory just before its call.
 func TestRanksInOneProcess(t *testing.T) {
 	onEach(t, queuedPaths[:3], 1, func(r *rank, p path) {
 		const ranks = 12

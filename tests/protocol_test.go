@@ -30,7 +30,7 @@ func assertRefused(t *testing.T, reply *wire.Reply, code fault.Code, phrase stri
 	assert.Contains(t, reply.GetFailure().GetText(), phrase)
 }
 
-// Rule 7: a faulty client fails its own communicator, and the sidecar goes on.
+// A faulty client fails its own communicator, and the sidecar goes on.
 func TestFaultyDescriptions(t *testing.T) {
 	s := newSite(t)
 	s.serve()

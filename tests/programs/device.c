@@ -48,7 +48,7 @@ int main(void) {
     OK(commsvc_init(&world));
     OK(commsvc_comm_rank(world, &rank));
 
-    /* Rule 8: the library starts no context. */
+    /* The library starts no context. */
     unsigned flags;
     int active;
     FAILS(commsvc_barrier(world, NULL), COMMSVC_ERR_ARG, "no CUDA context");

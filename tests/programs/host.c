@@ -149,7 +149,6 @@ static void ending_waits(void) {
     pthread_join(thread, NULL);
 }
 
-/* Case 27. */
 static void forking(void) {
     pid_t child = fork();
     if (child == 0) {

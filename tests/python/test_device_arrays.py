@@ -93,7 +93,7 @@ class ArrayInterface(unittest.TestCase):
 
 
 def sum_slowly_produced(test, comm, elements):
-    """Case 30, on a side stream, with tensors that are dropped at once."""
+    """A slow producer and a consumer on a side stream, with tensors that are dropped at once."""
     import torch
 
     with torch.cuda.stream(torch.cuda.Stream()):

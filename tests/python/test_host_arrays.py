@@ -108,7 +108,7 @@ class PyTorch(unittest.TestCase):
         comm.allreduce(weight)
         self.assertEqual(weight.tolist(), [3, 3, 3])
         for message, tensor in {
-            "not contiguous": torch.ones(2, 3).t(),  # case 23
+            "not contiguous": torch.ones(2, 3).t(),
             "lazy view": torch.ones(2, dtype=torch.complex64).conj(),
             "sparse": torch.ones(2).to_sparse(),
             "meta device": torch.ones(2, device="meta"),

@@ -21,8 +21,6 @@ def join_and_sum(rank):
 
 
 class Forks(unittest.TestCase):
-    """Case 27."""
-
     @ranks(1)
     def test_import_fork_join(self):
         fork = multiprocessing.get_context("fork")
@@ -66,7 +64,7 @@ class Forks(unittest.TestCase):
 
 
 class CtrlC(unittest.TestCase):
-    """Case 28. Without the interrupt, each wait would end in a TimeoutError a minute later."""
+    """Without the interrupt, each wait would end in a TimeoutError a minute later."""
 
     def interrupt(self, wait, *arguments):
         signal.signal(signal.SIGINT, signal.default_int_handler)
