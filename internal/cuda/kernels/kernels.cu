@@ -24,7 +24,8 @@ INLINE Share my_share(const program &p) {
 }
 
 // The slow accesses are functions of their own, which keeps the module quick to load.
-static __device__ __noinline__ Chunk load_unaligned(uint64_t address, uint32_t bytes) {
+// They are not static, because nvcc would put a hash of this file's path into their names.
+extern "C" __device__ __noinline__ Chunk load_unaligned(uint64_t address, uint32_t bytes) {
     if (bytes == PROGRAM_CHUNK && address % 4 == 0) {
         const uint32_t *word = (const uint32_t *)address;
         return {word[0] | (uint64_t)word[1] << 32, word[2] | (uint64_t)word[3] << 32};
@@ -36,7 +37,7 @@ static __device__ __noinline__ Chunk load_unaligned(uint64_t address, uint32_t b
     return c;
 }
 
-static __device__ __noinline__ void store_unaligned(uint64_t address, uint32_t bytes, Chunk c) {
+extern "C" __device__ __noinline__ void store_unaligned(uint64_t address, uint32_t bytes, Chunk c) {
     if (bytes == PROGRAM_CHUNK && address % 4 == 0) {
 #pragma unroll
         for (uint32_t i = 0; i < 4; i++)
