@@ -4,10 +4,7 @@
 // Like every Go package outside bindings/go, it is not a public interface.
 package collectives
 
-import (
-	"fmt"
-	"slices"
-)
+import "fmt"
 
 const (
 	// MaxRanks is the size of the largest communicator.
@@ -30,6 +27,18 @@ const (
 	Gather
 	Scatter
 	Alltoall
+	Scan
+	Exscan
+	// In these, each block has its own length.
+	Gatherv
+	Scatterv
+	Allgatherv
+	Alltoallv
+	ReduceScatterv
+	// These are allgathers by which ranks agree on new communicators.
+	Dup
+	Split
+	CreateEndpoints
 )
 
 // Side tells a rank's input from its output.
@@ -51,6 +60,7 @@ const (
 	everyone
 	rootOnly
 	allButRoot
+	allButFirst
 )
 
 // extent describes one side of a collective. A wide buffer has a block for each rank.
@@ -65,15 +75,25 @@ var kinds = [...]struct {
 	reduces bool
 	plan    func(size, root int) []Step
 }{
-	Barrier:       {"barrier", [2]extent{}, false, planBarrier},
-	Bcast:         {"bcast", [2]extent{{rootOnly, false}, {allButRoot, false}}, false, planBcast},
-	Reduce:        {"reduce", [2]extent{{everyone, false}, {rootOnly, false}}, true, planReduce},
-	Allreduce:     {"allreduce", [2]extent{{everyone, false}, {everyone, false}}, true, planAllreduce},
-	Allgather:     {"allgather", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
-	ReduceScatter: {"reduce_scatter", [2]extent{{everyone, true}, {everyone, false}}, true, planReduceScatter},
-	Gather:        {"gather", [2]extent{{everyone, false}, {rootOnly, true}}, false, planGather},
-	Scatter:       {"scatter", [2]extent{{rootOnly, true}, {everyone, false}}, false, planScatter},
-	Alltoall:      {"alltoall", [2]extent{{everyone, true}, {everyone, true}}, false, planAlltoall},
+	Barrier:         {"barrier", [2]extent{}, false, planBarrier},
+	Bcast:           {"bcast", [2]extent{{rootOnly, false}, {allButRoot, false}}, false, planBcast},
+	Reduce:          {"reduce", [2]extent{{everyone, false}, {rootOnly, false}}, true, planReduce},
+	Allreduce:       {"allreduce", [2]extent{{everyone, false}, {everyone, false}}, true, planAllreduce},
+	Allgather:       {"allgather", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	ReduceScatter:   {"reduce_scatter", [2]extent{{everyone, true}, {everyone, false}}, true, planReduceScatter},
+	Gather:          {"gather", [2]extent{{everyone, false}, {rootOnly, true}}, false, planGather},
+	Scatter:         {"scatter", [2]extent{{rootOnly, true}, {everyone, false}}, false, planScatter},
+	Alltoall:        {"alltoall", [2]extent{{everyone, true}, {everyone, true}}, false, planAlltoall},
+	Scan:            {"scan", [2]extent{{everyone, false}, {everyone, false}}, true, planScan},
+	Exscan:          {"exscan", [2]extent{{everyone, false}, {allButFirst, false}}, true, planExscan},
+	Gatherv:         {"gatherv", [2]extent{{everyone, false}, {rootOnly, true}}, false, planGather},
+	Scatterv:        {"scatterv", [2]extent{{rootOnly, true}, {everyone, false}}, false, planScatter},
+	Allgatherv:      {"allgatherv", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	Alltoallv:       {"alltoallv", [2]extent{{everyone, true}, {everyone, true}}, false, planAlltoall},
+	ReduceScatterv:  {"reduce_scatterv", [2]extent{{everyone, true}, {everyone, false}}, true, planReduceScatter},
+	Dup:             {"dup", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	Split:           {"split", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	CreateEndpoints: {"create_endpoints", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
 }
 
 // Kinds lists the collectives.
@@ -120,7 +140,7 @@ func (c Call) Check(size int) error {
 	if c.Kind.Reduces() && !c.Op.valid() {
 		return fmt.Errorf("%d is not an operator: pass a constant such as COMMSVC_SUM", int32(c.Op))
 	}
-	if c.Kind.Reduces() && !slices.Contains(c.Type.Ops(), c.Op) {
+	if c.Kind.Reduces() && !c.Type.Takes(c.Op) {
 		return fmt.Errorf("%v is not defined on %v, which takes %v", c.Op, c.Type, c.Type.Ops())
 	}
 	if c.Kind.Rooted() && (c.Root < 0 || int(c.Root) >= size) {
@@ -144,7 +164,7 @@ func (c Call) BlockBytes() uint64 {
 func (c Call) Blocks(side Side, rank, size int) uint64 {
 	e, isRoot := kinds[c.Kind].sides[side], rank == int(c.Root)
 	switch {
-	case e.who == nobody, e.who == rootOnly && !isRoot, e.who == allButRoot && isRoot:
+	case e.who == nobody, e.who == rootOnly && !isRoot, e.who == allButRoot && isRoot, e.who == allButFirst && rank == 0:
 		return 0
 	case e.wide:
 		return uint64(size)

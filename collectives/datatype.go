@@ -1,6 +1,9 @@
 package collectives
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 // Datatype is an element type, with the values of commsvc.h.
 type Datatype int32
@@ -84,7 +87,12 @@ func (t Datatype) Check() error {
 // Size returns the bytes of one element, padding included. t must pass Check.
 func (t Datatype) Size() uint64 { return datatypes[t].size }
 
-// Ops lists the operators that are defined on t, which must pass Check.
+// Takes reports whether op is defined on t, which must pass Check.
+func (t Datatype) Takes(op Op) bool {
+	return slices.Contains(t.Ops(), op) || op == PremulSum && t >= Float8E4M3 && t <= Complex128
+}
+
+// Ops lists the built-in operators that are defined on t, which must pass Check.
 func (t Datatype) Ops() []Op { return datatypes[t].ops }
 
 func (t Datatype) String() string {

@@ -21,16 +21,19 @@ const (
 	BXor
 	MinLoc
 	MaxLoc
+	// PremulSum is what the operators of commsvc_op_create_premul_sum stand for. Each rank has its own factor.
+	PremulSum
 )
 
 var opNames = [...]string{
 	"sum", "prod", "min", "max", "avg", "land", "lor", "lxor", "band", "bor", "bxor", "minloc", "maxloc",
+	"premul_sum",
 }
 
 // Ops lists the built-in operators.
 func Ops() []Op { return span(Sum, MaxLoc) }
 
-func (o Op) valid() bool { return o >= Sum && o <= MaxLoc }
+func (o Op) valid() bool { return o >= Sum && o <= PremulSum }
 
 func (o Op) String() string {
 	if !o.valid() {

@@ -21,15 +21,16 @@ const (
 	Exchange
 )
 
-// Step is one action on whole blocks.
+// Step is one action on whole blocks. They have one length, but for the two halves of an Exchange.
 type Step struct {
 	Action   Action
 	From, To []Block
 }
 
 // Plan returns the steps that compute c. For each element they must take effect in order; different
-// elements are independent. Every plan reads each input block once and writes each output block
-// once, which is the least traffic possible.
+// elements are independent. But for the scans, every plan reads each input block once and writes
+// each output block once, which is the least traffic possible. The sources of a Combine are always
+// the ranks from 0 up.
 func (c Call) Plan(size int) []Step { return kinds[c.Kind].plan(size, int(c.Root)) }
 
 // across returns the same block of every rank.
@@ -95,6 +96,21 @@ func planAlltoall(size, _ int) []Step {
 				[]Block{{j, Recv, i}, {i, Recv, j}},
 			})
 		}
+	}
+	return steps
+}
+
+func planScan(size, _ int) []Step { return prefixes(size, 1) }
+
+func planExscan(size, _ int) []Step { return prefixes(size, 0) }
+
+// prefixes gives rank r the first r+own inputs, which reads size*size/2 blocks. It starts with the
+// last rank, because in place a rank's result replaces an input of those after it.
+func prefixes(size, own int) []Step {
+	inputs := across(size, Send, 0)
+	var steps []Step
+	for r := size - 1; r+own > 0; r-- {
+		steps = append(steps, Step{Combine, inputs[:r+own], one(r, Recv, 0)})
 	}
 	return steps
 }

@@ -40,8 +40,13 @@ func UUIDAt(ordinal int) (UUID, error) {
 	if err != nil {
 		return UUID{}, err
 	}
+	return d.UUID()
+}
+
+// UUID returns the GPU's UUID.
+func (d Device) UUID() (UUID, error) {
 	var raw C.gpu_uuid
-	err = check("cuDeviceGetUuid", C.drv_cuDeviceGetUuid_v2(&raw, C.int(d)))
+	err := check("cuDeviceGetUuid", C.drv_cuDeviceGetUuid_v2(&raw, C.int(d)))
 	var uuid UUID
 	for i, b := range raw.bytes {
 		uuid[i] = byte(b)
@@ -104,6 +109,13 @@ func CurrentContext() Context {
 		return 0
 	}
 	return Context(ctx)
+}
+
+// Device returns the context's GPU.
+func (c Context) Device() (Device, error) {
+	var d C.int
+	err := c.Do(func() error { return check("cuCtxGetDevice", C.drv_cuCtxGetDevice(&d)) })
+	return Device(d), err
 }
 
 // Do runs f on one thread with c current, and then leaves the thread as it found it. Meanwhile the

@@ -20,6 +20,19 @@ typedef struct {
     uint64_t reserved[2];
 } mem_op;
 
+/* One side of a CUDA_MEMCPY3D. */
+typedef struct {
+    size_t x, y, z, level;
+    unsigned memory_type;
+    handle host, device, array, reserved;
+    size_t pitch, height;
+} copy_side;
+
+typedef struct {
+    copy_side from, to;
+    size_t width, height, depth;
+} copy_3d;
+
 /* X(exported name, parameters, arguments); each returns a CUresult. */
 #define DRIVER_CALLS(X) \
     X(cuInit, (unsigned flags), (flags)) \
@@ -32,6 +45,7 @@ typedef struct {
     X(cuDevicePrimaryCtxRelease_v2, (int device), (device)) \
     X(cuDevicePrimaryCtxGetState, (int device, unsigned *flags, int *active), (device, flags, active)) \
     X(cuCtxGetCurrent, (handle *ctx), (ctx)) \
+    X(cuCtxGetDevice, (int *device), (device)) \
     X(cuCtxPushCurrent_v2, (handle ctx), (ctx)) \
     X(cuCtxPopCurrent_v2, (handle *ctx), (ctx)) \
     X(cuThreadExchangeStreamCaptureMode, (int *mode), (mode)) \
@@ -43,6 +57,7 @@ typedef struct {
     X(cuMemHostUnregister, (handle address), (address)) \
     X(cuMemHostGetDevicePointer_v2, (handle *device, handle host, unsigned flags), (device, host, flags)) \
     X(cuMemcpyAsync, (handle to, handle from, size_t bytes, handle stream), (to, from, bytes, stream)) \
+    X(cuMemcpy3DAsync_v2, (const copy_3d *copy, handle stream), (copy, stream)) \
     X(cuPointerGetAttributes, (unsigned count, int *names, void **values, handle address), (count, names, values, address)) \
     X(cuIpcGetMemHandle, (ipc_handle *out, handle address), (out, address)) \
     X(cuIpcOpenMemHandle_v2, (handle *address, ipc_handle in, unsigned flags), (address, in, flags)) \

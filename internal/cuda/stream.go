@@ -65,6 +65,24 @@ func (s Stream) Copy(to, from uintptr, bytes uint64) error {
 	return check("cuMemcpyAsync", C.drv_cuMemcpyAsync(C.handle(to), C.handle(from), C.size_t(bytes), C.handle(s)))
 }
 
+// Box is a collectives.Box.
+type Box struct{ Run, Rows, Pitch, Planes, Slab uint64 }
+
+// CopyBox enqueues a copy between a box and its packed form: into the latter if `pack` is set.
+func (s Stream) CopyBox(packed, strided uintptr, box Box, pack bool) error {
+	const unified = 4
+	from := C.copy_side{memory_type: unified, device: C.handle(packed), pitch: C.size_t(box.Run), height: C.size_t(box.Rows)}
+	to := C.copy_side{memory_type: unified, device: C.handle(strided), pitch: C.size_t(box.Pitch), height: C.size_t(box.Slab / box.Pitch)}
+	if pack {
+		from, to = to, from
+	}
+	if box.Rows*box.Planes == 1 {
+		return s.Copy(uintptr(to.device), uintptr(from.device), box.Run)
+	}
+	shape := C.copy_3d{from: from, to: to, width: C.size_t(box.Run), height: C.size_t(box.Rows), depth: C.size_t(box.Planes)}
+	return check("cuMemcpy3DAsync", C.drv_cuMemcpy3DAsync_v2(&shape, C.handle(s)))
+}
+
 // MemOp is a write or a wait that a stream performs without a kernel, so without a turn on the GPU.
 type MemOp = C.mem_op
 

@@ -112,6 +112,12 @@ API cuCtxGetCurrent(Context **ctx) {
     return SUCCESS;
 }
 
+API cuCtxGetDevice(int *device) {
+    NEED_CONTEXT();
+    *device = ctx->ordinal;
+    return SUCCESS;
+}
+
 API cuCtxPushCurrent_v2(Context *ctx) {
     NEED_DEVICE(0);
     if (ctx < contexts || ctx >= contexts + visible || ctx->holders <= 0 || depth == 16) return INVALID_CONTEXT;

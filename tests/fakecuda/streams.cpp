@@ -96,6 +96,18 @@ struct MemOp {
     uint64_t unused[2];
 };
 
+struct CopySide {
+    size_t x, y, z, level;
+    unsigned memory_type;
+    uintptr_t host, device, array, reserved;
+    size_t pitch, height;
+};
+
+struct Copy3D {
+    CopySide from, to;
+    size_t width, height, depth;
+};
+
 }  // namespace
 
 Result enqueue(Stream *stream, std::function<void()> work) {
@@ -185,6 +197,26 @@ API cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t bytes, Stream *stream) {
     char *out = target.known ? target.bytes : (char *)to, *in = source.known ? source.bytes : (char *)from;
     if (Result refused = enqueue(stream, [=] { memmove(out, in, bytes); })) return refused;
     return target.known && source.known ? SUCCESS : cuStreamSynchronize(stream);
+}
+
+API cuMemcpy3DAsync_v2(const Copy3D *copy, Stream *stream) {
+    enum { UNIFIED = 4 };
+    Copy3D c = *copy;
+    bool pageable = false;
+    for (CopySide *side : {&c.from, &c.to}) {
+        if (side->memory_type != UNIFIED || side->pitch < c.width || side->pitch > INT32_MAX || side->height < c.height)
+            return INVALID_VALUE;
+        Range range = resolve(side->device, ((c.depth - 1) * side->height + c.height - 1) * side->pitch + c.width);
+        if (range.known && !range.bytes) return INVALID_VALUE;
+        if (range.known) side->device = (uintptr_t)range.bytes;
+        pageable |= !range.known;
+    }
+    auto row = [](const CopySide &side, size_t y, size_t z) { return (char *)side.device + (z * side.height + y) * side.pitch; };
+    Result refused = enqueue(stream, [=] {
+        for (size_t z = 0; z < c.depth; z++)
+            for (size_t y = 0; y < c.height; y++) memmove(row(c.to, y, z), row(c.from, y, z), c.width);
+    });
+    return refused || !pageable ? refused : cuStreamSynchronize(stream);
 }
 
 API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsigned) {
