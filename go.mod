@@ -2,6 +2,8 @@ module github.com/commsvc/commsvc
 
 go 1.26.0
 
+ignore ./build
+
 require (
 	github.com/NVIDIA/go-nvml v0.13.5-0
 	github.com/spf13/cobra v1.10.2
