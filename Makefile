@@ -77,7 +77,7 @@ lint: tools
 	ruff check
 	ruff format --check
 	mypy
-	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/cpu.c capi/shim.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/*.c capi/shim.c
 	@mkdir -p build/lint
 	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c

@@ -22,6 +22,10 @@ type Region struct {
 
 	holders atomic.Int32
 	close   func()
+
+	handle cuda.IPCHandle
+	mu     sync.Mutex
+	peers  map[cuda.Context]uintptr // its addresses on other GPUs
 }
 
 // Release gives up one hold on the region.
@@ -31,31 +35,68 @@ func (r *Region) Release() {
 	}
 }
 
-// ImportDevice maps an offered allocation into ctx. It takes the driver's word for the size.
+// ImportDevice maps an offered allocation into ctx, which must be on its GPU.
 func ImportDevice(ctx cuda.Context, offer Offer) (*Region, error) {
-	r := &Region{Size: offer.Size, Context: ctx}
-	err := ctx.Do(func() (err error) {
-		if r.Addr, err = cuda.Import(offer.Handle); err != nil {
-			return err
-		}
-		mapped, err := cuda.MappedBytes(r.Addr)
-		if err == nil && mapped < offer.Size {
-			err = fmt.Errorf("the allocation has %d bytes, not %d", mapped, offer.Size)
-		}
-		if err != nil {
-			_ = cuda.CloseImport(r.Addr)
-		}
-		return err
-	})
-	if err != nil {
+	r := &Region{Size: offer.Size, Context: ctx, handle: offer.Handle}
+	var err error
+	if r.Addr, err = r.open(ctx); err != nil {
 		return nil, err
 	}
 	importedBytes.Add(int64(r.Size))
 	r.close = func() {
-		_ = ctx.Do(func() error { return cuda.CloseImport(r.Addr) })
+		for peer, addr := range r.peers {
+			closeImport(peer, addr)
+		}
+		closeImport(ctx, r.Addr)
 		importedBytes.Add(-int64(r.Size))
 	}
 	return r, nil
+}
+
+// Shift returns what to add to the region's addresses so that a kernel in ctx reaches them. The
+// caller must hold the region, which must be device memory.
+//
+// An import belongs to the context that opened it, so each other GPU opens the handle again, which
+// also enables peer access. A failure is not remembered, because its cause may pass.
+func (r *Region) Shift(ctx cuda.Context) (delta uintptr, err error) {
+	if ctx == r.Context {
+		return 0, nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	addr, ok := r.peers[ctx]
+	if !ok {
+		if addr, err = r.open(ctx); err != nil {
+			return 0, err
+		}
+		if r.peers == nil {
+			r.peers = map[cuda.Context]uintptr{}
+		}
+		r.peers[ctx] = addr
+	}
+	return addr - r.Addr, nil
+}
+
+// open maps the allocation into ctx. It takes the driver's word for the size.
+func (r *Region) open(ctx cuda.Context) (addr uintptr, err error) {
+	err = ctx.Do(func() error {
+		if addr, err = cuda.Import(r.handle); err != nil {
+			return err
+		}
+		mapped, err := cuda.MappedBytes(addr)
+		if err == nil && mapped < r.Size {
+			err = fmt.Errorf("the allocation has %d bytes, not %d", mapped, r.Size)
+		}
+		if err != nil {
+			_ = cuda.CloseImport(addr)
+		}
+		return err
+	})
+	return addr, err
+}
+
+func closeImport(ctx cuda.Context, addr uintptr) {
+	_ = ctx.Do(func() error { return cuda.CloseImport(addr) })
 }
 
 // ImportSegment maps a sealed segment. The caller keeps fd.

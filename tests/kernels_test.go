@@ -35,7 +35,7 @@ type bench struct {
 
 // execute runs a call on the inputs, placed at the offset, and checks every rank's output.
 func (b *bench) execute(call collectives.Call, inputs [][]byte, offset int) {
-	job := engine.Job{Call: call, Bytes: call.BlockBytes(), Buffers: make([][2]engine.Buffer, len(inputs))}
+	job := engine.Job{Call: call, Buffers: make([][2]engine.Buffer, len(inputs))}
 	var image, want []byte
 	var starts []int
 	for rank, input := range inputs {
@@ -48,8 +48,8 @@ func (b *bench) execute(call collectives.Call, inputs [][]byte, offset int) {
 	}
 	all := b.alloc(b.memory, image)
 	for i, start := range starts {
-		if call.Blocks(collectives.Side(i%2), i/2, len(inputs)) > 0 {
-			job.Buffers[i/2][i%2] = engine.Buffer{Addr: all.Addr + uintptr(start), Stride: job.Bytes}
+		if n := call.Blocks(collectives.Side(i%2), i/2, len(inputs)); n > 0 {
+			job.Buffers[i/2][i%2] = engine.Buffer{Addr: all.Addr + uintptr(start), Blocks: collectives.Uniform(int(n), call.BlockBytes())}
 			if b.memory == scratch.Device {
 				job.Buffers[i/2][i%2].Context = b.gpu().Context
 			}

@@ -27,17 +27,17 @@ type communicator struct {
 	left     *member // the first to leave in good order
 	failed   bool
 	pending  []*operation // by sequence number
-	executor engine.Executor
+	executor *engine.Executor
 	buffers  [][2]engine.Buffer
 	running  shm.Backoff // paces the wait for a kernel
 	checked  time.Time   // for timeouts
 }
 
-func newCommunicator(members []*member, board *shm.Segment, log *slog.Logger) *communicator {
+func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, log *slog.Logger) *communicator {
 	c := &communicator{
 		log: log, members: members, present: len(members), bell: &shm.View[wire.Board](board).Bell,
 		departures: make(chan departure, len(members)), buffers: make([][2]engine.Buffer, len(members)),
-		running: shm.Backoff{Polled: true},
+		running: shm.Backoff{Polled: true}, executor: executor,
 	}
 	c.executor.Pause = c.running.Pause
 	return c

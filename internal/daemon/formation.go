@@ -149,7 +149,7 @@ func (s *Server) startLocked(f *formation) {
 	}
 	s.lastNumber++
 	s.communicators++
-	c := newCommunicator(s.endLocked(f), board, s.log.With("communicator", s.lastNumber))
+	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), s.log.With("communicator", s.lastNumber))
 	local := map[*session]uint32{}
 	for _, m := range c.members {
 		local[m.session]++

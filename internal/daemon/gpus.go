@@ -64,6 +64,9 @@ func start(uuid cuda.UUID) (cuda.Context, error) {
 	return ctx, err
 }
 
+// newExecutor returns an executor for one communicator.
+func (g *gpus) newExecutor() *engine.Executor { return &engine.Executor{} }
+
 // opened lists the UUIDs of the GPUs that are open or opening.
 func (g *gpus) opened() (uuids [][]byte) {
 	for key := range g.contexts.Range {

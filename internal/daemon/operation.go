@@ -140,16 +140,18 @@ func (c *communicator) runPiece(o *operation) *fault.Error {
 		for side, region := range p.regions {
 			b := engine.Buffer{}
 			if region != nil {
-				b = engine.Buffer{Addr: region.Addr + uintptr(p.places[side].Offset), Stride: length, Context: region.Context}
-				if p.places[side].Staged == 0 {
-					b.Addr, b.Stride = b.Addr+uintptr(offset), o.call.BlockBytes()
+				b = engine.Buffer{Addr: region.Addr + uintptr(p.places[side].Offset), Context: region.Context, Peers: region}
+				b.Blocks = collectives.Uniform(int(o.call.Blocks(collectives.Side(side), rank, len(o.parts))), o.call.BlockBytes()).
+					Cut(collectives.Span{Offset: offset, Bytes: length})
+				if p.places[side].Staged != 0 {
+					b.Blocks = b.Blocks.Closed()
 				}
 			}
 			c.buffers[rank][side] = b
 		}
 	}
 	c.running.Reset()
-	processor, err := c.executor.Run(engine.Job{Call: o.call, Bytes: length, Buffers: c.buffers})
+	processor, err := c.executor.Run(engine.Job{Call: o.call, Buffers: c.buffers})
 	if err != nil {
 		return fault.New(fault.CUDA, "the sidecar could not run %v: %v", o, err)
 	}

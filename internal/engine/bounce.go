@@ -1,7 +1,7 @@
 package engine
 
 import (
-	"errors"
+	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -10,12 +10,18 @@ import (
 const bounceBytes = 8 << 20
 
 // bounce is pinned host memory through which the CPU reaches device buffers. A step needs it when
-// its blocks are spread over several GPUs, or over a GPU and the host.
+// its blocks are spread over a GPU and the host, or over GPUs that cannot reach each other.
 type bounce struct {
 	addr     uintptr
 	free     func()
 	pinnedBy cuda.Context
-	from, to []uintptr
+}
+
+func (b *bounce) start() uintptr {
+	if b.addr == 0 {
+		b.addr, b.free = allocHost(bounceBytes)
+	}
+	return b.addr
 }
 
 func (b *bounce) close() {
@@ -27,72 +33,92 @@ func (b *bounce) close() {
 	}
 }
 
-// runBounced runs the bound step on the CPU, as much at a time as fits the bounce memory.
-func (e *Executor) runBounced(action collectives.Action, r reduction, bytes uint64) error {
-	if e.bounce.addr == 0 {
-		e.bounce.addr, e.bounce.free = allocHost(bounceBytes)
+func onDevice(o operand) bool { return o.ctx != 0 }
+
+// runOnHost runs a step on the CPU. With device blocks it does as much at a time as fits the bounce
+// memory.
+func (e *Executor) runOnHost(s *step, r reduction) error {
+	if !slices.ContainsFunc(s.from, onDevice) && !slices.ContainsFunc(s.to, onDevice) {
+		e.from, e.to = addresses(e.from[:0], s.from), addresses(e.to[:0], s.to)
+		runOnCPU(s.action, r, e.from, e.to, s.bytes)
+		return nil
 	}
 	// A cell for each source, and two for results.
-	cell := bounceBytes / uint64(len(e.step.from)+2) &^ 63
-	for offset := uint64(0); offset < bytes; offset += cell {
-		if err := e.bouncePart(action, r, uintptr(cell), uintptr(offset), min(cell, bytes-offset)); err != nil {
+	cell := bounceBytes / uint64(len(s.from)+2) &^ 63
+	for offset := uint64(0); offset < s.bytes; offset += cell {
+		if err := e.bouncePart(s, r, uintptr(cell), uintptr(offset), min(cell, s.bytes-offset)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (e *Executor) bouncePart(action collectives.Action, r reduction, cell, offset uintptr, bytes uint64) error {
-	s, b := &e.step, &e.bounce
-	b.from, b.to = b.from[:0], b.to[:0]
-	for i, addr := range s.from {
-		local := addr + offset
-		if s.fromOn[i] != 0 {
-			local = b.addr + uintptr(i)*cell
-			if err := e.copy(s.fromOn[i], local, addr+offset, bytes); err != nil {
+func addresses(addrs []uintptr, operands []operand) []uintptr {
+	for _, o := range operands {
+		addrs = append(addrs, o.addr)
+	}
+	return addrs
+}
+
+func (e *Executor) bouncePart(s *step, r reduction, cell, offset uintptr, bytes uint64) error {
+	cells := e.bounce.start()
+	e.from, e.to = e.from[:0], e.to[:0]
+	for i, o := range s.from {
+		local := o.addr + offset
+		if onDevice(o) {
+			local = cells + uintptr(i)*cell
+			if err := e.copy(o.ctx, local, o.addr+offset, bytes); err != nil {
 				return err
 			}
 		}
-		b.from = append(b.from, local)
+		e.from = append(e.from, local)
+	}
+	if err := e.drain(); err != nil {
+		return err
 	}
 
 	// Only an exchange gives its destinations different data.
 	result := func(i int) uintptr {
-		if action != collectives.Exchange {
+		if s.action != collectives.Exchange {
 			i = 0
 		}
-		return b.addr + uintptr(len(s.from)+i)*cell
+		return cells + uintptr(len(s.from)+i)*cell
 	}
-	for i, addr := range s.to {
-		local := addr + offset
-		if s.toOn[i] != 0 {
+	for i, o := range s.to {
+		local := o.addr + offset
+		if onDevice(o) {
 			local = result(i)
 		}
-		if len(b.to) == 0 || b.to[len(b.to)-1] != local || action == collectives.Exchange {
-			b.to = append(b.to, local)
+		if len(e.to) == 0 || e.to[len(e.to)-1] != local || s.action == collectives.Exchange {
+			e.to = append(e.to, local)
 		}
 	}
-	runOnCPU(action, r, b.from, b.to, bytes)
+	runOnCPU(s.action, r, e.from, e.to, bytes)
 
-	for i, addr := range s.to {
-		if s.toOn[i] != 0 {
-			if err := e.copy(s.toOn[i], addr+offset, result(i), bytes); err != nil {
+	for i, o := range s.to {
+		if onDevice(o) {
+			if err := e.copy(o.ctx, o.addr+offset, result(i), bytes); err != nil {
 				return err
 			}
 		}
 	}
-	return nil
+	return e.drain()
 }
 
-// copy moves bytes between a GPU and the bounce memory, and waits for them.
+// copy enqueues a copy between a GPU and the bounce memory.
 func (e *Executor) copy(ctx cuda.Context, to, from uintptr, bytes uint64) error {
-	return e.on(ctx, func(g *gpu) error {
+	return e.withBounce(ctx, func(s cuda.Stream) error { return s.Copy(to, from, bytes) })
+}
+
+// withBounce lets f enqueue copies between a GPU and the bounce memory, which must be started.
+func (e *Executor) withBounce(ctx cuda.Context, f func(cuda.Stream) error) error {
+	return e.enqueue(lane{ctx: ctx}, func(g *gpu) error {
 		if e.bounce.pinnedBy == 0 {
 			if _, err := cuda.Pin(e.bounce.addr, bounceBytes); err != nil {
 				return err
 			}
 			e.bounce.pinnedBy = ctx
 		}
-		return errors.Join(g.stream.Copy(to, from, bytes), e.drain(g))
+		return f(g.stream)
 	})
 }

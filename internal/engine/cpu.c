@@ -21,7 +21,8 @@
 #endif
 
 /* Reduces `bytes` bytes, at most a tile, at `offset` in each source, into `out`. */
-typedef void tile_kernel(int op, const uintptr_t *from, int sources, size_t offset, size_t bytes, void *out);
+typedef void tile_kernel(int op, const double *factors, const uintptr_t *from, int sources, size_t offset,
+                         size_t bytes, void *out);
 
 /* The operator is a constant in each case, so that its loops have no branch. */
 #define TILE_CASE(OP, F)                                                                   \
@@ -35,8 +36,9 @@ typedef void tile_kernel(int op, const uintptr_t *from, int sources, size_t offs
 
 #define TILE_KERNEL(F, OPS)                                                                \
     typedef struct __attribute__((packed, may_alias)) { F##_element v; } F##_unaligned;    \
-    VECTORISED static void tile_##F(int op, const uintptr_t *from, int sources, size_t offset, \
-                                    size_t bytes, void *out) {                             \
+    VECTORISED static void tile_##F(int op, const double *factors, const uintptr_t *from,  \
+                                    int sources, size_t offset, size_t bytes, void *out) { \
+        (void)factors;                                                                     \
         F##_acc acc[TILE / sizeof(F##_element)];                                           \
         size_t count = bytes / sizeof(F##_element);                                        \
         F##_unaligned *result = out;                                                       \
@@ -46,11 +48,30 @@ typedef void tile_kernel(int op, const uintptr_t *from, int sources, size_t offs
     }
 FORMATS(TILE_KERNEL)
 
+#define PREMUL_KERNEL(F)                                                                   \
+    VECTORISED static void tile_premul_##F(int op, const double *factors, const uintptr_t *from, \
+                                           int sources, size_t offset, size_t bytes, void *out) { \
+        (void)op;                                                                          \
+        F##_acc acc[TILE / sizeof(F##_element)], factor = (F##_acc)factors[0];             \
+        size_t count = bytes / sizeof(F##_element);                                        \
+        F##_unaligned *result = out;                                                       \
+        const F##_unaligned *in = (const F##_unaligned *)(from[0] + offset);               \
+        for (size_t i = 0; i < count; i++) acc[i] = F##_load(in[i].v) * factor;            \
+        for (int s = 1; s < sources; s++) {                                                \
+            in = (const F##_unaligned *)(from[s] + offset);                                \
+            factor = (F##_acc)factors[s];                                                  \
+            for (size_t i = 0; i < count; i++) acc[i] += F##_load(in[i].v) * factor;       \
+        }                                                                                  \
+        for (size_t i = 0; i < count; i++) result[i].v = F##_store(COMMSVC_SUM, acc[i], sources); \
+    }
+PREMUL_FORMATS(PREMUL_KERNEL)
+
 #define FORMAT_ENTRY(F, OPS) {#F, tile_##F},
+#define PREMUL_ENTRY(F) {"premul_" #F, tile_premul_##F},
 static const struct {
     const char *name;
     tile_kernel *kernel;
-} formats[] = {FORMATS(FORMAT_ENTRY)};
+} formats[] = {FORMATS(FORMAT_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
 
 int cpu_format(const char *name) {
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
@@ -65,11 +86,11 @@ static void spread(uintptr_t from, const uintptr_t *to, int destinations, size_t
     for (int d = 0; d < destinations; d++) memmove((void *)(to[d] + offset), (const void *)from, bytes);
 }
 
-void cpu_combine(int format, int op, const uintptr_t *from, int sources, const uintptr_t *to,
-                 int destinations, size_t bytes) {
+void cpu_combine(int format, int op, const double *factors, const uintptr_t *from, int sources,
+                 const uintptr_t *to, int destinations, size_t bytes) {
     for (size_t offset = 0; offset < bytes; offset += TILE) {
         size_t length = at_most(TILE, bytes - offset);
-        formats[format].kernel(op, from, sources, offset, length, (void *)(to[0] + offset));
+        formats[format].kernel(op, factors, from, sources, offset, length, (void *)(to[0] + offset));
         spread(to[0] + offset, to + 1, destinations - 1, offset, length);
     }
 }

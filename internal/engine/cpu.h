@@ -5,12 +5,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Returns the number of the format with this name in arithmetic.h, or -1. */
+#include "../cuda/kernels/strided.h"
+
+/* Returns the number of the format with this name in arithmetic.h, or with premul_ before it, or -1. */
 int cpu_format(const char *name);
 
-void cpu_combine(int format, int op, const uintptr_t *from, int sources, const uintptr_t *to,
-                 int destinations, size_t bytes);
+/* Only the premul formats read `factors`, which has one for each source. */
+void cpu_combine(int format, int op, const double *factors, const uintptr_t *from, int sources,
+                 const uintptr_t *to, int destinations, size_t bytes);
 void cpu_copy(uintptr_t from, const uintptr_t *to, int destinations, size_t bytes);
 void cpu_exchange(const uintptr_t from[2], const uintptr_t to[2], size_t bytes);
+void cpu_copy_strided(const strided_copy *copy);
 
 #endif

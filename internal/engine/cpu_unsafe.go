@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
 )
 
 // cpuFormat returns the number by which cpu.c knows a format, or -1.
@@ -23,13 +24,17 @@ func runOnCPU(action collectives.Action, r reduction, from, to []uintptr, bytes 
 	sources, destinations := (*C.uintptr_t)(unsafe.Pointer(&from[0])), (*C.uintptr_t)(unsafe.Pointer(&to[0]))
 	switch action {
 	case collectives.Combine:
-		C.cpu_combine(C.int(r.cpu), C.int(r.op), sources, C.int(len(from)), destinations, C.int(len(to)), C.size_t(bytes))
+		factors := (*C.double)(unsafe.SliceData(r.factors))
+		C.cpu_combine(C.int(r.cpu), C.int(r.op), factors, sources, C.int(len(from)), destinations, C.int(len(to)), C.size_t(bytes))
 	case collectives.Copy:
 		C.cpu_copy(*sources, destinations, C.int(len(to)), C.size_t(bytes))
 	case collectives.Exchange:
 		C.cpu_exchange(sources, destinations, C.size_t(bytes))
 	}
 }
+
+// copyStrided runs a copy between host addresses.
+func copyStrided(c *cuda.StridedCopy) { C.cpu_copy_strided((*C.strided_copy)(unsafe.Pointer(c))) }
 
 // allocHost returns memory that the Go runtime neither moves nor frees.
 func allocHost(bytes int) (addr uintptr, free func()) {

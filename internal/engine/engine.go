@@ -1,27 +1,41 @@
-// Package engine executes plans: in one GPU kernel where every buffer is on the same GPU, and
-// otherwise on the CPU. Both give the same bits.
+// Package engine executes plans: in one kernel on each GPU where every buffer is on GPUs that reach
+// each other, and otherwise on the CPU. Both give the same bits.
 package engine
 
 import (
+	"cmp"
+	"errors"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
 )
 
+// Mapper makes device memory reachable from other GPUs.
+type Mapper interface {
+	// Shift returns what to add to the memory's addresses so that a kernel in ctx reaches them.
+	Shift(ctx cuda.Context) (delta uintptr, err error)
+}
+
 // Buffer is one side of one rank, as this process reaches it. The zero Buffer is absent.
 type Buffer struct {
 	Addr    uintptr
-	Stride  uint64       // from one block to the next
-	Context cuda.Context // 0 for host memory
+	Context cuda.Context       // 0 for host memory
+	Peers   Mapper             // nil if no other GPU can reach it
+	Layout  collectives.Layout // dense, except on the two buffers of a message
+	Blocks  collectives.Blocks // cut to this piece; their offsets refer to the packed form
 }
 
-// Job is one piece of one call.
+// Job is one piece of one call, or of a message: a Bcast from rank 0 to rank 1.
 type Job struct {
+	// Call must have passed Check. Its Count is not used.
 	Call collectives.Call
-	// Bytes is how much of each block to process.
-	Bytes uint64
-	// Buffers is indexed by rank and side. Every block that the plan reads must be there, and every
-	// block that is there must be valid memory. An absent output is not written.
+	// Buffers is indexed by rank and side. Every block that the plan reads must be there or be empty,
+	// and every block that is there must be valid memory. An absent output is not written. The blocks
+	// of a step must be equally long, but for the two halves of an Exchange. A block that is written
+	// may overlap another only by starting at the same address.
 	Buffers [][2]Buffer
+	// Factors is indexed by rank, for PremulSum.
+	Factors []float64
 }
 
 // Processor says what ran a job.
@@ -33,110 +47,76 @@ const (
 	GPU
 )
 
-// Executor runs one communicator's jobs, one at a time. The zero value is ready.
+// Executor runs one communicator's jobs, from one goroutine at a time. The zero value is ready.
 type Executor struct {
 	// Pause, if set, is called between polls of a running kernel.
 	Pause func()
+	// Peers, if set, reports whether kernels in either of two contexts can reach the other's memory.
+	Peers func(a, b cuda.Context) bool
+	// Unmapped, if set, is told why a job goes through the host although its GPUs are peers.
+	Unmapped func(error)
+	// SliceByRank treats each rank as if it had a GPU of its own, and cuts even small jobs.
+	SliceByRank bool
 
-	planned collectives.Call
-	plan    []collectives.Step
-	step    boundStep
-	program cuda.Program
-	gpus    map[cuda.Context]*gpu
+	plans   map[shape][]collectives.Step
+	gpus    map[lane]*gpu
+	busy    []*gpu
+	failure error
 	bounce  bounce
+
+	// These only save allocations.
+	step     step
+	from, to []uintptr
+	lanes    []lane
+	launches []launch
+	strided  cuda.StridedCopy
 }
 
-// boundStep is a step with its blocks' addresses.
-type boundStep struct {
-	from, to     []uintptr
-	fromOn, toOn []cuda.Context
-}
-
-// Run executes a job. When it returns, nothing touches the buffers any more, even after an error.
-func (e *Executor) Run(job Job) (Processor, error) {
-	if job.Bytes == 0 {
-		return CPU, nil
+// Start begins a job, and may leave kernels running, even if it fails. Jobs that are started before
+// one Wait run in any order, so none may write what another touches. Start keeps no reference to
+// the job's slices.
+func (e *Executor) Start(job Job) (Processor, error) {
+	if isStrided(job) {
+		return e.startStrided(job)
 	}
-	if shape := (collectives.Call{Kind: job.Call.Kind, Root: job.Call.Root}); shape != e.planned {
-		e.planned, e.plan = shape, shape.Plan(len(job.Buffers))
+	r := reductionOf(job)
+	if e.findLanes(job) && e.compile(job, r) {
+		return GPU, e.launchAll(r)
 	}
-	if ctx := soleContext(job); ctx != 0 && e.fitsPrograms() {
-		return GPU, e.runFused(ctx, job)
-	}
-	r := reductionOf(job.Call)
-	for _, step := range e.plan {
-		if !e.step.bind(step, job) {
-			continue
-		}
-		if !e.step.onDevice() {
-			runOnCPU(step.Action, r, e.step.from, e.step.to, job.Bytes)
-		} else if err := e.runBounced(step.Action, r, job.Bytes); err != nil {
+	for s := range e.steps(job) {
+		if err := e.runOnHost(s, r); err != nil {
 			return CPU, err
 		}
 	}
 	return CPU, nil
 }
 
-// Close frees the executor's streams and memory.
+// Wait returns when nothing touches the buffers of any started job, even after an error.
+func (e *Executor) Wait() error {
+	err := e.drain()
+	e.failure = nil
+	return err
+}
+
+// drain waits for every stream. It keeps its error for Wait, since that may be an earlier job's.
+func (e *Executor) drain() error {
+	for _, g := range e.busy {
+		e.failure, g.busy = errors.Join(e.failure, g.drain(e.Pause)), false
+	}
+	e.busy = e.busy[:0]
+	return e.failure
+}
+
+// Run is Start and then Wait.
+func (e *Executor) Run(job Job) (Processor, error) {
+	processor, err := e.Start(job)
+	return processor, cmp.Or(err, e.Wait())
+}
+
+// Close frees the executor's streams and memory. Every job must have been waited for.
 func (e *Executor) Close() {
 	e.bounce.close()
 	for _, g := range e.gpus {
 		g.close()
 	}
-}
-
-// soleContext returns the context that holds all of a job's buffers, or 0.
-func soleContext(job Job) cuda.Context {
-	var sole cuda.Context
-	for _, sides := range job.Buffers {
-		for _, b := range sides {
-			if b.Addr == 0 {
-				continue
-			}
-			if b.Context == 0 || sole != 0 && b.Context != sole {
-				return 0
-			}
-			sole = b.Context
-		}
-	}
-	return sole
-}
-
-func (e *Executor) fitsPrograms() bool {
-	for _, step := range e.plan {
-		if len(step.From)+len(step.To) > cuda.MaxOperands {
-			return false
-		}
-	}
-	return true
-}
-
-// bind looks up a step's addresses, and reports whether it has anything to write.
-func (s *boundStep) bind(step collectives.Step, job Job) bool {
-	s.from, s.to, s.fromOn, s.toOn = s.from[:0], s.to[:0], s.fromOn[:0], s.toOn[:0]
-	for _, block := range step.From {
-		b := job.Buffers[block.Rank][block.Side]
-		s.from, s.fromOn = append(s.from, b.block(block.Index)), append(s.fromOn, b.Context)
-	}
-	for _, block := range step.To {
-		b := job.Buffers[block.Rank][block.Side]
-		addr := b.block(block.Index)
-		if b.Addr != 0 && (step.Action != collectives.Copy || addr != s.from[0]) {
-			s.to, s.toOn = append(s.to, addr), append(s.toOn, b.Context)
-		}
-	}
-	return len(s.to) > 0
-}
-
-func (b Buffer) block(index int) uintptr { return b.Addr + uintptr(index)*uintptr(b.Stride) }
-
-func (s *boundStep) onDevice() bool {
-	for _, contexts := range [][]cuda.Context{s.fromOn, s.toOn} {
-		for _, ctx := range contexts {
-			if ctx != 0 {
-				return true
-			}
-		}
-	}
-	return false
 }

@@ -36,15 +36,15 @@ func BenchmarkCPU(b *testing.B) {
 		for _, op := range t.Ops()[:min(3, len(t.Ops()))] {
 			b.Run(fmt.Sprint(t, "/", op), func(b *testing.B) {
 				call := collectives.Call{Kind: collectives.Reduce, Count: bytes / t.Size(), Type: t, Op: op}
-				job := Job{Call: call, Bytes: bytes, Buffers: make([][2]Buffer, ranks)}
+				job := Job{Call: call, Buffers: make([][2]Buffer, ranks)}
 				memory, err := (*scratch.GPU)(nil).Alloc(scratch.Host, (ranks+1)*bytes)
 				require.NoError(b, err)
 				for rank := range ranks {
 					input, _ := reference.Example(call, rank, ranks, 1)
 					require.NoError(b, memory.Write(uint64(rank)*bytes, input))
-					job.Buffers[rank][collectives.Send].Addr = memory.Addr + uintptr(rank)*bytes
+					job.Buffers[rank][collectives.Send] = Buffer{Addr: memory.Addr + uintptr(rank)*bytes, Blocks: collectives.Uniform(1, bytes)}
 				}
-				job.Buffers[0][collectives.Recv].Addr = memory.Addr + ranks*bytes
+				job.Buffers[0][collectives.Recv] = Buffer{Addr: memory.Addr + ranks*bytes, Blocks: collectives.Uniform(1, bytes)}
 				b.SetBytes(ranks * bytes)
 				var e Executor
 				for b.Loop() {

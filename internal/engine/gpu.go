@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"errors"
 	"sync"
 
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -24,28 +23,40 @@ func Prepare(ctx cuda.Context) (cuda.Module, error) {
 	return load.(func() (cuda.Module, error))()
 }
 
-// gpu is an executor's own stream in one context. That stream never waits for anything, so no
-// driver call of the sidecar can deadlock.
+// lane names one of an executor's streams. It has one in each context, unless it slices by rank.
+type lane struct {
+	ctx  cuda.Context
+	rank int
+}
+
+// gpu is a lane's stream. That stream never waits for anything, so no driver call of the sidecar
+// can deadlock.
 type gpu struct {
 	ctx     cuda.Context
 	stream  cuda.Stream
 	kernels map[string]cuda.Kernel
+	busy    bool // not seen idle since it was last given work
 }
 
-// on runs f with ctx current.
-func (e *Executor) on(ctx cuda.Context, f func(*gpu) error) error {
-	return ctx.Do(func() error {
-		if e.gpus[ctx] == nil {
+// enqueue runs f with the lane's context current. Wait covers whatever f puts on the stream.
+func (e *Executor) enqueue(l lane, f func(*gpu) error) error {
+	return l.ctx.Do(func() error {
+		g := e.gpus[l]
+		if g == nil {
 			stream, err := cuda.NewStream()
 			if err != nil {
 				return err
 			}
 			if e.gpus == nil {
-				e.gpus = map[cuda.Context]*gpu{}
+				e.gpus = map[lane]*gpu{}
 			}
-			e.gpus[ctx] = &gpu{ctx, stream, map[string]cuda.Kernel{}}
+			g = &gpu{ctx: l.ctx, stream: stream, kernels: map[string]cuda.Kernel{}}
+			e.gpus[l] = g
 		}
-		return f(e.gpus[ctx])
+		if !g.busy {
+			g.busy, e.busy = true, append(e.busy, g)
+		}
+		return f(g)
 	})
 }
 
@@ -67,44 +78,15 @@ func (g *gpu) kernel(name string) (cuda.Kernel, error) {
 }
 
 // drain waits until the stream is idle or its context has failed.
-func (e *Executor) drain(g *gpu) error {
-	for {
-		if idle, err := g.stream.Idle(); idle || err != nil {
-			return err
-		}
-		if e.Pause != nil {
-			e.Pause()
-		}
-	}
-}
-
-// runFused runs the whole plan in one launch, or in as few as its addresses need.
-func (e *Executor) runFused(ctx cuda.Context, job Job) error {
-	return e.on(ctx, func(g *gpu) error {
-		return errors.Join(e.launchPlan(g, job), e.drain(g))
-	})
-}
-
-func (e *Executor) launchPlan(g *gpu, job Job) error {
-	r := reductionOf(job.Call)
-	kernel, err := g.kernel(r.kernel)
-	if err != nil {
-		return err
-	}
-	e.program.Reset(job.Bytes, int32(r.op))
-	for _, step := range e.plan {
-		if !e.step.bind(step, job) {
-			continue
-		}
-		for !e.program.Add(e.step.from, e.step.to) {
-			if err := g.stream.Launch(kernel, &e.program); err != nil {
+func (g *gpu) drain(pause func()) error {
+	return g.ctx.Do(func() error {
+		for {
+			if idle, err := g.stream.Idle(); idle || err != nil {
 				return err
 			}
-			e.program.Reset(job.Bytes, int32(r.op))
+			if pause != nil {
+				pause()
+			}
 		}
-	}
-	if e.program.Empty() {
-		return nil
-	}
-	return g.stream.Launch(kernel, &e.program)
+	})
 }

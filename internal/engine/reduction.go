@@ -11,6 +11,8 @@ type reduction struct {
 	kernel string // the GPU's
 	cpu    int    // the CPU's
 	op     collectives.Op
+	// factors has one for each rank in a pre-multiplied sum, and is nil otherwise.
+	factors []float64
 }
 
 type typedOp struct {
@@ -21,20 +23,26 @@ type typedOp struct {
 var reductions = func() map[typedOp]reduction {
 	all := map[typedOp]reduction{}
 	for _, t := range collectives.Datatypes() {
-		for _, op := range t.Ops() {
-			format, lowered := lower(t, op)
-			all[typedOp{t, op}] = reduction{"reduce_" + format, cpuFormat(format), lowered}
+		for _, op := range append(collectives.Ops(), collectives.PremulSum) {
+			if t.Takes(op) {
+				format, lowered := lower(t, op)
+				all[typedOp{t, op}] = reduction{kernel: "reduce_" + format, cpu: cpuFormat(format), op: lowered}
+			}
 		}
 	}
 	return all
 }()
 
-// reductionOf returns the kernels of a call that has passed Check.
-func reductionOf(call collectives.Call) reduction {
-	if !call.Kind.Reduces() {
+// reductionOf returns the kernels of a job whose call has passed Check.
+func reductionOf(job Job) reduction {
+	if !job.Call.Kind.Reduces() {
 		return reduction{kernel: "move"}
 	}
-	return reductions[typedOp{call.Type, call.Op}]
+	r := reductions[typedOp{job.Call.Type, job.Call.Op}]
+	if job.Call.Op == collectives.PremulSum {
+		r.factors = job.Factors[:len(job.Buffers)]
+	}
+	return r
 }
 
 // lower maps a valid pair to a format of arithmetic.h and one of that format's operators. Pairs
@@ -42,6 +50,9 @@ func reductionOf(call collectives.Call) reduction {
 func lower(t collectives.Datatype, op collectives.Op) (string, collectives.Op) {
 	integer := t >= collectives.Int8 && t <= collectives.Uint64
 	switch {
+	case op == collectives.PremulSum:
+		format, _ := lower(t, collectives.Sum)
+		return "premul_" + format, collectives.Sum
 	case t == collectives.Bool:
 		return "uint8", asLogical(op)
 	case t == collectives.Byte:

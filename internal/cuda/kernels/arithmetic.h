@@ -41,6 +41,10 @@
     X(float32_int32, PAIR_OPS) X(float64_int32, PAIR_OPS) \
     X(int32_int32, PAIR_OPS) X(int64_int32, PAIR_OPS)
 
+/* The formats that have a pre-multiplied sum, for a macro X(F). It is the sum of F_load(element) *
+ * (F_acc)factor, and has kernels of its own so that the other operators do not pay for it. */
+#define PREMUL_FORMATS(X) X(float8_e4m3) X(float8_e5m2) X(float16) X(bfloat16) X(float32) X(float64)
+
 /* ---- Integers ---- */
 
 /* `Wrap` is an unsigned type that C does not promote, so that overflow wraps. */

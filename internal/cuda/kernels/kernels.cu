@@ -6,20 +6,22 @@
 // `make generate` compiles this file to kernels.ptx.
 #include "arithmetic.h"
 #include "program.h"
+#include "strided.h"
 
 struct alignas(PROGRAM_CHUNK) Chunk {
     uint64_t low, high;
 };
 
-// The part of every block that this thread owns. Only the last one can be short.
+INLINE uint64_t my_number() { return (uint64_t)blockIdx.x * PROGRAM_THREADS + threadIdx.x; }
+
+// The part of a step's blocks that this thread owns. It is short or empty at their end.
 struct Share {
     uint64_t offset;
     uint32_t bytes;
 };
 
-INLINE Share my_share(const program &p) {
-    uint64_t offset = ((uint64_t)blockIdx.x * PROGRAM_THREADS + threadIdx.x) * PROGRAM_CHUNK;
-    uint64_t left = offset < p.bytes ? p.bytes - offset : 0;
+INLINE Share my_share(uint64_t length) {
+    uint64_t offset = my_number() * PROGRAM_CHUNK, left = offset < length ? length - offset : 0;
     return {offset, (uint32_t)(left < PROGRAM_CHUNK ? left : PROGRAM_CHUNK)};
 }
 
@@ -66,11 +68,12 @@ INLINE void store(uint64_t block, Share share, Chunk c) {
 // A step of a program: `from` and `to` are positions in its words.
 struct Step {
     uint32_t from, to, end;
+    uint64_t bytes;
 };
 
 INLINE Step step_at(const program &p, uint32_t at) {
-    uint32_t to = at + 1 + (uint32_t)p.words[at];
-    return {at + 1, to, to + (uint32_t)(p.words[at] >> 32)};
+    uint32_t to = at + 2 + (uint32_t)p.words[at];
+    return {at + 2, to, to + (uint32_t)(p.words[at] >> 32), p.words[at + 1]};
 }
 
 INLINE void store_all(const program &p, Step step, Share share, Chunk c) {
@@ -80,16 +83,16 @@ INLINE void store_all(const program &p, Step step, Share share, Chunk c) {
 
 // The tests compile this file for the CPU, with their own definition.
 #ifndef KERNEL
-#define KERNEL(name) \
-    extern "C" __global__ void __launch_bounds__(PROGRAM_THREADS) name(const __grid_constant__ program p)
+#define KERNEL(name, Argument) \
+    extern "C" __global__ void __launch_bounds__(PROGRAM_THREADS) name(const __grid_constant__ Argument p)
 #endif
 
 // Steps with one source are copies, and those with two are exchanges.
-KERNEL(move) {
-    Share share = my_share(p);
-    if (!share.bytes) return;
-    for (Step step = {0, 0, 0}; step.end < p.length;) {
+KERNEL(move, program) {
+    for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
+        Share share = my_share(step.bytes);
+        if (!share.bytes) continue;
         Chunk first = load(p.words[step.from], share);
         if (step.to - step.from == 1) {
             store_all(p, step, share, first);
@@ -100,16 +103,46 @@ KERNEL(move) {
     }
 }
 
+// Returns the address of the byte that is `at` bytes into a copy.
+INLINE uint64_t locate(const strided_side &side, uint64_t at) {
+    if (!side.count[0]) return side.address + at;
+    at += side.offset;
+    uint64_t index = at / side.run, address = side.address + (at - index * side.run);
+#pragma unroll
+    for (int d = 0; d < STRIDED_DIMS; d++) {
+        // The outermost dimension needs no division, which is most of a thread's work.
+        if (d == STRIDED_DIMS - 1 || !side.count[d + 1]) return address + index * side.stride[d];
+        uint64_t outer = index / side.count[d];
+        address += (index - outer * side.count[d]) * side.stride[d];
+        index = outer;
+    }
+    return address;
+}
+
+// Neighbouring threads take neighbouring words of the packed form, so long runs are coalesced.
+KERNEL(move_strided, strided_copy) {
+    uint64_t at = my_number() * p.word;
+    if (at >= p.bytes) return;
+    uint64_t from = locate(p.from, at), to = locate(p.to, at);
+    switch (p.word) {
+    case 1: *(uint8_t *)to = *(const uint8_t *)from; break;
+    case 2: *(uint16_t *)to = *(const uint16_t *)from; break;
+    case 4: *(uint32_t *)to = *(const uint32_t *)from; break;
+    case 8: *(uint64_t *)to = *(const uint64_t *)from; break;
+    default: *(Chunk *)to = *(const Chunk *)from;
+    }
+}
+
 // A chunk's elements, as accumulators of format F.
 template <class F> struct Lanes {
     static constexpr int count = PROGRAM_CHUNK / sizeof(typename F::Element);
     typename F::Acc lane[count];
 
-    __device__ __forceinline__ explicit Lanes(Chunk c) {
+    __device__ __forceinline__ Lanes(const program &p, uint32_t source, Chunk c) {
         typename F::Element elements[count];
         memcpy(elements, &c, sizeof c);
 #pragma unroll
-        for (int i = 0; i < count; i++) lane[i] = F::load(elements[i]);
+        for (int i = 0; i < count; i++) lane[i] = F::load(p, source, elements[i]);
     }
 
     __device__ __forceinline__ void combine(int op, const Lanes &next) {
@@ -128,19 +161,19 @@ template <class F> struct Lanes {
 };
 
 template <class F> INLINE void reduce(const program &p) {
-    Share share = my_share(p);
-    if (!share.bytes) return;
-    for (Step step = {0, 0, 0}; step.end < p.length;) {
+    for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
+        Share share = my_share(step.bytes);
+        if (!share.bytes) continue;
         // Each load is issued before the previous one is used, so that two are always in flight.
         Chunk current = load(p.words[step.from], share), next = current;
         if (step.from + 1 < step.to) next = load(p.words[step.from + 1], share);
-        Lanes<F> total(current);
+        Lanes<F> total(p, 0, current);
 #pragma unroll 1
         for (uint32_t i = step.from + 2; i <= step.to; i++) {
             current = next;
             if (i < step.to) next = load(p.words[i], share);
-            F::fold(p.op, total, Lanes<F>(current));
+            F::fold(p.op, total, Lanes<F>(p, i - 1 - step.from, current));
         }
         store_all(p, step, share, total.result(p.op, (int)(step.to - step.from)));
     }
@@ -153,13 +186,27 @@ template <class F> INLINE void reduce(const program &p) {
     struct format_##F {                                                                  \
         using Element = F##_element;                                                     \
         using Acc = F##_acc;                                                             \
-        INLINE Acc load(Element x) { return F##_load(x); }                               \
+        INLINE Acc load(const program &, uint32_t, Element x) { return F##_load(x); }    \
         INLINE Acc combine(int op, Acc a, Acc b) { return F##_combine(op, a, b); }       \
         INLINE Element store(int op, Acc a, int ranks) { return F##_store(op, a, ranks); } \
         template <class L> INLINE void fold(int op, L &total, const L &next) {           \
             switch (op) { OPS(FOLD_CASE, total, next) }                                  \
         }                                                                                \
     };                                                                                   \
-    KERNEL(reduce_##F) { reduce<format_##F>(p); }
+    KERNEL(reduce_##F, program) { reduce<format_##F>(p); }
 
 FORMATS(REDUCE_KERNEL)
+
+#define PREMUL_KERNEL(F)                                                                 \
+    struct format_premul_##F : format_##F {                                              \
+        INLINE Acc load(const program &p, uint32_t source, Element x) {                  \
+            return F##_load(x) * (Acc)bits_double(p.words[source]);                      \
+        }                                                                                \
+        INLINE Element store(int, Acc a, int ranks) { return F##_store(COMMSVC_SUM, a, ranks); } \
+        template <class L> INLINE void fold(int, L &total, const L &next) {              \
+            total.combine(COMMSVC_SUM, next);                                            \
+        }                                                                                \
+    };                                                                                   \
+    KERNEL(reduce_premul_##F, program) { reduce<format_premul_##F>(p); }
+
+PREMUL_FORMATS(PREMUL_KERNEL)

@@ -1,4 +1,4 @@
-/* The one argument of every GPU kernel: the steps of a plan, with their blocks' addresses. */
+/* The argument of the GPU kernels that run plans: the steps, with their blocks' addresses. */
 #ifndef COMMSVC_PROGRAM_H
 #define COMMSVC_PROGRAM_H
 
@@ -12,10 +12,11 @@
 #define PROGRAM_WORDS 500
 
 typedef struct {
-    uint64_t bytes;  /* the length of every block */
-    int32_t op;      /* a commsvc_op_t, for the reduce kernels */
-    uint32_t length; /* the words in use */
-    /* Each step is a word `sources | destinations << 32`, then that many addresses of each. */
+    int32_t op;       /* a commsvc_op_t, for the reduce kernels */
+    uint32_t factors; /* for the premul kernels, the words begin with a double for each source */
+    uint32_t length;  /* the words in use */
+    /* Each step is a word `sources | destinations << 32`, the length of its blocks, and then the
+     * addresses of the sources and of the destinations. */
     uint64_t words[PROGRAM_WORDS];
 } program;
 

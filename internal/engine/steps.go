@@ -1,0 +1,107 @@
+package engine
+
+import (
+	"iter"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
+)
+
+// keptPlans bounds an executor's memory when a program goes through many roots.
+const keptPlans = 32
+
+// shape is all that a plan depends on.
+type shape struct {
+	call  collectives.Call
+	ranks int
+}
+
+func (e *Executor) plan(job Job) []collectives.Step {
+	key := shape{collectives.Call{Kind: job.Call.Kind}, len(job.Buffers)}
+	if job.Call.Kind.Rooted() {
+		key.call.Root = job.Call.Root
+	}
+	plan, ok := e.plans[key]
+	if !ok {
+		if e.plans == nil || len(e.plans) == keptPlans {
+			e.plans = map[shape][]collectives.Step{}
+		}
+		plan = key.call.Plan(key.ranks)
+		e.plans[key] = plan
+	}
+	return plan
+}
+
+// step is a step of a plan with its blocks' addresses. It has something to write, and all its
+// blocks have one length.
+type step struct {
+	action   collectives.Action
+	bytes    uint64
+	from, to []operand
+}
+
+type operand struct {
+	collectives.Block
+	addr uintptr
+	ctx  cuda.Context
+}
+
+// steps yields a job's steps in order. Each is valid until the next.
+func (e *Executor) steps(job Job) iter.Seq[*step] {
+	return func(yield func(*step) bool) {
+		emit := func(action collectives.Action, from, to []collectives.Block) bool {
+			return !e.step.bind(job, action, from, to) || yield(&e.step)
+		}
+		for _, s := range e.plan(job) {
+			if s.Action == collectives.Exchange && !job.inOneGo(s) {
+				if !emit(collectives.Copy, s.From[:1], s.To[:1]) || !emit(collectives.Copy, s.From[1:], s.To[1:]) {
+					return
+				}
+			} else if !emit(s.Action, s.From, s.To) {
+				return
+			}
+		}
+	}
+}
+
+func (j Job) buffer(b collectives.Block) *Buffer { return &j.Buffers[b.Rank][b.Side] }
+
+// length returns a block's bytes, or 0 if its buffer is absent.
+func (j Job) length(block collectives.Block) uint64 {
+	b := j.buffer(block)
+	if b.Addr == 0 {
+		return 0
+	}
+	return b.Blocks.At(block.Index).Bytes
+}
+
+// inOneGo reports whether an exchange has two equal halves. Otherwise it cannot be in place, and
+// two copies do.
+func (j Job) inOneGo(exchange collectives.Step) bool {
+	return j.length(exchange.To[0]) == j.length(exchange.To[1])
+}
+
+func (j Job) operand(block collectives.Block) operand {
+	b := j.buffer(block)
+	return operand{block, b.Addr + uintptr(b.Blocks.At(block.Index).Offset), b.Context}
+}
+
+// bind looks up a step's addresses, and reports whether it has anything to write.
+func (s *step) bind(job Job, action collectives.Action, from, to []collectives.Block) bool {
+	s.action, s.bytes, s.from, s.to = action, job.length(from[0]), s.from[:0], s.to[:0]
+	if s.bytes == 0 {
+		return false
+	}
+	for _, block := range from {
+		s.from = append(s.from, job.operand(block))
+	}
+	for _, block := range to {
+		if job.length(block) == 0 {
+			continue
+		}
+		if o := job.operand(block); action != collectives.Copy || o.addr != s.from[0].addr {
+			s.to = append(s.to, o)
+		}
+	}
+	return len(s.to) > 0
+}
