@@ -66,7 +66,8 @@ func (p *Program) Add(from, to []uintptr, bytes uint64) bool {
 	return true
 }
 
-// Launch enqueues k with a copy of p, which must have a step.
+// Launch enqueues k with a copy of p, which must have a step. cgo demands that the object around p
+// holds no Go pointer.
 func (s Stream) Launch(k Kernel, p *Program) error {
 	return s.launch(k, (p.longest+C.PROGRAM_CHUNK-1)/C.PROGRAM_CHUNK, unsafe.Pointer(&p.c))
 }
@@ -87,9 +88,9 @@ type StridedCopy struct {
 // This compiles only if the sizes agree.
 var _ [C.sizeof_strided_copy]byte = [unsafe.Sizeof(StridedCopy{})]byte{}
 
-// LaunchStrided enqueues k with a copy of c, which must not be empty.
-func (s Stream) LaunchStrided(k Kernel, c *StridedCopy) error {
-	return s.launch(k, c.Bytes/uint64(c.Word), unsafe.Pointer(c))
+// LaunchStrided enqueues k with c, which must not be empty.
+func (s Stream) LaunchStrided(k Kernel, c StridedCopy) error {
+	return s.launch(k, c.Bytes/uint64(c.Word), unsafe.Pointer(&c))
 }
 
 func (s Stream) launch(k Kernel, threads uint64, argument unsafe.Pointer) error {

@@ -34,7 +34,7 @@ func runOnCPU(action collectives.Action, r reduction, from, to []uintptr, bytes 
 }
 
 // copyStrided runs a copy between host addresses.
-func copyStrided(c *cuda.StridedCopy) { C.cpu_copy_strided((*C.strided_copy)(unsafe.Pointer(c))) }
+func copyStrided(c cuda.StridedCopy) { C.cpu_copy_strided((*C.strided_copy)(unsafe.Pointer(&c))) }
 
 // allocHost returns memory that the Go runtime neither moves nor frees.
 func allocHost(bytes int) (addr uintptr, free func()) {

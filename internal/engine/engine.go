@@ -69,7 +69,6 @@ type Executor struct {
 	from, to []uintptr
 	lanes    []lane
 	launches []launch
-	strided  cuda.StridedCopy
 }
 
 // Start begins a job, and may leave kernels running, even if it fails. Jobs that are started before

@@ -14,7 +14,7 @@ const (
 	sliceGrain = 512
 )
 
-// launch is a kernel's argument and where it is to run.
+// launch is a kernel's argument and where it is to run. It must hold no Go pointer, for cgo's sake.
 type launch struct {
 	lane    lane
 	program cuda.Program

@@ -29,15 +29,15 @@ func (e *Executor) startStrided(message Job) (Processor, error) {
 	if in.Bytes == 0 {
 		return CPU, nil
 	}
-	e.strided = cuda.StridedCopy{From: sideOf(from, in.Offset), To: sideOf(to, out.Offset), Bytes: in.Bytes}
+	c := cuda.StridedCopy{From: sideOf(from, in.Offset), To: sideOf(to, out.Offset), Bytes: in.Bytes}
 	if from.Context == 0 && to.Context == 0 {
-		copyStrided(&e.strided)
+		copyStrided(c)
 		return CPU, nil
 	}
 	if e.findLanes(message) {
 		if delta, ok := e.shift(to, from.Context); ok {
-			e.strided.To.Addr += uint64(delta)
-			return GPU, e.enqueue(e.lanes[0], e.launchStrided)
+			c.To.Addr += uint64(delta)
+			return GPU, e.enqueue(e.lanes[0], func(g *gpu) error { return g.launchStrided(c) })
 		}
 	}
 	for done := uint64(0); done < in.Bytes; done += bounceBytes {
@@ -65,9 +65,9 @@ func sideOf(b *Buffer, offset uint64) cuda.StridedSide {
 }
 
 // wordOf returns the widest word that is aligned on both sides and never straddles two runs.
-func wordOf(c *cuda.StridedCopy) uint32 {
+func wordOf(c cuda.StridedCopy) uint32 {
 	all := widestWord | c.Bytes
-	for _, side := range []*cuda.StridedSide{&c.From, &c.To} {
+	for _, side := range []cuda.StridedSide{c.From, c.To} {
 		all |= side.Addr | side.Offset | side.Run
 		for _, stride := range side.Stride {
 			all |= stride
@@ -76,13 +76,13 @@ func wordOf(c *cuda.StridedCopy) uint32 {
 	return uint32(all & -all)
 }
 
-func (e *Executor) launchStrided(g *gpu) error {
+func (g *gpu) launchStrided(c cuda.StridedCopy) error {
 	kernel, err := g.kernel(stridedKernel)
 	if err != nil {
 		return err
 	}
-	e.strided.Word = wordOf(&e.strided)
-	return g.stream.LaunchStrided(kernel, &e.strided)
+	c.Word = wordOf(c)
+	return g.stream.LaunchStrided(kernel, c)
 }
 
 // repack moves a part of a buffer's packed form into the bounce memory if `pack` is set, and
@@ -94,8 +94,7 @@ func (e *Executor) repack(b *Buffer, part collectives.Span, pack bool) error {
 		if pack {
 			from, to = to, from
 		}
-		e.strided = cuda.StridedCopy{From: from, To: to, Bytes: part.Bytes}
-		copyStrided(&e.strided)
+		copyStrided(cuda.StridedCopy{From: from, To: to, Bytes: part.Bytes})
 		return nil
 	}
 	err := e.withBounce(b.Context, func(s cuda.Stream) error {
