@@ -12,66 +12,24 @@ import (
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/reference"
-	"github.com/commsvc/commsvc/internal/scratch"
 )
 
-// onEachProcessor runs body with an executor, in a process of its own for the driver's sake.
-func onEachProcessor(t *testing.T, body func(*bench)) {
-	for memory, processor := range map[scratch.Memory]engine.Processor{scratch.Host: engine.CPU, scratch.Device: engine.GPU} {
-		t.Run(string(memory), func(t *testing.T) {
-			if processor == engine.GPU {
-				needGPU(t)
-			}
-			newSite(t).runRanks(1, func(r *rank) { body(&bench{r, memory, processor}) })
-		})
-	}
-}
-
-type bench struct {
-	*rank
-	memory    scratch.Memory
-	processor engine.Processor
-}
-
-// execute runs a call on the inputs, placed at the offset, and checks every rank's output.
-func (b *bench) execute(call collectives.Call, inputs [][]byte, offset int) {
+// reduce checks a reduction to rank 0, with every buffer at the offset.
+func (b *rig) reduce(datatype collectives.Datatype, op collectives.Op, offset int, inputs ...[]byte) {
+	call := collectives.Call{Kind: collectives.Reduce, Type: datatype, Op: op}
 	job := engine.Job{Call: call, Buffers: make([][2]engine.Buffer, len(inputs))}
-	var image, want []byte
-	var starts []int
 	for rank, input := range inputs {
-		output := reference.Output(call, inputs, rank)
-		for _, side := range [][2][]byte{{input, input}, {make([]byte, len(output)), output}} {
-			gap := make([]byte, -len(image)&63+offset)
-			starts = append(starts, len(image)+len(gap))
-			image, want = append(append(image, gap...), side[0]...), append(append(want, gap...), side[1]...)
-		}
+		job.Buffers[rank][collectives.Send] = b.place(rank, offset, input).whole()
 	}
-	all := b.alloc(b.memory, image)
-	for i, start := range starts {
-		if n := call.Blocks(collectives.Side(i%2), i/2, len(inputs)); n > 0 {
-			job.Buffers[i/2][i%2] = engine.Buffer{Addr: all.Addr + uintptr(start), Blocks: collectives.Uniform(int(n), call.BlockBytes())}
-			if b.memory == scratch.Device {
-				job.Buffers[i/2][i%2].Context = b.gpu().Context
-			}
-		}
-	}
-	var executor engine.Executor
-	defer executor.Close()
-	processor, err := executor.Run(job)
-	b.ok(err)
-	require.Equal(b, b.processor, processor)
-	b.same(want, b.read(all, len(image)), fmt.Sprintf("%+v of %d ranks at offset %d", call, len(inputs), offset))
-	b.ok(all.Free())
-}
-
-func (b *bench) reduce(datatype collectives.Datatype, op collectives.Op, offset int, inputs ...[]byte) {
-	count := uint64(len(inputs[0])) / datatype.Size()
-	b.execute(collectives.Call{Kind: collectives.Reduce, Count: count, Type: datatype, Op: op}, inputs, offset)
+	result := b.place(0, offset, junk(len(inputs[0])))
+	result.expect(0, reference.Reduce(datatype, op, inputs))
+	job.Buffers[0][collectives.Recv] = result.whole()
+	b.check(fmt.Sprintf("%v of %v from %d ranks at offset %d", op, datatype, len(inputs), offset), job)
 }
 
 // Both processors give the reference's bits, at any length and alignment.
 func TestEveryReduction(t *testing.T) {
-	onEachProcessor(t, func(b *bench) {
+	onEachRig(t, processors, func(b *rig) {
 		rng := rand.New(rand.NewPCG(seed(), 0))
 		for _, datatype := range collectives.Datatypes() {
 			for _, op := range datatype.Ops() {
@@ -89,7 +47,7 @@ func TestEveryReduction(t *testing.T) {
 
 // Every pair of 8-bit floats, and every 16-bit one with itself and with others.
 func TestSmallFloatsExhaustively(t *testing.T) {
-	onEachProcessor(t, func(b *bench) {
+	onEachRig(t, processors, func(b *rig) {
 		var high, low, every, shuffled []byte
 		for i, other := range rand.New(rand.NewPCG(seed(), 0)).Perm(1 << 16) {
 			high, low = append(high, byte(i>>8)), append(low, byte(i))
@@ -113,20 +71,18 @@ func TestSmallFloatsExhaustively(t *testing.T) {
 
 // These plans have more addresses than one launch can take.
 func TestPlansOfManyRanks(t *testing.T) {
-	onEachProcessor(t, func(b *bench) {
+	onEachRig(t, processors, func(b *rig) {
 		rng := rand.New(rand.NewPCG(seed(), 0))
-		inputsOf := func(ranks, count int) (inputs [][]byte) {
-			for range ranks {
-				inputs = append(inputs, reference.Random(rng, collectives.Int16, count))
-			}
-			return inputs
-		}
-		for _, kind := range []collectives.Kind{collectives.Alltoall, collectives.ReduceScatter} {
-			b.execute(collectives.Call{Kind: kind, Count: 9, Type: collectives.Int16, Op: collectives.Avg}, inputsOf(40, 9*40), 0)
+		for _, kind := range []collectives.Kind{collectives.Alltoall, collectives.ReduceScatter, collectives.Scan} {
+			call := collectives.Call{Kind: kind, Type: collectives.Float16, Op: collectives.PremulSum}
+			b.check(kind, b.collective(rng, call, 40, 9, false))
 		}
 		// Here even one step has, so the CPU runs it.
-		b.processor = engine.CPU
-		b.reduce(collectives.Int16, collectives.Avg, 0, inputsOf(collectives.MaxRanks, 9)...)
+		b.onlyCPU = true
+		for _, op := range []collectives.Op{collectives.Avg, collectives.PremulSum} {
+			call := collectives.Call{Kind: collectives.Reduce, Type: collectives.Float32, Op: op}
+			b.check(op, b.collective(rng, call, collectives.MaxRanks, 9, false))
+		}
 	})
 }
 
