@@ -35,6 +35,7 @@ demo: all
 # ---- Tests ----
 
 FAKE := build/test/fakecuda/libcuda.so.1
+FAKE_NVML := build/test/fakenvml/libnvidia-ml.so.1
 KERNELS := $(wildcard internal/cuda/kernels/*.h) internal/cuda/kernels/kernels.cu include/commsvc.h
 HAVE_CXX := $(shell command -v $(CXX))
 
@@ -43,7 +44,11 @@ $(FAKE): $(wildcard tests/fakecuda/*) $(KERNELS)
 	$(CXX) -std=c++17 -O1 -g $(WARNINGS) -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing -fPIC -shared \
 		-pthread -fvisibility=hidden -Wl,-soname,libcuda.so.1 -o $@ $(filter %.cpp,$^)
 
-test-programs: all $(if $(HAVE_CXX),$(FAKE))
+$(FAKE_NVML): tests/fakecuda/nvml.c
+	@mkdir -p $(@D)
+	$(CC) -std=c11 -O1 -g $(WARNINGS) -fPIC -shared -Wl,-soname,libnvidia-ml.so.1 -o $@ $<
+
+test-programs: all $(if $(HAVE_CXX),$(FAKE) $(FAKE_NVML))
 	$(GO) test -c -trimpath -o build/test/suite ./tests
 
 test: test-programs

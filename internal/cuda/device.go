@@ -75,6 +75,12 @@ func (d Device) Name() (string, error) {
 	return C.GoString(&name[0]), err
 }
 
+// Reaches reports whether the driver can map another GPU's memory for this one's kernels.
+func (d Device) Reaches(peer Device) bool {
+	var can C.int
+	return C.drv_cuDeviceCanAccessPeer(&can, C.int(d), C.int(peer)) == 0 && can != 0
+}
+
 // Context is a CUDA context; 0 is none.
 type Context uintptr
 

@@ -41,6 +41,7 @@ typedef struct {
     X(cuDeviceGet, (int *device, int ordinal), (device, ordinal)) \
     X(cuDeviceGetUuid_v2, (gpu_uuid *uuid, int device), (uuid, device)) \
     X(cuDeviceGetName, (char *name, int size, int device), (name, size, device)) \
+    X(cuDeviceCanAccessPeer, (int *can, int device, int peer), (can, device, peer)) \
     X(cuDevicePrimaryCtxRetain, (handle *ctx, int device), (ctx, device)) \
     X(cuDevicePrimaryCtxRelease_v2, (int device), (device)) \
     X(cuDevicePrimaryCtxGetState, (int device, unsigned *flags, int *active), (device, flags, active)) \

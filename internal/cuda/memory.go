@@ -101,7 +101,7 @@ func Export(addr uintptr) (IPCHandle, error) {
 }
 
 // Import maps another process's allocation. It stays allocated until CloseImport, even if its owner
-// frees it or dies.
+// frees it or dies. In a context on another GPU than the allocation's, it enables peer access.
 func Import(h IPCHandle) (uintptr, error) {
 	const lazyPeerAccess = 1
 	var raw C.ipc_handle

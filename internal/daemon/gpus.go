@@ -3,6 +3,7 @@ package daemon
 import (
 	"fmt"
 	"log/slog"
+	"os"
 	"sync"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -12,11 +13,15 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
+// sliceByRank lets one GPU run the code for several. See docs/gpus.md.
+var sliceByRank = os.Getenv("COMMSVC_SLICE_BY_RANK") == "1"
+
 // gpus opens GPUs as clients name them. A context takes hundreds of MiB, so no other GPU gets one.
 type gpus struct {
 	log *slog.Logger
 	// contexts maps a cuda.UUID to its *opening.
 	contexts sync.Map
+	topology topology
 }
 
 type opening struct {
@@ -35,13 +40,14 @@ func (g *gpus) open(name []byte) (cuda.Context, *fault.Error) {
 	entry, begun := g.contexts.LoadOrStore(uuid, &opening{done: make(chan struct{})})
 	o := entry.(*opening)
 	if !begun {
-		var err error
-		if o.ctx, err = start(uuid); err != nil {
+		if gpu, err := start(uuid); err != nil {
 			o.err = fault.New(fault.CUDA, "the sidecar cannot open %v: %v%s", uuid, err, diagnose(uuid))
 			g.log.Warn("buffers will be staged", "error", o.err.Text)
 			g.contexts.Delete(uuid)
 		} else {
-			g.log.Info("opened", "gpu", uuid)
+			g.log.Info("opened", "gpu", uuid, "slice_by_rank", sliceByRank)
+			g.topology.add(gpu, g.log)
+			o.ctx = gpu.ctx
 		}
 		close(o.done)
 	}
@@ -49,23 +55,32 @@ func (g *gpus) open(name []byte) (cuda.Context, *fault.Error) {
 	return o.ctx, o.err
 }
 
-func start(uuid cuda.UUID) (cuda.Context, error) {
+func start(uuid cuda.UUID) (openGPU, error) {
 	if err := cuda.Init(); err != nil {
-		return 0, err
+		return openGPU{}, err
 	}
 	device, err := cuda.FindDevice(uuid)
 	if err != nil {
-		return 0, err
+		return openGPU{}, err
 	}
 	ctx, err := device.Retain()
 	if err == nil {
 		_, err = engine.Prepare(ctx)
 	}
-	return ctx, err
+	return openGPU{uuid, device, ctx}, err
 }
 
 // newExecutor returns an executor for one communicator.
-func (g *gpus) newExecutor() *engine.Executor { return &engine.Executor{} }
+func (g *gpus) newExecutor() *engine.Executor {
+	var warned sync.Once
+	return &engine.Executor{
+		Peers:       g.topology.peers,
+		SliceByRank: sliceByRank,
+		Unmapped: func(err error) {
+			warned.Do(func() { g.log.Warn("a peer cannot map a buffer: data will go through the host", "error", err) })
+		},
+	}
+}
 
 // opened lists the UUIDs of the GPUs that are open or opening.
 func (g *gpus) opened() (uuids [][]byte) {
@@ -76,17 +91,11 @@ func (g *gpus) opened() (uuids [][]byte) {
 	return uuids
 }
 
-// Any other NVML call after a failed Init kills the process.
-var haveNVML = sync.OnceValue(func() bool { return nvml.Init() == nvml.SUCCESS })
-
 // diagnose asks NVML why a GPU gives no context. It returns a clause to append, or nothing.
 func diagnose(uuid cuda.UUID) string {
 	const contextBytes = 1 << 30 // generously
-	if !haveNVML() {
-		return ""
-	}
-	device, status := nvml.DeviceGetHandleByUUID(uuid.String())
-	if status != nvml.SUCCESS {
+	device, known := nvmlDevice(uuid)
+	if !known {
 		return ""
 	}
 	if mode, status := device.GetComputeMode(); status == nvml.SUCCESS && mode != nvml.COMPUTEMODE_DEFAULT {

@@ -1,4 +1,8 @@
 // Devices and contexts.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -20,6 +24,18 @@ Context *current_context() { return depth ? stack[depth - 1] : nullptr; }
 int setting(const char *name, int otherwise) {
     const char *value = getenv(name);
     return value ? atoi(value) : otherwise;
+}
+
+bool peers(int physical, int other) {
+    int group = std::max(setting("FAKE_CUDA_PEER_GROUP", max_devices), 1);
+    return physical != other && physical / group == other / group;
+}
+
+void trace(const std::string &line) {
+    static const char *path = getenv("FAKE_CUDA_TRACE");
+    if (!path) return;
+    static int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    if (write(fd, (line + "\n").c_str(), line.size() + 1) < 0) abort();
 }
 
 static void find_devices() {
@@ -56,6 +72,7 @@ API cuGetErrorName(Result code, const char **name) {
     switch (code) {
         NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NOT_INITIALIZED) NAME(NO_DEVICE) NAME(INVALID_DEVICE)
         NAME(INVALID_CONTEXT) NAME(INVALID_HANDLE) NAME(NOT_FOUND) NAME(ILLEGAL_ADDRESS)
+        NAME(PEER_ACCESS_UNSUPPORTED) NAME(TOO_MANY_PEERS)
     default: return INVALID_VALUE;
     }
 }
@@ -82,6 +99,13 @@ API cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
 API cuDeviceGetName(char *name, int size, int device) {
     NEED_DEVICE(device);
     snprintf(name, size, "fake GPU %d", contexts[device].physical);
+    return SUCCESS;
+}
+
+API cuDeviceCanAccessPeer(int *can, int device, int peer) {
+    NEED_DEVICE(device);
+    NEED_DEVICE(peer);
+    *can = peers(contexts[device].physical, contexts[peer].physical);
     return SUCCESS;
 }
 

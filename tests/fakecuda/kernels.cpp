@@ -20,25 +20,34 @@ static thread_local struct {
 
 namespace {
 
-// Replaces an address by the CPU's. It fails where a GPU would fault.
-bool translate(uint64_t &address, uint64_t extent, const Context *ctx) {
+struct Launch {
+    Context *ctx;
+    Stream *stream;
+    unsigned blocks, threads;
+    uint64_t crossed = 0;  // bytes over links between devices
+};
+
+// Replaces by the CPU's the address of memory of which a kernel moves `bytes`, within `extent`. It
+// fails where a GPU would fault.
+bool translate(uint64_t &address, uint64_t extent, uint64_t bytes, Launch &launch) {
     Range range = resolve(address, extent);
-    if (!range.bytes || (range.physical >= 0 && range.physical != ctx->physical)) return false;
+    if (!range.bytes || (range.ctx && range.ctx != launch.ctx)) return false;
+    if (range.ctx && range.physical != launch.ctx->physical) launch.crossed += bytes;
     address = (uintptr_t)range.bytes;
     return true;
 }
 
-bool translate(program &p, const Context *ctx) {
+bool translate(program &p, Launch &launch) {
     for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
         for (uint32_t i = step.from; i < step.end; i++)
-            if (!translate(p.words[i], step.bytes, ctx)) return false;
+            if (!translate(p.words[i], step.bytes, step.bytes, launch)) return false;
     }
     return true;
 }
 
 // The CPU forgives a misaligned word, which a GPU does not.
-bool translate(strided_copy &p, const Context *ctx) {
+bool translate(strided_copy &p, Launch &launch) {
     for (strided_side *side : {&p.from, &p.to}) {
         uint64_t end = 0;
         for (uint64_t at = 0; at < p.bytes; at += p.word) {
@@ -46,50 +55,64 @@ bool translate(strided_copy &p, const Context *ctx) {
             if (address % p.word) return false;
             end = std::max(end, address + p.word);
         }
-        if (!translate(side->address, end - side->address, ctx)) return false;
+        if (!translate(side->address, end - side->address, p.bytes, launch)) return false;
     }
     return true;
 }
 
-struct Kernel {
-    // Copies the argument, and returns the launch's work.
-    std::function<std::function<void()>(const void *argument, Context *, unsigned blocks, unsigned threads)> bind;
+template <class Argument> void run(void (*entry)(const Argument &), Argument p, Launch launch) {
+    if (int delay = setting("FAKE_CUDA_LAUNCH_MS", 0)) usleep(delay * 1000);
+    if (!translate(p, launch)) {
+        launch.ctx->error = ILLEGAL_ADDRESS;
+        return;
+    }
+    // Backwards, so that a kernel which relies on the order of its threads goes wrong.
+    for (blockIdx.x = launch.blocks; blockIdx.x--;)
+        for (threadIdx.x = launch.threads; threadIdx.x--;) entry(p);
+    trace("kernel " + std::to_string(launch.ctx->physical) + " " + std::to_string((uintptr_t)launch.stream) + " " +
+          std::to_string(launch.crossed));
+}
+
+struct Function {
+    std::function<Result(const void *argument, Launch)> enqueue;
     std::atomic<bool> loaded{false};
 };
 
-template <class Argument> Kernel *kernel_of(void (*entry)(const Argument &)) {
-    return new Kernel{[=](const void *argument, Context *ctx, unsigned blocks, unsigned threads) {
-        return [=, p = *(const Argument *)argument]() mutable {
-            if (int delay = setting("FAKE_CUDA_LAUNCH_MS", 0)) usleep(delay * 1000);
-            if (!translate(p, ctx)) {
-                ctx->error = ILLEGAL_ADDRESS;
-                return;
-            }
-            // Backwards, so that a kernel which relies on the order of its threads goes wrong.
-            for (blockIdx.x = blocks; blockIdx.x--;)
-                for (threadIdx.x = threads; threadIdx.x--;) entry(p);
-        };
+template <class Argument> Function *function_of(void (*entry)(const Argument &)) {
+    return new Function{[=](const void *argument, Launch launch) {
+        return enqueue(launch.stream, [=, p = *(const Argument *)argument] { run(entry, p, launch); });
     }};
 }
 
-#define ENTRY(name) {#name, kernel_of(name)},
+// A module, and so each of its kernels, belongs to the context that loaded it.
+struct Module {
+    Context *ctx;
+    std::string ptx;
+};
+
+struct Kernel {
+    Context *ctx;
+    Function *function;
+};
+
+#define ENTRY(name) {#name, function_of(name)},
 #define REDUCE_ENTRY(F, OPS) ENTRY(reduce_##F)
 #define PREMUL_ENTRY(F) ENTRY(reduce_premul_##F)
-const auto &kernels = *new std::map<std::string, Kernel *>{
+const auto &functions = *new std::map<std::string, Function *>{
     ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
 
 }  // namespace
 
-API cuModuleLoadData(std::string **module, const char *ptx) {
+API cuModuleLoadData(Module **module, const char *ptx) {
     NEED_CONTEXT();
     wait_for_all_streams();
-    *module = new std::string(ptx);
+    *module = new Module{ctx, ptx};
     return SUCCESS;
 }
 
-API cuModuleGetFunction(Kernel **kernel, const std::string *module, const char *name) {
-    if (!kernels.count(name) || module->find(std::string(".entry ") + name + "(") == std::string::npos) return NOT_FOUND;
-    *kernel = kernels.at(name);
+API cuModuleGetFunction(Kernel **kernel, const Module *module, const char *name) {
+    if (!functions.count(name) || module->ptx.find(std::string(".entry ") + name + "(") == std::string::npos) return NOT_FOUND;
+    *kernel = new Kernel{module->ctx, functions.at(name)};
     return SUCCESS;
 }
 
@@ -97,6 +120,7 @@ API cuLaunchKernel(Kernel *kernel, unsigned blocks, unsigned, unsigned, unsigned
                    unsigned, Stream *stream, void **arguments, void **) {
     NEED_CONTEXT();
     if (blocks == 0 || threads > PROGRAM_THREADS) return INVALID_VALUE;
-    if (!kernel->loaded.exchange(true)) wait_for_all_streams();
-    return enqueue(stream, kernel->bind(arguments[0], ctx, blocks, threads));
+    if (kernel->ctx != ctx) return INVALID_HANDLE;
+    if (!kernel->function->loaded.exchange(true)) wait_for_all_streams();
+    return kernel->function->enqueue(arguments[0], {ctx, stream, blocks, threads});
 }

@@ -28,6 +28,7 @@ struct Allocation {
     ino_t inode = 0;
     uint64_t id = 0;
     int opens = 1;
+    int physical = ctx->physical;  // differs for an import from a peer
 };
 
 struct Handle {
@@ -60,7 +61,7 @@ Result map(uintptr_t *address, Kind kind, int fd, size_t size, Context *ctx) {
     struct stat info;
     if (bytes == MAP_FAILED || face == MAP_FAILED || fstat(fd, &info)) return close(fd), OUT_OF_MEMORY;
     *address = (uintptr_t)face;
-    allocations[*address] = {kind, size, (char *)bytes, ctx, fd, info.st_ino, ++last_id};
+    allocations.insert_or_assign(*address, Allocation{kind, size, (char *)bytes, ctx, fd, info.st_ino, ++last_id});
     return SUCCESS;
 }
 
@@ -89,7 +90,7 @@ Range resolve(uintptr_t address, size_t bytes) {
     const Allocation &a = entry->second;
     size_t offset = address - entry->first;
     return {bytes <= a.size - offset ? a.bytes + offset : nullptr, true,
-            a.kind == PINNED || a.kind == MANAGED ? -1 : a.ctx->physical};
+            a.kind == PINNED || a.kind == MANAGED ? nullptr : a.ctx, a.physical};
 }
 
 API cuMemAlloc_v2(uintptr_t *address, size_t size) { return allocate(address, size, DEVICE); }
@@ -123,7 +124,7 @@ API cuMemHostRegister_v2(uintptr_t address, size_t size, unsigned) {
     NEED_CONTEXT();
     Guard guard(lock);
     if (find(address) || find(address + size - 1)) return ALREADY_REGISTERED;
-    allocations[address] = {PINNED, size, (char *)address, ctx, -1, 0, ++last_id};
+    allocations.insert_or_assign(address, Allocation{PINNED, size, (char *)address, ctx, -1, 0, ++last_id});
     return SUCCESS;
 }
 
@@ -177,16 +178,23 @@ API cuIpcGetMemHandle(Handle *handle, uintptr_t address) {
     return SUCCESS;
 }
 
-API cuIpcOpenMemHandle_v2(uintptr_t *address, Handle handle, unsigned) {
+API cuIpcOpenMemHandle_v2(uintptr_t *address, Handle handle, unsigned flags) {
+    enum { LAZY_PEER_ACCESS = 1 };
     NEED_CONTEXT();
-    if (handle.pid == getpid() || handle.physical != ctx->physical) return INVALID_CONTEXT;
+    if (handle.pid == getpid()) return INVALID_CONTEXT;
+    bool remote = handle.physical != ctx->physical;
+    if (remote && (flags != LAZY_PEER_ACCESS || !peers(ctx->physical, handle.physical))) return PEER_ACCESS_UNSUPPORTED;
+    if (remote && setting("FAKE_CUDA_NO_PEER_MAPPING", 0)) return TOO_MANY_PEERS;
     Guard guard(lock);
     for (auto &[face, a] : allocations)
-        if (a.kind == IMPORTED && a.inode == handle.inode) return a.opens++, *address = face, SUCCESS;
+        if (a.kind == IMPORTED && a.inode == handle.inode && a.ctx == ctx) return a.opens++, *address = face, SUCCESS;
     std::string path = "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd);
     struct stat info;
     if (stat(path.c_str(), &info) || info.st_ino != handle.inode) return INVALID_HANDLE;
-    return map(address, IMPORTED, open(path.c_str(), O_RDWR | O_CLOEXEC), handle.size, ctx);
+    if (Result refused = map(address, IMPORTED, open(path.c_str(), O_RDWR | O_CLOEXEC), handle.size, ctx)) return refused;
+    allocations.at(*address).physical = handle.physical;
+    if (remote) trace("open " + std::to_string(ctx->physical));
+    return SUCCESS;
 }
 
 API cuIpcCloseMemHandle(uintptr_t address) {
@@ -194,6 +202,9 @@ API cuIpcCloseMemHandle(uintptr_t address) {
     Guard guard(lock);
     Entry *entry = find(address);
     if (!entry || entry->second.kind != IMPORTED) return INVALID_VALUE;
-    if (--entry->second.opens == 0) unmap(entry);
+    if (entry->second.ctx != ctx) return INVALID_CONTEXT;
+    if (--entry->second.opens > 0) return SUCCESS;
+    if (entry->second.physical != ctx->physical) trace("close " + std::to_string(ctx->physical));
+    unmap(entry);
     return SUCCESS;
 }

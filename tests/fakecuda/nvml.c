@@ -1,0 +1,44 @@
+/* A stand-in for libnvidia-ml.so.1 that knows the links between the fake driver's devices. Devices
+ * 0 and 1, 2 and 3, and so on have an NVLink; any other two are in different NUMA nodes.
+ *
+ *   FAKE_NVML_NO_INIT=1   nvmlInit fails, and any later call kills the process
+ *   FAKE_NVML_NO_PEERS=1  peers cannot write to each other, whatever the driver says
+ */
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SUCCESS = 0, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9 };
+
+/* A device's number, plus one. */
+typedef uintptr_t device;
+
+static int initialized;
+
+int nvmlInit_v2(void) {
+    initialized = !getenv("FAKE_NVML_NO_INIT");
+    return initialized ? SUCCESS : DRIVER_NOT_LOADED;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, device *found) {
+    static const char prefix[] = "GPU-fafafafa-fafa-fafa-fafa-fafafafafa";
+    if (!initialized) abort();
+    if (strncmp(uuid, prefix, strlen(prefix)) != 0) return NOT_FOUND;
+    *found = strtoul(uuid + strlen(prefix), NULL, 16) + 1;
+    return SUCCESS;
+}
+
+static int paired(device a, device b) { return (a - 1) / 2 == (b - 1) / 2; }
+
+int nvmlDeviceGetP2PStatus(device a, device b, int capability, int *status) {
+    enum { WRITE = 1, NVLINK = 2, OK = 0, NOT_SUPPORTED = 5 };
+    int lacking = capability == NVLINK ? !paired(a, b) : capability == WRITE && getenv("FAKE_NVML_NO_PEERS");
+    *status = lacking ? NOT_SUPPORTED : OK;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(device a, device b, int *level) {
+    enum { SINGLE = 10, SYSTEM = 50 };
+    *level = paired(a, b) ? SINGLE : SYSTEM;
+    return SUCCESS;
+}
