@@ -85,7 +85,7 @@ lint: tools
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/*.c capi/shim.c
 	@mkdir -p build/lint
 	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
-	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c capi/operations.c
 	for source in examples/*.cu bench/*.cu; do \
 		$(NVCC) -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
 

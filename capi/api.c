@@ -1,13 +1,8 @@
-/* The functions of commsvc.h. Each enters Go, unless this process is the child of a fork.
- *
- * Handles and buffers cross as integers, since Go must not mistake them for its own pointers. */
+/* The functions of commsvc.h, but for those that a group can hold. */
 #define _DEFAULT_SOURCE
 #include <stdlib.h>
 
 #include "_cgo_export.h"
-
-#define GO(call) (shim_refuse_if_forked() ? COMMSVC_ERR_FORKED : (call))
-#define N(pointer) ((uintptr_t)(pointer))
 
 static void on_process_exit(int status, void *unused) {
     (void)unused;
@@ -42,11 +37,30 @@ const char *commsvc_error_name(int code) {
         NAME(COMMSVC_ERR_SYSTEM)
         NAME(COMMSVC_ERR_UNSUPPORTED)
         NAME(COMMSVC_ERR_INTERNAL)
+        NAME(COMMSVC_ERR_TRUNCATE)
     }
     return "an unknown code";
 }
 
-int commsvc_type_size(commsvc_datatype_t type, size_t *size) { return GO(goTypeSize(type, size)); }
+int commsvc_type_size(commsvc_datatype_t type, size_t *size) { return GO(goTypeMeasure(type, 0, size)); }
+
+int commsvc_type_extent(commsvc_datatype_t type, size_t *extent) { return GO(goTypeMeasure(type, 1, extent)); }
+
+int commsvc_type_vector(size_t count, size_t length, size_t stride, commsvc_datatype_t old,
+                        commsvc_datatype_t *type) {
+    return GO(goTypeVector(count, length, stride, 0, old, type));
+}
+
+int commsvc_type_hvector(size_t count, size_t length, size_t stride, commsvc_datatype_t old,
+                         commsvc_datatype_t *type) {
+    return GO(goTypeVector(count, length, stride, 1, old, type));
+}
+
+int commsvc_type_free(commsvc_datatype_t *type) { return GO(goTypeFree(type)); }
+
+int commsvc_op_create_premul_sum(double factor, commsvc_op_t *op) { return GO(goOpCreatePremulSum(factor, op)); }
+
+int commsvc_op_free(commsvc_op_t *op) { return GO(goOpFree(op)); }
 
 int commsvc_stream_create(commsvc_stream_t *stream) { return GO(goStreamCreate((uintptr_t *)stream)); }
 
@@ -73,6 +87,10 @@ int commsvc_comm_rank(commsvc_comm_t comm, int *rank) { return GO(goCommRank(N(c
 
 int commsvc_comm_size(commsvc_comm_t comm, int *size) { return GO(goCommSize(N(comm), size)); }
 
+int commsvc_comm_set_name(commsvc_comm_t comm, const char *name) { return GO(goCommSetName(N(comm), (char *)name)); }
+
+int commsvc_comm_get_name(commsvc_comm_t comm, char *name, size_t size) { return GO(goCommGetName(N(comm), name, size)); }
+
 int commsvc_comm_error(commsvc_comm_t comm) { return GO(goCommError(N(comm))); }
 
 int commsvc_comm_synchronize(commsvc_comm_t comm) { return GO(goCommSynchronize(N(comm))); }
@@ -83,52 +101,21 @@ int commsvc_comm_free(commsvc_comm_t *comm) { return GO(goCommFree((uintptr_t *)
 
 int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats) { return GO(goCommStats(N(comm), stats)); }
 
-#define COLLECTIVE(kind, send, recv, count, type, op, root) \
-    GO(goCollective(kind, N(send), N(recv), count, type, op, root, N(comm), N(stream)))
-
-/* The values of collectives.Kind. */
-enum { BARRIER = 1, BCAST, REDUCE, ALLREDUCE, ALLGATHER, REDUCE_SCATTER, GATHER, SCATTER, ALLTOALL };
-
-int commsvc_barrier(commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(BARRIER, NULL, NULL, 0, 0, 0, 0);
+int commsvc_wait(commsvc_request_t *request, commsvc_status_t *status, commsvc_stream_t stream) {
+    return commsvc_waitall(1, request, status, stream);
 }
 
-int commsvc_bcast(void *buf, size_t count, commsvc_datatype_t type, int root, commsvc_comm_t comm,
-                  commsvc_stream_t stream) {
-    return COLLECTIVE(BCAST, buf, buf, count, type, 0, root);
+int commsvc_waitall(int count, commsvc_request_t requests[], commsvc_status_t statuses[],
+                    commsvc_stream_t stream) {
+    return GO(goWait(count, (uintptr_t *)requests, statuses, N(stream)));
 }
 
-int commsvc_reduce(const void *send, void *recv, size_t count, commsvc_datatype_t type,
-                   commsvc_op_t op, int root, commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(REDUCE, send, recv, count, type, op, root);
+int commsvc_waitany(int count, commsvc_request_t requests[], int *index, commsvc_status_t *status) {
+    return GO(goWaitAny(count, (uintptr_t *)requests, index, status));
 }
 
-int commsvc_allreduce(const void *send, void *recv, size_t count, commsvc_datatype_t type,
-                      commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(ALLREDUCE, send, recv, count, type, op, 0);
+int commsvc_test(commsvc_request_t *request, int *done, commsvc_status_t *status) {
+    return GO(goTest((uintptr_t *)request, done, status));
 }
 
-int commsvc_allgather(const void *send, void *recv, size_t count, commsvc_datatype_t type,
-                      commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(ALLGATHER, send, recv, count, type, 0, 0);
-}
-
-int commsvc_reduce_scatter(const void *send, void *recv, size_t count, commsvc_datatype_t type,
-                           commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(REDUCE_SCATTER, send, recv, count, type, op, 0);
-}
-
-int commsvc_gather(const void *send, void *recv, size_t count, commsvc_datatype_t type, int root,
-                   commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(GATHER, send, recv, count, type, 0, root);
-}
-
-int commsvc_scatter(const void *send, void *recv, size_t count, commsvc_datatype_t type, int root,
-                    commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(SCATTER, send, recv, count, type, 0, root);
-}
-
-int commsvc_alltoall(const void *send, void *recv, size_t count, commsvc_datatype_t type,
-                     commsvc_comm_t comm, commsvc_stream_t stream) {
-    return COLLECTIVE(ALLTOALL, send, recv, count, type, 0, 0);
-}
+int commsvc_cancel(commsvc_request_t request) { return GO(goCancel(N(request))); }

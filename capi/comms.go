@@ -83,6 +83,39 @@ func goCommSize(handle C.uintptr_t, out *C.int) C.int {
 	return withComm(handle, func(c *client.Comm) error { return give(out, "size", c.Size()) })
 }
 
+//export goCommSetName
+func goCommSetName(handle C.uintptr_t, name *C.char) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		if name == nil {
+			return errNull("name")
+		}
+		return c.SetName(C.GoString(name))
+	})
+}
+
+//export goCommGetName
+func goCommGetName(handle C.uintptr_t, out *C.char, size C.size_t) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		name := c.Name()
+		if out == nil {
+			return errNull("name")
+		}
+		if size <= C.size_t(len(name)) {
+			return fault.New(fault.Arg, "the name needs %d bytes, not %d: pass COMMSVC_MAX_NAME", len(name)+1, size)
+		}
+		giveText(array(out, len(name)+1), name)
+		return nil
+	})
+}
+
+// giveText copies as much as fits before the final 0.
+func giveText(out []C.char, text string) {
+	clear(out)
+	for i := range min(len(text), len(out)-1) {
+		out[i] = C.char(text[i])
+	}
+}
+
 //export goCommError
 func goCommError(handle C.uintptr_t) C.int { return withComm(handle, (*client.Comm).Err) }
 
@@ -137,9 +170,7 @@ func goCommStats(handle C.uintptr_t, out *C.commsvc_stats_t) C.int {
 			size: out.size, issued: C.uint64_t(s.Issued), retired: C.uint64_t(s.Retired),
 			on_gpu: C.uint64_t(s.OnGPU), on_cpu: C.uint64_t(s.OnCPU), staged: C.uint64_t(s.Staged),
 		}
-		for i := range min(len(s.Reason), len(out.reason)-1) {
-			out.reason[i] = C.char(s.Reason[i])
-		}
+		giveText(out.reason[:], s.Reason)
 		return nil
 	})
 }

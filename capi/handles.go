@@ -1,26 +1,40 @@
 package main
 
-import "sync"
+import (
+	"math"
+	"sync"
+)
 
-// handles gives C programs numbers for Go values. No number is used twice, so a stale one is caught.
+// handles gives C programs numbers for Go values. A number is not used again, so a stale one is
+// caught; except that a table with a limit starts over when it gets there.
 type handles[T any] struct {
-	mu     sync.RWMutex
-	next   uintptr
-	step   uintptr
-	values map[uintptr]*T
+	mu                       sync.RWMutex
+	first, next, step, limit uintptr
+	values                   map[uintptr]*T
 }
 
 func newHandles[T any](first, step uintptr) *handles[T] {
-	return &handles[T]{next: first, step: step, values: map[uintptr]*T{}}
+	return &handles[T]{first: first, next: first, step: step, limit: math.MaxInt, values: map[uintptr]*T{}}
+}
+
+func (h *handles[T]) within(limit uintptr) *handles[T] {
+	h.limit = limit
+	return h
 }
 
 func (h *handles[T]) add(value *T) uintptr {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	handle := h.next
-	h.next += h.step
-	h.values[handle] = value
-	return handle
+	for {
+		handle := h.next
+		if h.next += h.step; h.next > h.limit {
+			h.next = h.first
+		}
+		if h.values[handle] == nil {
+			h.values[handle] = value
+			return handle
+		}
+	}
 }
 
 // get returns nil for a handle that is not live.
@@ -30,8 +44,11 @@ func (h *handles[T]) get(handle uintptr) *T {
 	return h.values[handle]
 }
 
-func (h *handles[T]) remove(handle uintptr) {
+// remove reports whether the handle was live.
+func (h *handles[T]) remove(handle uintptr) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	_, live := h.values[handle]
 	delete(h.values, handle)
+	return live
 }

@@ -30,6 +30,23 @@ func cText(text string) (*C.char, C.size_t) {
 	return (*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text))
 }
 
+// array returns a C array, or nil for NULL.
+func array[T any](first *T, count int) []T {
+	if first == nil {
+		return nil
+	}
+	return unsafe.Slice(first, count)
+}
+
+// sizes returns a C array of size_t without reading it, since a rank that does not use one may pass anything.
+func sizes(first C.uintptr_t, count int) []uint64 {
+	const firstPage = 4096 // Go takes a lower pointer for a corrupt stack
+	if first < firstPage {
+		return nil
+	}
+	return array(*(**uint64)(unsafe.Pointer(&first)), count)
+}
+
 func getenv(name string) string {
 	text := C.CString(name)
 	defer C.free(unsafe.Pointer(text))

@@ -4,6 +4,35 @@
 
 #include "../include/commsvc.h"
 
+/* How an operation is called. Handles and buffers cross as integers, since Go must not mistake them
+ * for its own pointers. */
+typedef struct {
+    uintptr_t comm, stream;
+    uintptr_t group; /* the thread's, or 0 */
+    int detached;    /* it is an `i` form */
+    uintptr_t *request;
+} shim_how;
+
+/* The arguments of any collective. Arrays are indexed by side. */
+typedef struct {
+    int kind, datatype, op, root;
+    uintptr_t send, recv;
+    size_t count;
+    uintptr_t counts[2], displs[2];
+} shim_collective;
+
+/* One end of a message; none if `verb` is 0. */
+typedef struct {
+    int verb;
+    uintptr_t buf;
+    size_t count;
+    int peer, tag;
+} shim_end;
+
+/* These two make a function of commsvc.h: it enters Go, unless this process is the child of a fork. */
+#define GO(call) (shim_refuse_if_forked() ? COMMSVC_ERR_FORKED : (call))
+#define N(pointer) ((uintptr_t)(pointer))
+
 /* In the child of a fork, sets the last error and returns 1. Go has no threads there, and may hang. */
 int shim_refuse_if_forked(void);
 

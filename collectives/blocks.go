@@ -1,5 +1,7 @@
 package collectives
 
+import "fmt"
+
 // Span is a range of bytes.
 type Span struct{ Offset, Bytes uint64 }
 
@@ -28,6 +30,16 @@ func Uniform(count int, bytes uint64) Blocks {
 
 // Listed returns blocks that lie anywhere.
 func Listed(table []Span) Blocks { return Blocks{Count: len(table), Table: table} }
+
+// Check returns an error unless the blocks are whole elements within the bounds of any buffer.
+func (b Blocks) Check(t Datatype) error {
+	for _, s := range b.Table {
+		if s.Offset > maxBytes || s.Bytes > maxBytes || s.Bytes%t.Size() != 0 {
+			return fmt.Errorf("a block has %d bytes at offset %d", s.Bytes, s.Offset)
+		}
+	}
+	return nil
+}
 
 // At returns block i.
 func (b Blocks) At(i int) Span {

@@ -1,66 +1,268 @@
 package collectives
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // InPlace is the address COMMSVC_IN_PLACE.
 const InPlace = ^uintptr(0)
 
-// Buffer is a range of a rank's memory. The zero Buffer is one that the call does not use.
+// Buffer is a rank's memory for one side of an operation. The zero Buffer is one that it does not use.
 type Buffer struct {
-	Addr  uintptr
-	Bytes uint64
+	Addr   uintptr
+	Extent uint64 // from Addr to the last byte; 0 if every block is empty
+	Layout Layout
+	Blocks Blocks
 }
 
-func (b Buffer) end() uintptr { return b.Addr + uintptr(b.Bytes) }
+// Arguments are those of a collective that concern one rank alone.
+type Arguments struct {
+	// Addrs holds the pointers of the C interface, by Side. A bcast has its buffer as both.
+	Addrs [2]uintptr
+	// Type is the unit of the counts. If it is zero, that is the Call's.
+	Type Type
+	// Counts and Displs describe, by Side, the buffers of a varying collective that have a block for
+	// each rank.
+	Counts, Displs [2][]uint64
+	Factor         float64 // for PremulSum
+}
 
-// Buffers turns a rank's pointer arguments into the ranges that it reads and writes, by Side. It
-// resolves InPlace, and refuses every overlap but the in-place forms, for which plans are safe.
-func (c Call) Buffers(send, recv uintptr, rank, size int) ([2]Buffer, error) {
-	block := c.BlockBytes()
-	in := Buffer{send, block * c.Blocks(Send, rank, size)}
-	out := Buffer{recv, block * c.Blocks(Recv, rank, size)}
-	own := uintptr(block) * uintptr(rank)
-
-	// gap is where the in-place input starts, from the start of the output.
-	var gap uintptr
-	if c.Kind == Allgather || c.Kind == Gather {
-		gap = own
+// Resolve checks a rank's call. It returns the call in built-in elements, and by Side the memory that
+// it reads and writes. It resolves InPlace, and refuses every overlap but the in-place forms.
+func (c Call) Resolve(a Arguments, rank, size int) (_ Call, buffers [2]Buffer, err error) {
+	if a.Type.Base != 0 {
+		c.Type = a.Type.Base
 	}
+	count := c.Count
+	c.Count = 0
+	if err := c.Check(size); err != nil || c.Kind == Barrier {
+		return c, buffers, err
+	}
+	if a.Type.Base == 0 {
+		a.Type = c.Type.Type()
+	}
+	r := resolver{Call: c, Arguments: a, rank: rank, size: size}
+	if err := r.findBlocks(count); err != nil {
+		return c, buffers, err
+	}
+	c.Count = r.narrow / c.Type.Size()
+	r.resolveInPlace()
+	// Recv first, because in place it is the one that the caller has passed.
+	for _, side := range [2]Side{Recv, Send} {
+		if buffers[side], err = place(r.Addrs[side], a.Type, r.blocks[side], side); err != nil {
+			return c, buffers, fmt.Errorf("%s %w", c.BufferName(side), err)
+		}
+	}
+	return c, buffers, r.checkOverlap(buffers)
+}
+
+type resolver struct {
+	Call
+	Arguments
+	rank, size int
+
+	blocks [2]Blocks
+	narrow uint64 // the length of a block that is alone in its buffer
+}
+
+// bytes turns a count or a displacement into a length.
+func (r *resolver) bytes(elements uint64) (uint64, error) {
+	if elements > maxBytes/max(r.Arguments.Type.Bytes, 1)/r.Widest(r.size) {
+		return 0, fmt.Errorf("count %d is larger than any buffer: was it negative?", elements)
+	}
+	return elements * r.Arguments.Type.Bytes, nil
+}
+
+func (r *resolver) wide(side Side) bool { return kinds[r.Kind].sides[side].wide }
+
+func (r *resolver) has(side Side) bool { return r.Blocks(side, r.rank, r.size) > 0 }
+
+// gathers and scatters tell the collectives whose in-place form is a block of the other buffer.
+func (r *resolver) gathers() bool  { return r.wide(Recv) && !r.wide(Send) }
+func (r *resolver) scatters() bool { return r.wide(Send) && !r.wide(Recv) }
+
+// omitted returns the side that the rank may pass as InPlace, and whether it has.
+func (r *resolver) omitted() (Side, bool) {
+	if r.Omissible(Recv, r.rank) {
+		return Recv, r.Addrs[Recv] == InPlace
+	}
+	return Send, r.Addrs[Send] == InPlace && r.Kind != Bcast && r.has(Send) && (r.has(Recv) || r.Kind == Exscan)
+}
+
+func (r *resolver) findBlocks(count uint64) (err error) {
+	if _, inPlace := r.omitted(); inPlace && r.Kind == Alltoallv {
+		r.Counts[Send], r.Displs[Send] = r.Counts[Recv], r.Displs[Recv]
+	}
+	for _, side := range []Side{Recv, Send} {
+		if !r.Listed(side, r.rank, r.size) {
+			continue
+		}
+		if r.blocks[side], err = r.table(side); err != nil {
+			return err
+		}
+		if _, inPlace := r.omitted(); inPlace || r.Kind == ReduceScatterv {
+			count = r.Counts[side][r.rank]
+		}
+	}
+	if r.narrow, err = r.bytes(count); err != nil {
+		return err
+	}
+	for side := range r.blocks {
+		if r.blocks[side].Table == nil {
+			r.blocks[side] = Uniform(int(r.Blocks(Side(side), r.rank, r.size)), r.narrow)
+		}
+	}
+	return nil
+}
+
+func (r *resolver) table(side Side) (_ Blocks, err error) {
+	if len(r.Counts[side]) != r.size {
+		return Blocks{}, fmt.Errorf("the counts of %v are NULL", side)
+	}
+	table := make([]Span, r.size)
+	for i, count := range r.Counts[side] {
+		if table[i].Bytes, err = r.bytes(count); err != nil {
+			return Blocks{}, err
+		}
+		if r.Displs[side] == nil || count == 0 {
+			continue
+		}
+		if table[i].Offset, err = r.bytes(r.Displs[side][i]); err != nil {
+			return Blocks{}, fmt.Errorf("displacement %d is larger than any buffer: was it negative?", r.Displs[side][i])
+		}
+	}
+	if r.Displs[side] == nil {
+		return Listed(table).Closed(), nil
+	}
+	return Listed(table), nil
+}
+
+// own returns the address of the rank's own block in a wide buffer.
+func (r *resolver) own(side Side) uintptr {
+	t := r.Arguments.Type
+	return r.Addrs[side] + uintptr(r.blocks[side].At(r.rank).Offset/max(t.Bytes, 1)*t.Extent)
+}
+
+func (r *resolver) resolveInPlace() {
+	side, inPlace := r.omitted()
+	switch recv := r.Addrs[Recv]; {
+	case side == Recv && (inPlace || recv == r.own(Send) && r.narrow == r.blocks[Send].At(r.rank).Bytes):
+		r.blocks[Recv] = Blocks{}
+	case !inPlace:
+	case r.gathers() && recv != 0 && recv != InPlace:
+		r.Addrs[Send] = r.own(Recv)
+	default:
+		r.Addrs[Send] = recv
+	}
+}
+
+// place returns the buffer that has these blocks of such elements at an address. Its errors are
+// the rest of a sentence that begins with the buffer's name.
+func place(addr uintptr, t Type, blocks Blocks, side Side) (Buffer, error) {
+	_, _, end := blocks.Measure()
+	if end == 0 {
+		return Buffer{Blocks: blocks}, nil
+	}
+	all, err := t.Array(end / t.Bytes)
 	switch {
-	case c.Kind == Scatter && in.Bytes > 0 && (recv == InPlace || recv == send+own):
-		out = Buffer{}
-	case send == InPlace && c.Kind != Scatter && out.Bytes > 0 && recv != InPlace:
-		if recv == 0 {
-			return [2]Buffer{}, errors.New("recv is NULL")
-		}
-		in.Addr = recv + gap
+	case err != nil:
+		err = fmt.Errorf("cannot be described: %w", err)
+	case addr == 0:
+		err = errors.New("is NULL")
+	case addr == InPlace:
+		err = errors.New("cannot be COMMSVC_IN_PLACE on this rank")
+	case addr+uintptr(all.Extent) < addr:
+		err = errors.New("runs past the end of memory")
+	case side == Recv && !all.Layout.Disjoint():
+		err = errors.New("has a datatype whose elements may overlap, so it cannot be written")
+	case side == Recv && blocks.Table != nil && intersect(blocks.Table, nil):
+		err = errors.New("has blocks that overlap: check the displacements")
 	}
+	return Buffer{addr, all.Extent, all.Layout, blocks}, err
+}
 
-	buffers := [2]Buffer{in, out}
-	for side, b := range buffers {
-		switch {
-		case b.Bytes == 0:
-			buffers[side] = Buffer{}
-		case b.Addr == 0:
-			return buffers, fmt.Errorf("%s is NULL", c.BufferName(Side(side)))
-		case b.Addr == InPlace:
-			return buffers, fmt.Errorf("%s cannot be COMMSVC_IN_PLACE on this rank", c.BufferName(Side(side)))
-		case b.end() < b.Addr:
-			return buffers, fmt.Errorf("%s runs past the end of memory", c.BufferName(Side(side)))
+func (r *resolver) checkOverlap(buffers [2]Buffer) error {
+	in, out := buffers[Send], buffers[Recv]
+	var inPlace bool
+	switch {
+	case in.Extent == 0 || out.Extent == 0:
+		return nil
+	case r.gathers():
+		inPlace = in.Addr == r.own(Recv) && r.narrow == out.Blocks.At(r.rank).Bytes
+	case r.scatters():
+		inPlace = r.Kind.Reduces() && (out.Addr == in.Addr || out.Addr == r.own(Send))
+	default:
+		inPlace = in.Addr == out.Addr && slices.Equal(in.Blocks.Table, out.Blocks.Table)
+	}
+	if !inPlace && Overlap(in, out) {
+		return fmt.Errorf("send (%d bytes at %#x) and recv (%d bytes at %#x) overlap: "+
+			"pass separate buffers, or COMMSVC_IN_PLACE", in.Extent, in.Addr, out.Extent, out.Addr)
+	}
+	return nil
+}
+
+// Overlap reports whether a buffer that is read shares a byte with one that is written. Strided
+// buffers may interleave, so of those only the first bytes are compared.
+func Overlap(in, out Buffer) bool {
+	switch {
+	case in.Addr >= out.Addr+uintptr(out.Extent) || out.Addr >= in.Addr+uintptr(in.Extent):
+		return false
+	case !in.Layout.Dense() || !out.Layout.Dense():
+		return in.Addr == out.Addr && in.Blocks.Table == nil && out.Blocks.Table == nil
+	}
+	return intersect(out.spans(), in.spans())
+}
+
+func (b Buffer) spans() []Span {
+	spans := make([]Span, b.Blocks.Count)
+	for i := range spans {
+		spans[i] = b.Blocks.At(i)
+		spans[i].Offset += uint64(b.Addr)
+	}
+	return spans
+}
+
+// intersect reports whether a written span shares a byte with any other.
+func intersect(written, read []Span) bool {
+	type use struct {
+		Span
+		side Side
+	}
+	var uses []use
+	for side, spans := range [][]Span{Send: read, Recv: written} {
+		for _, s := range spans {
+			if s.Bytes > 0 {
+				uses = append(uses, use{s, Side(side)})
+			}
 		}
 	}
-
-	in, out = buffers[Send], buffers[Recv]
-	overlap := in.Addr < out.end() && out.Addr < in.end()
-	inPlace := c.Kind != Scatter && in.Addr == out.Addr+gap || c.Kind == ReduceScatter && out.Addr == in.Addr+own
-	if overlap && !inPlace {
-		return buffers, fmt.Errorf("send (%d bytes at %#x) and recv (%d bytes at %#x) overlap: "+
-			"pass separate buffers, or COMMSVC_IN_PLACE", in.Bytes, in.Addr, out.Bytes, out.Addr)
+	slices.SortFunc(uses, func(a, b use) int { return cmp.Compare(a.Offset, b.Offset) })
+	var ends [2]uint64
+	for _, u := range uses {
+		if u.Offset < ends[Recv] || u.side == Recv && u.Offset < ends[Send] {
+			return true
+		}
+		ends[u.side] = max(ends[u.side], u.End())
 	}
-	return buffers, nil
+	return false
+}
+
+// Shifts reports whether an in-place call writes its result over input at other offsets of their
+// blocks. Plans are not safe for that, so the input must be copied first.
+func (c Call) Shifts(buffers [2]Buffer) bool {
+	in, out := buffers[Send], buffers[Recv]
+	if c.Kind != ReduceScatterv || out.Extent == 0 || in.Addr != out.Addr {
+		return false
+	}
+	for _, s := range in.Blocks.Table {
+		if s.Bytes > 0 {
+			return s.Bytes < out.Blocks.First.Bytes
+		}
+	}
+	return false
 }
 
 // BufferName returns what the C interface calls a side of c.

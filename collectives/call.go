@@ -1,5 +1,5 @@
-// Package collectives says what each collective means, and does no I/O: which calls are valid,
-// which agree, how their buffers are laid out, and the plan that computes them.
+// Package collectives says what each operation means, and does no I/O: which calls are valid,
+// which match, how their buffers are laid out, and the plan that computes them.
 //
 // Like every Go package outside bindings/go, it is not a public interface.
 package collectives
@@ -96,8 +96,14 @@ var kinds = [...]struct {
 	CreateEndpoints: {"create_endpoints", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
 }
 
-// Kinds lists the collectives.
-func Kinds() []Kind { return span(Barrier, Alltoall) }
+// Kinds lists the collectives whose blocks have one length.
+func Kinds() []Kind { return span(Barrier, Exscan) }
+
+// VaryingKinds lists those in which each block has its own.
+func VaryingKinds() []Kind { return span(Gatherv, ReduceScatterv) }
+
+// Varies reports whether k is one of VaryingKinds.
+func (k Kind) Varies() bool { return k >= Gatherv && k <= ReduceScatterv }
 
 func (k Kind) valid() bool { return k >= Barrier && int(k) < len(kinds) }
 
@@ -119,7 +125,7 @@ func (k Kind) Rooted() bool {
 // Call holds the arguments on which all ranks must agree. Those that Kind does not take are ignored.
 // Its other methods need a Call that has passed Check.
 type Call struct {
-	Count uint64 // elements in one block
+	Count uint64 // elements in one block; if Kind varies, in the one that is alone in its buffer
 	Kind  Kind
 	Type  Datatype
 	Op    Op
@@ -172,35 +178,20 @@ func (c Call) Blocks(side Side, rank, size int) uint64 {
 	return 1
 }
 
+// Listed reports whether a rank's buffer has blocks of their own lengths and places.
+func (c Call) Listed(side Side, rank, size int) bool {
+	return c.Kind.Varies() && kinds[c.Kind].sides[side].wide && c.Blocks(side, rank, size) > 0
+}
+
+// Omissible reports whether a rank may do without a buffer, because its data is in place.
+func (c Call) Omissible(side Side, rank int) bool {
+	return (c.Kind == Scatter || c.Kind == Scatterv) && side == Recv && rank == int(c.Root)
+}
+
 // Widest returns the most blocks that any buffer of the call holds.
 func (c Call) Widest(size int) uint64 {
 	if sides := kinds[c.Kind].sides; sides[Send].wide || sides[Recv].wide {
 		return uint64(size)
 	}
 	return 1
-}
-
-// Agree returns an error that gives both values if two ranks' calls differ.
-func Agree(rankA int, a Call, rankB int, b Call) error {
-	if rankA > rankB {
-		return Agree(rankB, b, rankA, a)
-	}
-	differ := func(what string, x, y any) error {
-		return fmt.Errorf("the ranks disagree on the %s: rank %d has %v, rank %d has %v", what, rankA, x, rankB, y)
-	}
-	switch {
-	case a.Kind != b.Kind:
-		return differ("collective", a.Kind, b.Kind)
-	case a.Kind == Barrier:
-		return nil
-	case a.Type != b.Type:
-		return differ("datatype", a.Type, b.Type)
-	case a.Count != b.Count:
-		return differ("count", a.Count, b.Count)
-	case a.Kind.Reduces() && a.Op != b.Op:
-		return differ("operator", a.Op, b.Op)
-	case a.Kind.Rooted() && a.Root != b.Root:
-		return differ("root", a.Root, b.Root)
-	}
-	return nil
 }

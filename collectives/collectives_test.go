@@ -7,8 +7,11 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestPlansTouchEveryBlockOnce(t *testing.T) {
-	for _, kind := range Kinds() {
+func TestPlansButTheScansTouchEveryBlockOnce(t *testing.T) {
+	for _, kind := range append(Kinds(), VaryingKinds()...) {
+		if kind == Scan || kind == Exscan {
+			continue
+		}
 		for _, size := range []int{1, 2, 5} {
 			call := Call{Kind: kind, Root: int32(size - 1)}
 			want, got := map[Block]int{}, map[Block]int{}
@@ -32,17 +35,16 @@ func TestPlansTouchEveryBlockOnce(t *testing.T) {
 func TestPiecesCoverTheBlockAndFitTheWindow(t *testing.T) {
 	for _, size := range []int{1, 3, MaxRanks} {
 		for _, count := range []uint64{0, 1, PieceBytes / 16, PieceBytes/16 + 1, 1 << 20} {
-			call := Call{Kind: Alltoall, Type: Complex128, Count: count}
-			pieces, covered := call.Pieces(size), uint64(0)
+			pieces, covered := Cut(16*count, uint64(size)), uint64(0)
 			for k := range pieces.Count() {
-				offset, length := pieces.Span(k)
+				offset, length := pieces.Span(k).Offset, pieces.Span(k).Bytes
 				require.Equal(t, covered, offset)
 				require.Zero(t, length%16)
 				require.LessOrEqual(t, length*uint64(size), uint64(PieceBytes))
 				covered += length
 			}
 			assert.Equal(t, 16*count, covered)
-			assert.EqualValues(t, 1, call.Whole().Count())
+			assert.EqualValues(t, 1, Whole(16*count).Count())
 		}
 	}
 }
@@ -51,7 +53,7 @@ func TestLargestCallHasFewerPiecesThanAFlagCanCount(t *testing.T) {
 	for _, size := range []uint64{1, 1000, MaxRanks} {
 		call := Call{Kind: Allgather, Type: Byte, Count: maxBytes / size}
 		require.NoError(t, call.Check(int(size)))
-		assert.Less(t, call.Pieces(int(size)).Count(), uint32(1<<30))
+		assert.Less(t, Cut(call.BlockBytes(), size).Count(), uint32(1<<30))
 		call.Count++
 		assert.Error(t, call.Check(int(size)))
 	}
@@ -63,33 +65,35 @@ func TestBuffers(t *testing.T) {
 		kind       Kind
 		root       int32
 		send, recv uintptr
-		want       [2]Buffer
+		want       [2]Span
 		refusal    string
 	}{
-		{kind: Allreduce, send: 100, recv: 116, want: [2]Buffer{{100, 16}, {116, 16}}},
-		{kind: Allreduce, send: InPlace, recv: 100, want: [2]Buffer{{100, 16}, {100, 16}}},
+		{kind: Allreduce, send: 100, recv: 116, want: [2]Span{{100, 16}, {116, 16}}},
+		{kind: Allreduce, send: InPlace, recv: 100, want: [2]Span{{100, 16}, {100, 16}}},
 		{kind: Allreduce, send: 100, recv: 115, refusal: "overlap"},
 		{kind: Allreduce, send: 115, recv: 100, refusal: "overlap"},
 		{kind: Allreduce, send: InPlace, recv: 0, refusal: "recv is NULL"},
 		{kind: Allreduce, send: 100, recv: InPlace, refusal: "recv cannot be COMMSVC_IN_PLACE"},
 		{kind: Allreduce, send: InPlace - 3, recv: 100, refusal: "past the end"},
-		{kind: Allgather, send: InPlace, recv: 100, want: [2]Buffer{{116, 16}, {100, 48}}},
+		{kind: Allgather, send: InPlace, recv: 100, want: [2]Span{{116, 16}, {100, 48}}},
 		{kind: Allgather, send: 100, recv: 100, refusal: "overlap"},
-		{kind: ReduceScatter, send: InPlace, recv: 100, want: [2]Buffer{{100, 48}, {100, 16}}},
-		{kind: ReduceScatter, send: 100, recv: 116, want: [2]Buffer{{100, 48}, {116, 16}}},
+		{kind: ReduceScatter, send: InPlace, recv: 100, want: [2]Span{{100, 48}, {100, 16}}},
+		{kind: ReduceScatter, send: 100, recv: 116, want: [2]Span{{100, 48}, {116, 16}}},
 		{kind: ReduceScatter, send: 100, recv: 132, refusal: "overlap"},
 		{kind: Alltoall, send: 100, recv: 116, refusal: "overlap"},
-		{kind: Reduce, send: 100, recv: 104, want: [2]Buffer{{100, 16}, {}}},
+		{kind: Reduce, send: 100, recv: 104, want: [2]Span{{100, 16}, {}}},
 		{kind: Reduce, send: InPlace, recv: 100, refusal: "send cannot be COMMSVC_IN_PLACE on this rank"},
-		{kind: Gather, root: 1, send: InPlace, recv: 100, want: [2]Buffer{{116, 16}, {100, 48}}},
-		{kind: Scatter, root: 1, send: 100, recv: InPlace, want: [2]Buffer{{100, 48}, {}}},
+		{kind: Gather, root: 1, send: InPlace, recv: 100, want: [2]Span{{116, 16}, {100, 48}}},
+		{kind: Scatter, root: 1, send: 100, recv: InPlace, want: [2]Span{{100, 48}, {}}},
 		{kind: Scatter, root: 1, send: 100, recv: 100, refusal: "overlap"},
 		{kind: Scatter, root: 1, send: InPlace, recv: 100, refusal: "send cannot be"},
 		{kind: Scatter, send: 0, recv: InPlace, refusal: "recv cannot be"},
-		{kind: Bcast, send: 100, recv: 100, want: [2]Buffer{{}, {100, 16}}},
+		{kind: Bcast, send: 100, recv: 100, want: [2]Span{{}, {100, 16}}},
 		{kind: Bcast, send: InPlace, recv: InPlace, refusal: "buf cannot be"},
 	} {
-		got, err := Call{Kind: c.kind, Type: Float32, Count: 4, Root: c.root}.Buffers(c.send, c.recv, 1, 3)
+		call := Call{Kind: c.kind, Type: Float32, Op: Sum, Count: 4, Root: c.root}
+		_, buffers, err := call.Resolve(Arguments{Addrs: [2]uintptr{c.send, c.recv}}, 1, 3)
+		got := [2]Span{{uint64(buffers[Send].Addr), buffers[Send].Extent}, {uint64(buffers[Recv].Addr), buffers[Recv].Extent}}
 		if c.refusal != "" {
 			assert.ErrorContains(t, err, c.refusal, "%+v", c)
 		} else if assert.NoError(t, err, "%+v", c) {

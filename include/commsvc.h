@@ -1,11 +1,12 @@
-/* commsvc: MPI's collectives, in the order of a CUDA stream.
+/* commsvc: MPI's messages and collectives, in the order of a CUDA stream.
  *
  * This header is the reference manual. It is C99 and C++17, and needs no CUDA header.
  *
  * Errors.   Every call returns COMMSVC_SUCCESS or an error code, and commsvc_last_error() explains
- *           the code. A refused argument changes nothing. Any other failure of an operation sticks
- *           to its communicator, on every rank: free it and join a new one.
- * Threads.  Every call may be made from any thread. Collectives on one communicator match in the
+ *           the code. A refused argument changes nothing, and a truncation concerns one receive.
+ *           Any other failure of an operation sticks to its communicator, on every rank: free it
+ *           and join a new one.
+ * Threads.  Every call may be made from any thread. Operations on one communicator match in the
  *           order in which each rank calls them.
  * Fork.     The library does not survive fork(): in the child of a process that has loaded it,
  *           calls return COMMSVC_ERR_FORKED. Exec first, or load the library after the fork.
@@ -46,7 +47,8 @@ enum {
     COMMSVC_ERR_CUDA = 9,         /* the CUDA driver reported an error */
     COMMSVC_ERR_SYSTEM = 10,      /* the operating system refused memory or a descriptor */
     COMMSVC_ERR_UNSUPPORTED = 11, /* a valid request that this version cannot serve */
-    COMMSVC_ERR_INTERNAL = 12     /* a bug in commsvc */
+    COMMSVC_ERR_INTERNAL = 12,    /* a bug in commsvc */
+    COMMSVC_ERR_TRUNCATE = 13     /* a message was longer than its receive's buffer */
 };
 
 /* This thread's last failure, as a sentence; "" if there was none. Never NULL. The text belongs to
@@ -58,8 +60,9 @@ const char *commsvc_error_name(int code);
 
 /* Sets the calling thread's interrupt check, or removes it (NULL). While a call of this thread
  * waits, the library runs check(arg) on it about ten times a second. A result other than 0 ends the
- * call with COMMSVC_ERR_INTERRUPTED. An interrupted join, collective or free aborts its
- * communicator; an interrupted synchronize leaves the operations running. */
+ * call with COMMSVC_ERR_INTERRUPTED. An interrupted join, operation, probe or free aborts its
+ * communicator. An interrupted synchronize, or wait for requests, leaves the operations running
+ * and the requests valid. */
 int commsvc_set_interrupt_check(int (*check)(void *arg), void *arg);
 
 /* ---- Datatypes and operators ---- */
@@ -111,8 +114,33 @@ enum {
     COMMSVC_MAXLOC = 269  /* pairs: the greatest value and, among equals, the least index */
 };
 
-/* Gives the bytes that one element takes, padding included. */
+/* Gives the bytes of data in one element. A pair's padding counts. */
 int commsvc_type_size(commsvc_datatype_t type, size_t *size);
+
+/* Gives the bytes from an element's first to its last, which is how far apart an array's are. */
+int commsvc_type_extent(commsvc_datatype_t type, size_t *extent);
+
+/* Makes a datatype of `count` blocks of `length` elements of `old`. The blocks start `stride`
+ * elements apart, or for hvector `stride` bytes. It needs no commit.
+ *
+ * `old` may be such a type too, as long as the result has at most three strides; two levels always
+ * fit. Every operation takes these types, and counts only the built-in elements in them, so the
+ * ranks' layouts may differ. One whose elements may overlap cannot be written to. */
+int commsvc_type_vector(size_t count, size_t length, size_t stride, commsvc_datatype_t old,
+                        commsvc_datatype_t *type);
+int commsvc_type_hvector(size_t count, size_t length, size_t stride, commsvc_datatype_t old,
+                         commsvc_datatype_t *type);
+
+/* Frees a datatype that was made, and sets *type to 0. Operations and types that use it go on. */
+int commsvc_type_free(commsvc_datatype_t *type);
+
+/* Makes an operator for floats and complex numbers: each rank's values are multiplied by that
+ * rank's `factor`, and then summed. The factor, each product and each sum are rounded to float32,
+ * or to float64 for float64 and complex128. */
+int commsvc_op_create_premul_sum(double factor, commsvc_op_t *op);
+
+/* Frees an operator that was made, and sets *op to 0. Operations that use it go on. */
+int commsvc_op_free(commsvc_op_t *op);
 
 /* ---- Streams ---- */
 
@@ -190,12 +218,53 @@ int commsvc_join_abort(const char *name);
 int commsvc_comm_rank(commsvc_comm_t comm, int *rank);
 int commsvc_comm_size(commsvc_comm_t comm, int *size);
 
+/* The next four calls are collective: every rank of the parent makes the same one, and waits for
+ * the others. A new communicator has the parent's timeout, and from then on is independent of it:
+ * its operations match, fail and are freed on their own. */
+
+/* Makes a communicator of the same ranks. */
+int commsvc_comm_dup(commsvc_comm_t comm, commsvc_comm_t *out);
+
+/* Makes a communicator for each `color` (0 or more), with its ranks in the order of `key` and then
+ * of the parent. The color COMMSVC_UNDEFINED gets COMMSVC_COMM_NULL. */
+int commsvc_comm_split(commsvc_comm_t comm, int color, int key, commsvc_comm_t *out);
+#define COMMSVC_UNDEFINED (-32766)
+
+/* Splits by what the ranks share: `by` is one of these, or COMMSVC_UNDEFINED. A rank's GPU is that
+ * of its configuration, or else of the thread's current CUDA context. With neither it gets
+ * COMMSVC_COMM_NULL. */
+int commsvc_comm_split_type(commsvc_comm_t comm, int by, int key, commsvc_comm_t *out);
+#define COMMSVC_SPLIT_NODE 1
+#define COMMSVC_SPLIT_DEVICE 2
+
+/* Makes one communicator in which this rank of `parent` has `count` ranks, or none with 0. They are
+ * numbered one after another, in the parent's order, and `out` gets a handle for each.
+ *
+ * Each endpoint acts as a process does, and is freed on its own. Give each a thread, or make one
+ * thread's calls for all of them inside a group. The reason is that a call does not make a CUDA
+ * stream wait until this process's other ranks have made the calls that it waits for.
+ *
+ * A thread that waits for endpoints that no other thread has ever used gets COMMSVC_ERR_TIMEOUT
+ * after 10 s, unless a timeout has been set. */
+int commsvc_comm_create_endpoints(commsvc_comm_t parent, int count, commsvc_comm_t out[]);
+
+/* This rank's name for the communicator, which its errors show: at most COMMSVC_MAX_NAME bytes, the
+ * final 0 included. At first it is that of the join, "world", or one made from the parent's. A
+ * `size` too small for it is an error. */
+int commsvc_comm_set_name(commsvc_comm_t comm, const char *name);
+int commsvc_comm_get_name(commsvc_comm_t comm, char *name, size_t size);
+#define COMMSVC_MAX_NAME 256
+
 /* Returns the communicator's sticky error, or COMMSVC_SUCCESS, without waiting. An error is always
- * recorded before the streams that it affects are released. */
+ * recorded before the streams that it affects are released.
+ *
+ * This call, commsvc_comm_synchronize and commsvc_comm_free also return the truncation of a receive
+ * that a stream has passed, if no call has returned it yet. */
 int commsvc_comm_error(commsvc_comm_t comm);
 
-/* Waits until their streams have passed this rank's operations so far, and returns the sticky
- * error if it has cost an operation. Once the communicator has failed, it waits at most a second. */
+/* Waits until this rank's operations so far, requests included, have finished and their streams
+ * have passed them. Returns the sticky error if it has cost an operation. Once the communicator has
+ * failed, it waits at most a second. */
 int commsvc_comm_synchronize(commsvc_comm_t comm);
 
 /* Fails the communicator on every rank with COMMSVC_ERR_ABORTED, which releases its streams and
@@ -203,23 +272,140 @@ int commsvc_comm_synchronize(commsvc_comm_t comm);
 int commsvc_comm_abort(commsvc_comm_t comm);
 
 /* Waits for this rank's operations, leaves, and sets *comm to COMMSVC_COMM_NULL. It does not wait
- * for other ranks to leave. If an operation failed and no call has returned that error yet, this
- * one does; the handle is freed all the same. A process that exits with status 0, with nothing in
- * flight, leaves its communicators in the same way; any other end fails them. */
+ * for other ranks to leave, and they can still receive what it has sent. If an operation failed and
+ * no call has returned that error yet, this one does; the handle is freed all the same. A process
+ * that exits with status 0, with nothing in flight, leaves its communicators in the same way; any
+ * other end fails them. */
 int commsvc_comm_free(commsvc_comm_t *comm);
 
 /* What a rank's operations have done so far. */
 typedef struct {
     size_t size;      /* set to sizeof(commsvc_stats_t) before the call */
-    uint64_t issued;  /* operations accepted; they are numbered from 1, as in error messages */
-    uint64_t retired; /* operations 1 to `retired` no longer use their buffers */
-    uint64_t on_gpu;  /* finished operations that the sidecar ran as one GPU kernel */
+    uint64_t issued;  /* operations accepted; each half of a sendrecv is one, and so is a probe */
+    uint64_t retired; /* once this reaches an earlier value of `issued`, the plain calls and the
+                         waits made until then no longer use their buffers */
+    uint64_t on_gpu;  /* finished operations that the sidecar ran as GPU kernels */
     uint64_t on_cpu;  /* finished operations that the sidecar ran on the CPU */
     uint64_t staged;  /* accepted operations whose data this rank copies through shared memory */
     char reason[256]; /* why the latest of those was staged, or "" */
 } commsvc_stats_t;
 
 int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats);
+
+/* ---- Requests ----
+ *
+ * Every operation has an `i` form, which takes the same arguments and then a request. It starts
+ * after its stream's earlier work, or with COMMSVC_BLOCKING now, but holds back neither that stream
+ * nor the caller. It makes progress without any further call. Its buffers belong to it until a wait
+ * or a test has completed the request, which also frees it and sets it to COMMSVC_REQUEST_NULL.
+ *
+ * A request outlives its communicator. One call at a time may wait for it or test it. For
+ * COMMSVC_REQUEST_NULL, waits and tests succeed at once with an empty status. */
+typedef struct commsvc_request *commsvc_request_t;
+#define COMMSVC_REQUEST_NULL ((commsvc_request_t)0)
+
+/* What a receive or a probe found. The status of anything else is empty: COMMSVC_ANY_SOURCE,
+ * COMMSVC_ANY_TAG and zeros, but for `error` and `cancelled`. Wherever one is asked for, NULL will
+ * do. */
+typedef struct {
+    int source;
+    int tag;
+    int error;               /* this operation's own result */
+    int cancelled;           /* 1 if commsvc_cancel took it back */
+    commsvc_datatype_t type; /* the built-in type that was sent */
+    int reserved;
+    size_t count; /* whole elements received, of the receive's type; from a probe, of `type` */
+    size_t bytes; /* the bytes received; from a probe, those of the message */
+} commsvc_status_t;
+
+/* With COMMSVC_BLOCKING, waits for the operation and returns its result. With any other stream, not
+ * necessarily the one that started it, holds back that stream's later work instead. Then `status`
+ * must be NULL, and an error that is not yet known shows as that of a plain call on the stream. */
+int commsvc_wait(commsvc_request_t *request, commsvc_status_t *status, commsvc_stream_t stream);
+
+/* commsvc_wait for each. It completes them all, even if some fail, and returns the first error. */
+int commsvc_waitall(int count, commsvc_request_t requests[], commsvc_status_t statuses[],
+                    commsvc_stream_t stream);
+
+/* Blocks until one has finished, and completes it. If all are null, *index is COMMSVC_UNDEFINED. */
+int commsvc_waitany(int count, commsvc_request_t requests[], int *index, commsvc_status_t *status);
+
+/* If the operation has finished, completes the request and sets *done to 1; else sets it to 0. */
+int commsvc_test(commsvc_request_t *request, int *done, commsvc_status_t *status);
+
+/* Asks to take back a send or a receive, and does not wait. The request must still be completed.
+ * That then needs no other rank if the status says `cancelled`; otherwise it was too late, and the
+ * operation finishes as usual. A collective or a sendrecv cannot be cancelled. */
+int commsvc_cancel(commsvc_request_t request);
+
+/* ---- Groups ----
+ *
+ * Between these two calls, a thread's operations and its calls that make communicators are only
+ * checked and noted. commsvc_group_end starts them all before it waits for any, so they cannot
+ * deadlock among themselves, whatever their order, communicators and streams. Those in a row on
+ * one communicator and stream cost that stream one hand-off. None may write what another uses.
+ *
+ * commsvc_group_end waits for the blocking ones, fills in their statuses and the new communicators,
+ * and returns the first error. A request is given out at once, but cannot be used before that.
+ * Groups nest, and the outermost one counts. */
+int commsvc_group_start(void);
+int commsvc_group_end(void);
+
+/* Ends this thread's group, with those around it, and starts none of its operations. Their requests
+ * count as cancelled. Outside a group it does nothing. */
+int commsvc_group_discard(void);
+
+/* ---- Messages ----
+ *
+ * A receive takes the message with its source and tag, on its communicator. Of two messages from
+ * one rank that both fit, the one whose send was called first is taken first; and of two receives
+ * that fit, the one called first takes it. That holds across streams. A receive from any source
+ * considers only sends that their streams have reached.
+ *
+ * A message may be shorter than the buffer, and then changes only its own bytes. Of a longer one
+ * the start arrives, and the receive has COMMSVC_ERR_TRUNCATE. Both sides must have the same
+ * built-in type, unless one has COMMSVC_BYTE or the message is empty; else COMMSVC_ERR_MISMATCH.
+ *
+ * A tag is 0 or more. A rank may send to itself. With the peer COMMSVC_PROC_NULL a call does
+ * nothing, and a status has that source. `status` must be NULL unless the call blocks. */
+#define COMMSVC_ANY_SOURCE (-1)
+#define COMMSVC_PROC_NULL (-2)
+#define COMMSVC_ANY_TAG (-1)
+
+/* Finishes when the buffer may be used again. A message of at most COMMSVC_EAGER_BYTES needs no
+ * receiver for that, while the rank has under 64 MiB and 2,097,152 of them waiting on this
+ * communicator. Beyond that, and for longer ones, it waits for the receive. */
+int commsvc_send(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,
+                 commsvc_comm_t comm, commsvc_stream_t stream);
+#define COMMSVC_EAGER_BYTES 65536
+
+/* A send that finishes only once its receive has started. */
+int commsvc_ssend(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,
+                  commsvc_comm_t comm, commsvc_stream_t stream);
+
+int commsvc_recv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
+                 commsvc_comm_t comm, commsvc_status_t *status, commsvc_stream_t stream);
+
+/* A send and a receive at once, as in a group. The buffers must not overlap. */
+int commsvc_sendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
+                     size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
+                     commsvc_comm_t comm, commsvc_status_t *status, commsvc_stream_t stream);
+
+/* Waits for a message that a receive called now would take, and describes it without taking it. */
+int commsvc_probe(int source, int tag, commsvc_comm_t comm, commsvc_status_t *status);
+
+/* The same if there is one now, with *found set to 1; else sets it to 0. */
+int commsvc_iprobe(int source, int tag, commsvc_comm_t comm, int *found, commsvc_status_t *status);
+
+int commsvc_isend(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,
+                  commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_issend(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,
+                   commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_irecv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
+                  commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_isendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
+                      size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
+                      commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
 
 /* ---- Collectives ----
  *
@@ -275,6 +461,81 @@ int commsvc_scatter(const void *send, void *recv, size_t count, commsvc_datatype
  * the input is in `recv`. */
 int commsvc_alltoall(const void *send, void *recv, size_t count, commsvc_datatype_t type,
                      commsvc_comm_t comm, commsvc_stream_t stream);
+
+/* Gives rank r the reduction of the `send` of ranks 0 to r. In place: the input is in `recv`. */
+int commsvc_scan(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                 commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream);
+
+/* The same over ranks 0 to r - 1. Rank 0's `recv` is not written. */
+int commsvc_exscan(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                   commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream);
+
+/* In the `v` forms each block has its own length. Block r of a buffer has counts[r] elements, and
+ * starts displs[r] elements into it; with `displs` NULL, the blocks follow one another. The arrays
+ * have N entries, and are read during the call. Blocks that are written must not overlap. Where the
+ * two ends of a block disagree on its length, all ranks get COMMSVC_ERR_MISMATCH. In place, the
+ * counts of the side that is COMMSVC_IN_PLACE are ignored. */
+int commsvc_gatherv(const void *send, size_t send_count, void *recv, const size_t recv_counts[],
+                    const size_t recv_displs[], commsvc_datatype_t type, int root,
+                    commsvc_comm_t comm, commsvc_stream_t stream);
+int commsvc_scatterv(const void *send, const size_t send_counts[], const size_t send_displs[],
+                     void *recv, size_t recv_count, commsvc_datatype_t type, int root,
+                     commsvc_comm_t comm, commsvc_stream_t stream);
+int commsvc_allgatherv(const void *send, size_t send_count, void *recv, const size_t recv_counts[],
+                       const size_t recv_displs[], commsvc_datatype_t type, commsvc_comm_t comm,
+                       commsvc_stream_t stream);
+int commsvc_alltoallv(const void *send, const size_t send_counts[], const size_t send_displs[],
+                      void *recv, const size_t recv_counts[], const size_t recv_displs[],
+                      commsvc_datatype_t type, commsvc_comm_t comm, commsvc_stream_t stream);
+
+/* MPI_Reduce_scatter: the blocks of `send` follow one another, and rank r gets block r. */
+int commsvc_reduce_scatterv(const void *send, void *recv, const size_t counts[],
+                            commsvc_datatype_t type, commsvc_op_t op, commsvc_comm_t comm,
+                            commsvc_stream_t stream);
+
+/* The `i` forms. They match the plain ones, so each rank may choose. */
+int commsvc_ibarrier(commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_ibcast(void *buf, size_t count, commsvc_datatype_t type, int root, commsvc_comm_t comm,
+                   commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_ireduce(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                    commsvc_op_t op, int root, commsvc_comm_t comm, commsvc_stream_t stream,
+                    commsvc_request_t *request);
+int commsvc_iallreduce(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                       commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream,
+                       commsvc_request_t *request);
+int commsvc_iallgather(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                       commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_ireduce_scatter(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                            commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream,
+                            commsvc_request_t *request);
+int commsvc_igather(const void *send, void *recv, size_t count, commsvc_datatype_t type, int root,
+                    commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_iscatter(const void *send, void *recv, size_t count, commsvc_datatype_t type, int root,
+                     commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_ialltoall(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                      commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_iscan(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                  commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream,
+                  commsvc_request_t *request);
+int commsvc_iexscan(const void *send, void *recv, size_t count, commsvc_datatype_t type,
+                    commsvc_op_t op, commsvc_comm_t comm, commsvc_stream_t stream,
+                    commsvc_request_t *request);
+int commsvc_igatherv(const void *send, size_t send_count, void *recv, const size_t recv_counts[],
+                     const size_t recv_displs[], commsvc_datatype_t type, int root,
+                     commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_iscatterv(const void *send, const size_t send_counts[], const size_t send_displs[],
+                      void *recv, size_t recv_count, commsvc_datatype_t type, int root,
+                      commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_iallgatherv(const void *send, size_t send_count, void *recv, const size_t recv_counts[],
+                        const size_t recv_displs[], commsvc_datatype_t type, commsvc_comm_t comm,
+                        commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_ialltoallv(const void *send, const size_t send_counts[], const size_t send_displs[],
+                       void *recv, const size_t recv_counts[], const size_t recv_displs[],
+                       commsvc_datatype_t type, commsvc_comm_t comm, commsvc_stream_t stream,
+                       commsvc_request_t *request);
+int commsvc_ireduce_scatterv(const void *send, void *recv, const size_t counts[],
+                             commsvc_datatype_t type, commsvc_op_t op, commsvc_comm_t comm,
+                             commsvc_stream_t stream, commsvc_request_t *request);
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/commsvc/commsvc/internal/cuda"
-	"github.com/commsvc/commsvc/shm"
 )
 
 var importedBytes atomic.Int64
@@ -97,15 +96,6 @@ func (r *Region) open(ctx cuda.Context) (addr uintptr, err error) {
 
 func closeImport(ctx cuda.Context, addr uintptr) {
 	_ = ctx.Do(func() error { return cuda.CloseImport(addr) })
-}
-
-// ImportSegment maps a sealed segment. The caller keeps fd.
-func ImportSegment(fd, size int) (*Region, error) {
-	segment, err := shm.Map(fd, size)
-	if err != nil {
-		return nil, err
-	}
-	return &Region{Addr: segment.Addr(), Size: uint64(size), close: segment.Close}, nil
 }
 
 // Imports holds the regions that one process has shared, by the numbers that it gave them.

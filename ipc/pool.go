@@ -1,34 +1,43 @@
 package ipc
 
 import (
-	"slices"
 	"sync"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
 )
 
-// Segment is shared memory that a GPU can be given access to.
+// Segment is shared memory that a GPU can be given access to, a chunk at a time.
 type Segment struct {
 	*shm.Segment
+	mu     sync.Mutex
 	pinned bool
 }
 
-// Pin makes the segment reachable from the current context, and returns its address there.
-func (s *Segment) Pin() (uintptr, error) {
+// Pin makes the chunks that hold a range reachable from the current context. It returns what to add
+// to an address in the last of them, to get the one that the GPU uses.
+//
+// All calls for one part of the segment must give the same size of chunk, and no copy may span two.
+func (s *Segment) Pin(addr uintptr, bytes, chunk uint64) (shift uintptr, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.pinned = true
-	return cuda.Pin(s.Addr(), len(s.Bytes()))
+	for at := addr - (addr-s.Addr())%uintptr(chunk); at < addr+uintptr(bytes) && err == nil; at += uintptr(chunk) {
+		shift, err = cuda.Pin(at, int(chunk))
+		shift -= at
+	}
+	return shift, err
 }
 
-// Discard gives up a segment that must not be used again. A pinned one stays mapped.
+// Discard gives up a segment that nothing uses, or will again. A pinned one stays mapped, because
+// unpinning blocks for as long as any stream of the process waits.
 func (s *Segment) Discard() {
 	if !s.pinned {
 		s.Close()
 	}
 }
 
-// Pool reuses segments of one size. It never frees one that has been pinned, because unpinning
-// blocks for as long as any stream of the process waits.
+// Pool makes segments of one size, and reuses those that have been pinned.
 type Pool struct {
 	Label string
 	Size  int
@@ -55,17 +64,10 @@ func (p *Pool) Get() (*Segment, error) {
 
 // Put takes back a segment that no stream and no other process will touch.
 func (p *Pool) Put(s *Segment) {
+	if s.Discard(); !s.pinned {
+		return
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.idle = append(p.idle, s)
-}
-
-// Trim frees the idle segments that can be freed.
-func (p *Pool) Trim() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.idle = slices.DeleteFunc(p.idle, func(s *Segment) bool {
-		s.Discard()
-		return !s.pinned
-	})
 }

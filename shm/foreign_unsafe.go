@@ -24,9 +24,14 @@ func catchFault(previous bool, err *error) {
 }
 
 // Copy copies between a segment and the application's memory. A bad address is an error, not a crash.
-func Copy(to, from uintptr, bytes uint64) (err error) {
+func Copy(to, from uintptr, bytes uint64) error { return CopyRows(to, from, bytes, 1, 0, 0) }
+
+// CopyRows is Copy for `rows` rows, which start the given numbers of bytes apart.
+func CopyRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) (err error) {
 	defer catchFault(debug.SetPanicOnFault(true), &err)
-	copy(foreign(to, bytes), foreign(from, bytes))
+	for row := range rows {
+		copy(foreign(to+uintptr(row*toPitch), bytes), foreign(from+uintptr(row*fromPitch), bytes))
+	}
 	return nil
 }
 

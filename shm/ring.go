@@ -3,7 +3,7 @@ package shm
 import "sync/atomic"
 
 // RingSize is the capacity of a Ring.
-const RingSize = 1024
+const RingSize = 1 << 18
 
 // Ring is a queue of numbers from one process to another. The reader keeps its position in its own
 // memory, and the writer must know by other means that there is room.
@@ -20,6 +20,9 @@ func (r *Ring) Push(v uint32) {
 	r.items[tail%RingSize].Store(v)
 	r.tail.Store(tail + 1)
 }
+
+// Reset empties a ring that has no reader.
+func (r *Ring) Reset() { r.tail.Store(0) }
 
 // Pop returns the item at *head and advances it, if there is one.
 func (r *Ring) Pop(head *uint32) (uint32, bool) {

@@ -61,6 +61,8 @@ func Map(fd, size int) (*Segment, error) {
 	}
 	// A forked child cannot use the library, so it should not hold the pages either.
 	_ = unix.Madvise(data, unix.MADV_DONTFORK)
+	// Most of a segment is never touched, and a core dump would fill it in.
+	_ = unix.Madvise(data, unix.MADV_DONTDUMP)
 	return &Segment{fd: -1, data: data}, nil
 }
 

@@ -17,6 +17,26 @@ const (
 // Addr returns the address of the segment's first byte.
 func (s *Segment) Addr() uintptr { return uintptr(unsafe.Pointer(&s.data[0])) }
 
+// AddressOf returns where data lies. The caller must keep data alive while the address is in use.
+func AddressOf[T any](data []T) uintptr {
+	start := unsafe.Pointer(unsafe.SliceData(data))
+	if escape.never {
+		escape.to = start
+	}
+	return uintptr(start)
+}
+
+// escape makes the compiler put data on the heap, where nothing moves.
+var escape struct {
+	never bool
+	to    unsafe.Pointer
+}
+
+// Elements returns aligned memory as a slice of T, which must hold no pointers.
+func Elements[T any](data []byte) []T {
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/SizeOf[T]())
+}
+
 // View returns the start of s as a T, which must hold no pointers.
 func View[T any](s *Segment) *T {
 	return (*T)(unsafe.Pointer(&s.data[:SizeOf[T]()][0]))

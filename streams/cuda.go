@@ -43,23 +43,23 @@ func (s CUDA) ID() (uint64, error) {
 }
 
 // Enqueued is the Queue that puts its steps on a CUDA stream, without a kernel and without waiting.
-// It needs the stream's context. Its flags must lie in one pinned segment, and it copies only
+// It needs the stream's context. Its flags must lie in one pinned range, and it copies only
 // between device memory and pinned memory.
 type Enqueued struct {
 	Stream CUDA
-	// HostBase and DeviceBase are the two addresses of the flags' segment.
-	HostBase, DeviceBase uintptr
+	// Shift turns a flag's address into the one that the GPU uses.
+	Shift uintptr
 
 	batch []cuda.MemOp
 	err   error
 }
 
-func (q *Enqueued) onDevice(f *shm.Flag) uintptr { return f.Addr() - q.HostBase + q.DeviceBase }
+func (q *Enqueued) onDevice(f *shm.Flag) uintptr { return f.Addr() + q.Shift }
 
 // Copy implements Queue.
-func (q *Enqueued) Copy(_ cuda.Context, to, from uintptr, bytes uint64) {
+func (q *Enqueued) Copy(_ cuda.Context, packed, strided uintptr, box cuda.Box, pack bool) {
 	if q.Flush() == nil {
-		q.err = cuda.Stream(q.Stream).Copy(to, from, bytes)
+		q.err = cuda.Stream(q.Stream).CopyBox(packed, strided, box, pack)
 	}
 }
 

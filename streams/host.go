@@ -1,6 +1,9 @@
 package streams
 
-import "sync"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 // Host is a queue of functions that run one after another, off the caller's thread. It has a
 // goroutine only while it has work, so it needs no closing. The zero value is ready.
@@ -8,6 +11,19 @@ type Host struct {
 	mu      sync.Mutex
 	queue   []func()
 	running bool
+	id      uint64
+}
+
+var hosts atomic.Uint64
+
+// ID returns a number that no other Host ever has.
+func (h *Host) ID() uint64 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.id == 0 {
+		h.id = hosts.Add(1)
+	}
+	return h.id
 }
 
 // Enqueue adds f to the queue. It never blocks.

@@ -7,37 +7,57 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// Inline is the Queue that performs each step at once, on the calling goroutine.
+// Inline is the Queue that performs its steps on the calling goroutine. It must be flushed.
 type Inline struct {
 	// Bell is rung after each Post, to wake whoever watches the flag.
 	Bell *shm.Flag
 	// OnTick, if set, is called every shm.Tick of a Wait. It can end the wait only by having the flag set.
 	OnTick func()
 
-	err error
+	// Copies of device memory go on a stream of their own, which orders them after nothing of the
+	// application's. It lasts until the next Flush.
+	owner  cuda.Context
+	stream cuda.Stream
+	err    error
 }
 
 // Copy implements Queue.
-func (q *Inline) Copy(owner cuda.Context, to, from uintptr, bytes uint64) {
+func (q *Inline) Copy(owner cuda.Context, packed, strided uintptr, box cuda.Box, pack bool) {
+	if owner != q.owner {
+		_ = q.Flush() // its error is kept
+	}
 	switch {
 	case q.err != nil:
 	case owner == 0:
-		q.err = shm.Copy(to, from, bytes)
+		q.err = copyOnHost(packed, strided, box, pack)
 	default:
-		// A stream of its own orders the copy after nothing of the application's.
-		q.err = owner.Do(func() error {
-			stream, err := cuda.NewStream()
-			if err != nil {
-				return err
+		q.err = owner.Do(func() (err error) {
+			if q.owner == 0 {
+				if q.stream, err = cuda.NewStream(); err != nil {
+					return err
+				}
+				q.owner = owner
 			}
-			return errors.Join(stream.Copy(to, from, bytes), stream.Synchronize(), stream.Destroy())
+			return q.stream.CopyBox(packed, strided, box, pack)
 		})
 	}
 }
 
+func copyOnHost(packed, strided uintptr, box cuda.Box, pack bool) (err error) {
+	for plane := uint64(0); plane < box.Planes && err == nil; plane++ {
+		if pack {
+			err = shm.CopyRows(packed, strided, box.Run, box.Rows, box.Run, box.Pitch)
+		} else {
+			err = shm.CopyRows(strided, packed, box.Run, box.Rows, box.Pitch, box.Run)
+		}
+		packed, strided = packed+uintptr(box.Run*box.Rows), strided+uintptr(box.Slab)
+	}
+	return err
+}
+
 // Post implements Queue.
 func (q *Inline) Post(f *shm.Flag, value uint32) {
-	if q.err == nil {
+	if q.Flush() == nil {
 		f.Store(value)
 		q.Bell.Ring()
 	}
@@ -55,4 +75,10 @@ func (q *Inline) Wait(f *shm.Flag, value uint32) {
 }
 
 // Flush implements Queue.
-func (q *Inline) Flush() error { return q.err }
+func (q *Inline) Flush() error {
+	if q.owner != 0 {
+		q.err = errors.Join(q.err, q.owner.Do(func() error { return errors.Join(q.stream.Synchronize(), q.stream.Destroy()) }))
+		q.owner = 0
+	}
+	return q.err
+}

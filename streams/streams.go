@@ -24,8 +24,9 @@ func (CUDA) isStream()     {}
 // Queue takes the steps by which a rank hands an operation to the sidecar. They take effect in
 // order. After a step has failed, the rest do nothing.
 type Queue interface {
-	// Copy copies between a buffer and a segment. `owner` is the buffer's context, or 0 for host memory.
-	Copy(owner cuda.Context, to, from uintptr, bytes uint64)
+	// Copy copies between a box of a buffer and its packed form in a segment: into the segment if
+	// `pack` is set. `owner` is the buffer's context, or 0 for host memory.
+	Copy(owner cuda.Context, packed, strided uintptr, box cuda.Box, pack bool)
 	// Post sets a flag.
 	Post(f *shm.Flag, value uint32)
 	// Wait holds back the later steps until a flag has at least the value.

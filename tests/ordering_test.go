@@ -13,7 +13,6 @@ import (
 	"github.com/commsvc/commsvc/internal/client"
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/scratch"
-	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
 )
@@ -96,10 +95,10 @@ func TestLaterOperationOvertakesOnAnotherStream(t *testing.T) {
 	})
 }
 
-// More operations than there are slots, or than the driver queues, with the peer late.
+// More operations than the driver queues, with the peer late.
 func TestBackPressure(t *testing.T) {
 	onEach(t, queuedPaths, 2, func(r *rank, p path) {
-		const operations = 2*wire.Slots + 100
+		const operations = 2148
 		c, s := r.join("many"), r.stream(p.order)
 		b := r.alloc(p.memory, []byte{byte(r.me + 1)})
 		if r.me == 1 {
@@ -120,7 +119,6 @@ func TestBackPressure(t *testing.T) {
 	})
 }
 
-// More streams than a rank has staging windows.
 func TestManyHostStreams(t *testing.T) {
 	newSite(t).runRanks(2, func(r *rank) {
 		c := r.join("streams")

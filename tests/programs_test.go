@@ -108,7 +108,7 @@ func TestHeaderAgreesWithGo(t *testing.T) {
 		"success": fault.Success, "err_arg": fault.Arg, "err_mismatch": fault.Mismatch, "err_peer_lost": fault.PeerLost,
 		"err_timeout": fault.Timeout, "err_aborted": fault.Aborted, "err_interrupted": fault.Interrupted,
 		"err_forked": fault.Forked, "err_sidecar": fault.Sidecar, "err_cuda": fault.CUDA, "err_system": fault.System,
-		"err_unsupported": fault.Unsupported, "err_internal": fault.Internal,
+		"err_unsupported": fault.Unsupported, "err_internal": fault.Internal, "err_truncate": fault.Truncate,
 	} {
 		inGo[name] = int(code)
 	}

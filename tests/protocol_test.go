@@ -34,26 +34,42 @@ func assertRefused(t *testing.T, reply *wire.Reply, code fault.Code, phrase stri
 func TestFaultyDescriptions(t *testing.T) {
 	s := newSite(t)
 	s.serve()
-	staged := wire.Place{Region: 1, Staged: 1}
+	staged := wire.Place{Route: wire.Mirrored}
+	message := func(d *wire.Description) *collectives.Message {
+		d.Call, d.Message = collectives.Call{}, collectives.Message{Verb: collectives.Sends, Type: collectives.Byte, Bytes: 8}
+		return &d.Message
+	}
 	for phrase, spoil := range map[string]func(*wire.Description, *uint32){
-		"slot 5000":              func(_ *wire.Description, slot *uint32) { *slot = 5000 },
+		"slot 500000":            func(_ *wire.Description, slot *uint32) { *slot = 500000 },
+		"slot 0 is not free":     func(d *wire.Description, _ *uint32) { d.Next = 1 },
 		"it is numbered 7":       func(d *wire.Description, _ *uint32) { d.Sequence = 7 },
 		"collective 99":          func(d *wire.Description, _ *uint32) { d.Call.Kind = 99 },
 		"-1 is not a datatype":   func(d *wire.Description, _ *uint32) { d.Call.Type = -1 },
 		"root 3":                 func(d *wire.Description, _ *uint32) { d.Call.Kind, d.Call.Root = collectives.Reduce, 3 },
 		"larger than any buffer": func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 62 },
-		"region 0 is not shared": func(d *wire.Description, _ *uint32) { d.Places[0] = wire.Place{} },
-		"region 2 is not shared": func(d *wire.Description, _ *uint32) { d.Places[1].Region = 2 },
-		"at offset 4194305":      func(d *wire.Description, _ *uint32) { d.Places[1].Offset = collectives.PieceBytes + 1 },
+		"but route 0":            func(d *wire.Description, _ *uint32) { d.Places[0] = wire.Place{} },
+		"but route 1":            func(d *wire.Description, _ *uint32) { d.Places[1].Route = wire.Omitted },
+		"region 2 is not shared": func(d *wire.Description, _ *uint32) { d.Places[1] = wire.Place{Route: wire.Direct, Region: 2} },
+		"do not fit the arena":   func(d *wire.Description, _ *uint32) { d.Places[1].Offset = wire.ArenaBytes - 39 },
 		"at offset 184467":       func(d *wire.Description, _ *uint32) { d.Places[1].Offset = 1<<64 - 8 },
-		"16777216 bytes":         func(d *wire.Description, _ *uint32) { d.Call.Count, d.Places[0].Staged = 4<<20, 0 },
+		"1073741824 bytes":       func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 28 },
+		"table of blocks": func(d *wire.Description, _ *uint32) {
+			d.Call.Kind, d.Places[1].Table = collectives.Gatherv, wire.ArenaBytes-8
+		},
+		"a block has 3 bytes":   func(d *wire.Description, _ *uint32) { d.Call.Kind = collectives.Gatherv },
+		"verb 9":                func(d *wire.Description, _ *uint32) { message(d).Verb = 9 },
+		"dest -2":               func(d *wire.Description, _ *uint32) { message(d).Peer = collectives.ProcNull },
+		"tag -1":                func(d *wire.Description, _ *uint32) { message(d).Tag = collectives.AnyTag },
+		"a probe has no buffer": func(d *wire.Description, _ *uint32) { message(d).Verb = collectives.Probes },
+		"layout does not hold": func(d *wire.Description, _ *uint32) {
+			message(d)
+			d.Places[0].Route, d.Layout.Run, d.Layout.Dims[0] = wire.Direct, 4, collectives.Dim{Count: 2, Stride: 1 << 63}
+		},
 	} {
 		p, segment := s.greet(), newSegment(t, shm.SizeOf[wire.Mailbox]())
-		share := &wire.Request{Body: &wire.Request_ShareWindow{ShareWindow: &wire.ShareWindow{Region: 1}}}
-		require.Nil(t, p.ask(share, newSegment(t, wire.WindowBytes).FD()).GetFailure())
-
 		// Posted before the join, so that no bell is needed.
 		mailbox, slot := shm.View[wire.Mailbox](segment), uint32(0)
+		mailbox.Table(0, 1)[0].Bytes = 3
 		mailbox.Slots[0].Description = wire.Description{Sequence: 1, Call: sumOf(10), Places: [2]wire.Place{staged, staged}}
 		spoil(&mailbox.Slots[0].Description, &slot)
 		mailbox.Posted.Push(slot)

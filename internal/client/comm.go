@@ -1,7 +1,10 @@
 package client
 
 import (
+	"container/list"
+	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
@@ -20,25 +23,39 @@ type Comm struct {
 	p          *Process
 	member     uint64
 	rank, size int
-	name       string // empty for the world
-	label      string // for messages
+	gpu        []byte // the configured GPU's UUID, or nil
+	name       atomic.Pointer[string]
 	segment    *ipc.Segment
 	mailbox    *wire.Mailbox
 	failed     chan struct{} // closed once failure is set
-	order      sync.Mutex
+	// order has a lock for each CUDA stream, though streams may share one.
+	order [32]sync.Mutex
+
+	// These matter only while it joins.
+	joinName string // empty unless the application chose it
+	parent   *Comm
+	creator  int // the thread that asked for it
 
 	// Set under p.mu while joining, and constant afterwards.
 	session  *session
+	number   uint64 // the sidecar's, for the communicator
 	board    *shm.Segment
 	bell     *shm.Flag
 	siblings *siblings
 
 	// Guarded by p.mu.
-	failure   *failure
-	inflight  []*operation // in call order
-	freeSlots []uint32
-	stagings  map[streamKey]*staging
-	stats     Stats
+	failure    *failure
+	truncation *failure // the first on a stream that no call has returned
+	// The hand-offs in flight: with a waiter, in the order of their marks; and without.
+	waited, loose         list.List
+	sweepAt               int
+	collectives, messages uint64                // the last sequence numbers
+	slots                 []*operation          // all that have ever been used
+	bySequence            map[uint64]*operation // the collectives in flight, if it has siblings
+	freeSlots             []uint32
+	arena                 ipc.Arena
+	courier               courier
+	stats                 Stats
 	// The buffer that was last staged, and why.
 	stagedName, stagedWhy string
 	users                 int // the handle, and each goroutine that may still touch the mailbox
@@ -61,10 +78,7 @@ func (c *Comm) open() (err error) {
 	}
 	c.mailbox = shm.View[wire.Mailbox](c.segment.Segment)
 	c.mailbox.Reset()
-	c.failed, c.stagings, c.users = make(chan struct{}), map[streamKey]*staging{}, 1
-	for slot := range uint32(wire.Slots) {
-		c.freeSlots = append(c.freeSlots, wire.Slots-1-slot)
-	}
+	c.failed, c.users = make(chan struct{}), 1
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.p.members++
@@ -74,10 +88,40 @@ func (c *Comm) open() (err error) {
 }
 
 // Rank returns this rank's number.
-func (c *Comm) Rank() int { return c.rank }
+func (c *Comm) Rank() int {
+	c.siblings.noteThread()
+	return c.rank
+}
 
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return c.size }
+
+// worldName is the first name of the launcher's communicator.
+const worldName = "world"
+
+// Name returns this rank's name for the communicator.
+func (c *Comm) Name() string { return *c.name.Load() }
+
+// SetName changes it.
+func (c *Comm) SetName(name string) error {
+	if len(name) > wire.MaxName {
+		return fault.New(fault.Arg, "a communicator's name has at most %d bytes, not %d", wire.MaxName, len(name))
+	}
+	c.setName(name)
+	return nil
+}
+
+func (c *Comm) setName(name string) { c.name.Store(&name) }
+
+func (c *Comm) label() string {
+	if name := c.Name(); name != worldName {
+		return fmt.Sprintf("%q", name)
+	}
+	return "the world"
+}
+
+// String names the rank, for errors.
+func (c *Comm) String() string { return fmt.Sprintf("rank %d of %s", c.rank, c.label()) }
 
 // Stats returns what the rank's operations have done so far.
 func (c *Comm) Stats() Stats {
@@ -89,8 +133,8 @@ func (c *Comm) Stats() Stats {
 	if stats.Staged > 0 {
 		stats.Reason = c.stagedName + " was staged because " + c.stagedWhy
 	}
-	if len(c.inflight) > 0 {
-		stats.Retired = c.inflight[0].sequence - 1
+	if oldest := c.waited.Front(); oldest != nil {
+		stats.Retired = oldest.Value.(*handoff).mark - 1
 	}
 	return stats
 }
@@ -132,14 +176,13 @@ func (c *Comm) Free() error {
 
 	c.p.mu.Lock()
 	f := c.failure
-	unseen := f != nil && f.operation != "" && !f.seen
-	c.p.forgetLocked(f)
+	if f == nil || f.operation == "" || f.seen {
+		f = c.truncation
+	}
+	c.p.forgetLocked(c)
 	c.p.mu.Unlock()
 	c.leave()
-	if unseen {
-		return f.report()
-	}
-	return nil
+	return f.report()
 }
 
 // leave tells the sidecar, and gives up the handle's hold on the mailbox.
@@ -150,13 +193,14 @@ func (c *Comm) leave() {
 		c.tainted = true
 		c.p.mu.Unlock()
 	}
+	c.dismissCourier()
 	c.exit()
 }
 
 // closeIfUnusedLocked gives back what a freed communicator holds, once nothing uses it.
 func (c *Comm) closeIfUnusedLocked() {
 	p := c.p
-	if c.users > 0 || len(c.inflight) > 0 || p.comms[c.member] != c {
+	if c.users > 0 || c.countInflightLocked() > 0 || p.comms[c.member] != c {
 		return
 	}
 	delete(p.comms, c.member)
@@ -167,13 +211,9 @@ func (c *Comm) closeIfUnusedLocked() {
 	}
 	if c.board != nil {
 		c.board.Close()
-		c.siblings.leaveLocked(c.session)
+		c.leaveSiblingsLocked()
 	}
 	if c.session != nil {
 		c.session.detachLocked()
-	}
-	if len(p.comms) == 0 {
-		p.mailboxes.Trim()
-		p.windows.Trim()
 	}
 }

@@ -23,6 +23,16 @@ const (
 // attach gives c the process's session, connecting to the sidecar if there is none.
 func (c *Comm) attach() error {
 	p := c.p
+	if c.parent != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if c.parent.freed {
+			return errFreed
+		}
+		c.session = c.parent.session
+		c.session.members++
+		return nil
+	}
 	for connecting := false; !connecting; {
 		select {
 		case p.connecting <- struct{}{}:

@@ -1,7 +1,10 @@
 package client
 
 import (
+	"container/list"
 	"errors"
+	"slices"
+	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -11,170 +14,237 @@ import (
 	"github.com/commsvc/commsvc/streams"
 )
 
-// relay is the hand-off, for every kind of stream and memory: for each piece, stage the input, say
-// "ready", wait for "done", and stage the output. A lane that stages nothing has one piece.
+// handoff is operations that one stream starts together, and that are waited for together.
 //
-// `announced`, if set, runs after each "ready" and before its wait, with the count of ready pieces.
-func (o *operation) relay(q streams.Queue, lane int, announced func(pieces uint32)) {
-	pieces := o.call.Whole()
-	if o.stages(lane) {
-		pieces = o.call.Pieces(o.comm.size)
-	}
-	for k := uint32(0); k < pieces.Count() && !o.cancelled(); k++ {
-		reached := k + 1
-		if reached == pieces.Count() {
-			reached = wire.All
-		}
-		offset, length := pieces.Span(k)
-		o.stage(q, lane, collectives.Send, offset, length)
-		q.Post(&o.slot.Ready[lane], reached)
-		if announced != nil {
-			announced(reached)
-		}
-		q.Wait(&o.slot.Done, reached)
-		if !o.cancelled() {
-			o.stage(q, lane, collectives.Recv, offset, length)
-		}
-	}
+// It has two halves, the same for every kind of stream. `announce` stages inputs and says "ready";
+// `conclude` waits for "done" and stages outputs. A plain call does both on its stream. A request
+// leaves the second to whoever waits for it, its waiter.
+type handoff struct {
+	comm      *Comm
+	ops       []*operation
+	on        target
+	isRequest bool
+
+	// Set while it starts.
+	refusal error // why it was not posted
+	flags   *wire.Slot
+	ticket  uint64 // orders what the whole process puts on streams
+	pieces  collectives.Pieces
+	// buffered says that it has only small sends whose data is copied at once, and so needs no waiter.
+	buffered bool
+	// needsWait says that the second half of a plain call is still to be done.
+	needsWait bool
+
+	// Guarded by p.mu. The first three are constant once attached is set.
+	waiter     target
+	waitTicket uint64
+	mark       uint64 // what Stats.Retired stays below while it is in flight
+	attached   bool
+	place      *list.Element // in c.waited or c.loose
+	watchers   int           // callers that read its flags, and keep it from retiring
+	announced  uint32        // the pieces whose "ready" needs no further driver call
+	cancelling bool
+	spoiled    *operation // the first that has failed
+	released   bool       // the failure of its communicator has dealt with it
+	orphaned   bool       // a stream of its is broken, and may never pass it
+	retired    bool
+
+	waitingSince time.Time
+	waitingFor   uint32
 }
 
-func (o *operation) cancelled() bool { return o.slot.State.Load() == wire.Cancelled }
-
-// relayInline plays a lane on the calling goroutine, and then sets the flag that ends it.
-func (o *operation) relayInline(lane int, announced func(uint32), finished *shm.Flag) {
-	q := &streams.Inline{Bell: o.comm.bell, OnTick: o.comm.checkInterrupt}
-	o.relay(q, lane, announced)
-	if err := q.Flush(); err != nil {
-		code := fault.Arg
-		if _, ok := errors.AsType[*cuda.Error](err); ok {
-			code = fault.CUDA
-		}
-		o.spoil(fault.New(code, "cannot copy a buffer: %v", err))
-	}
-	// The relay can end early, and the sidecar may still be using a buffer that is not staged.
-	new(streams.Inline).Wait(&o.slot.Done, wire.All)
-	finished.Store(1)
-}
-
-// announceInline returns relay's `announced` for a StreamLane that the CPU plays. Siblings wait for
-// it only while it has driver calls to make.
-func (o *operation) announceInline() func(uint32) {
-	s := o.comm.siblings
-	if s == nil {
-		return nil
-	}
-	if o.stagesDevice() == 0 {
-		s.announce(o, wire.All)
-		return nil
-	}
-	return func(pieces uint32) { s.announce(o, pieces) }
-}
-
-func (o *operation) issueBlocking() error {
-	c := o.comm
-	o.stream = o
-	c.order.Lock()
-	err := o.post(nil)
-	c.order.Unlock()
-	if err != nil {
-		return err
-	}
-	o.relayInline(wire.StreamLane, o.announceInline(), &o.slot.Passed)
-	return o.outcome()
-}
-
-// outcome returns the operation's error, if it has failed so far.
-func (o *operation) outcome() error {
-	c := o.comm
+// err returns the hand-off's failure, if it has had one so far.
+func (h *handoff) err() error {
+	c := h.comm
 	c.p.mu.Lock()
-	spoiled := o.spoiled
+	spoiled := h.spoiled != nil
 	c.p.mu.Unlock()
 	if spoiled {
 		return c.failure.report()
 	}
-	return nil
+	return h.refusal
 }
 
-func (o *operation) issueOnHost(stream *streams.Host) error {
-	c := o.comm
-	o.stream = stream
-	c.order.Lock()
-	defer c.order.Unlock()
-	// Enqueued under p.mu, so that the order of tickets is the order of the stream.
-	return o.post(func() {
-		announced := o.announceInline()
-		c.users++
-		stream.Enqueue(func() {
-			defer c.exit()
-			o.relayInline(wire.StreamLane, announced, &o.slot.Passed)
-		})
-	})
-}
-
-// issueOnCUDA needs the stream's context. It enqueues everything on the caller's thread: while a
-// stream waits, the driver can block any other thread's call behind the application's.
-func (o *operation) issueOnCUDA(stream streams.CUDA) error {
-	c := o.comm
-	id, err := stream.ID()
-	if err != nil {
-		return c.refuse(o.call, err)
-	}
-	o.stream = cudaStreamID(id)
-	for side := range o.buffers {
-		if b := &o.buffers[side]; b.OnHost() {
-			b.lane = wire.HelperLane
-		}
-	}
-
-	c.order.Lock()
-	defer c.order.Unlock()
-	q := &streams.Enqueued{Stream: stream, HostBase: c.segment.Addr()}
-	if q.DeviceBase, err = c.segment.Pin(); err != nil {
-		return c.commit(o, fault.New(fault.CUDA, "cannot pin the communicator's flags: %v", err), nil)
-	}
-	if err := o.post(o.startHelperLocked); err != nil {
-		return err
-	}
-
-	var announced func(uint32)
-	if c.siblings != nil {
-		announced = func(pieces uint32) {
-			_ = q.Flush() // its error is kept
-			c.siblings.announce(o, pieces)
-			c.siblings.await(o, pieces)
-		}
-	}
-	o.relay(q, wire.StreamLane, announced)
-	if o.stages(wire.HelperLane) {
-		q.Wait(&o.slot.Drained, 1)
-	}
-	q.Post(&o.slot.Passed, 1)
-	if err := q.Flush(); err != nil {
-		o.orphan(fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err))
-	}
-	return o.outcome()
-}
-
-// startHelperLocked has a thread stage the operation's host buffers, once its stream gets there.
-func (o *operation) startHelperLocked() {
-	if !o.stages(wire.HelperLane) {
+// start posts and announces the hand-off. Unless it is refused, the caller must then call comm.exit.
+// `alone` says that nothing else is starting with it.
+func (h *handoff) start(alone bool) {
+	c := h.comm
+	if h.refusal = c.enter(); h.refusal != nil {
 		return
 	}
-	o.comm.users++
-	o.staging.helper.Enqueue(func() {
-		defer o.comm.exit()
-		backoff := shm.Backoff{Polled: true}
-		for o.slot.Ready[wire.StreamLane].Load() == 0 && !o.cancelled() {
-			backoff.Pause()
+	switch stream := h.on.stream.(type) {
+	case streams.CUDA:
+		if err := h.on.context.Do(func() error { h.startOnCUDA(alone); return nil }); err != nil {
+			h.refusal = h.commit(fault.From(err, fault.CUDA), nil)
 		}
-		o.relayInline(wire.HelperLane, nil, &o.slot.Drained)
+	case *streams.Host:
+		// Enqueued under p.mu, so that the order of tickets is the order of the stream.
+		h.refusal = h.post(alone, func() { c.enqueueLocked(stream, h.announceInline) })
+	default:
+		if h.refusal = h.post(alone, nil); h.refusal == nil {
+			h.announceInline()
+		}
+	}
+	if h.refusal != nil {
+		c.exit()
+	}
+}
+
+// enqueueLocked runs f on a host stream, with the mailbox mapped.
+func (c *Comm) enqueueLocked(stream *streams.Host, f func()) {
+	c.users++
+	stream.Enqueue(func() {
+		defer c.exit()
+		f()
 	})
 }
 
-// orphan fails an operation whose stream is broken.
-func (o *operation) orphan(cause *fault.Error) {
-	o.spoil(cause)
-	o.comm.p.mu.Lock()
-	defer o.comm.p.mu.Unlock()
-	o.orphaned = true
+// startOnCUDA needs the stream's context. All is enqueued on the caller's thread: while a stream
+// waits, the driver can block any other thread's call behind the application's.
+func (h *handoff) startOnCUDA(alone bool) {
+	c := h.comm
+	// The sidecar expects a stream to reach hand-offs in the order in which they were posted.
+	order := &c.order[h.on.id>>1%uint64(len(c.order))]
+	order.Lock()
+	defer order.Unlock()
+	if h.refusal = h.post(alone, nil); h.refusal != nil {
+		return
+	}
+	h.enqueue(h.on, func(q streams.Queue) {
+		h.announce(q, 0)
+		if alone && h.needsWait && c.siblings == nil && !h.carriesDevice() {
+			h.needsWait = false
+			h.conclude(q)
+			return
+		}
+		h.flushAnnouncement(q, 0)
+	})
 }
+
+// enqueue puts steps on a CUDA stream, whose context must be current.
+func (h *handoff) enqueue(on target, steps func(streams.Queue)) {
+	shift, err := h.comm.segment.Pin(h.flags.Ready.Addr(), 1, flagChunk)
+	if err == nil {
+		q := &streams.Enqueued{Stream: on.stream.(streams.CUDA), Shift: shift}
+		steps(q)
+		err = q.Flush()
+	}
+	if err != nil {
+		h.orphan(fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err))
+	}
+}
+
+// through returns the value of a flag that covers the pieces up to k.
+func (h *handoff) through(k uint32) uint32 {
+	if k+1 == h.pieces.Count() {
+		return wire.All
+	}
+	return k + 1
+}
+
+func (h *handoff) firstWait() uint32 { return h.through(0) }
+
+func (h *handoff) announce(q streams.Queue, k uint32) {
+	for _, o := range h.ops {
+		o.stage(q, collectives.Send, h.pieces.Span(k), true)
+		// A CUDA stream will copy the whole buffer back, but a short message must change only its own bytes.
+		if o.IsMessage() && h.on.onCUDA() {
+			o.stage(q, collectives.Recv, h.pieces.Span(k), true)
+		}
+	}
+	q.Post(&h.flags.Ready, h.through(k))
+}
+
+func (h *handoff) flushAnnouncement(q streams.Queue, k uint32) {
+	_ = q.Flush() // its error is kept
+	p := h.comm.p
+	p.mu.Lock()
+	h.announced = h.through(k)
+	p.mu.Unlock()
+	p.announcements.Ring()
+}
+
+// conclude follows the first announcement. If the hand-off is relayed, it makes the later ones.
+func (h *handoff) conclude(q streams.Queue) {
+	for k := range h.pieces.Count() {
+		if k > 0 {
+			h.announce(q, k)
+			h.flushAnnouncement(q, k)
+			h.holdBack(h.through(k))
+		}
+		q.Wait(&h.flags.Done, h.through(k))
+		if h.cancelled() {
+			// The sidecar may still be using another buffer of the hand-off.
+			q.Wait(&h.flags.Done, wire.All)
+			break
+		}
+		for _, o := range h.ops {
+			piece := h.pieces.Span(k)
+			if o.IsMessage() && !h.on.onCUDA() && o.Places[collectives.Recv].Route == wire.Mirrored {
+				piece.Bytes = o.slot.Outcome.Found.Bytes
+			}
+			o.stage(q, collectives.Recv, piece, false)
+		}
+	}
+	q.Post(&h.flags.Passed, 1)
+}
+
+func (h *handoff) cancelled() bool {
+	return slices.ContainsFunc(h.ops, func(o *operation) bool { return o.slot.State.Load() == wire.Cancelled })
+}
+
+func (h *handoff) carriesDevice() bool { return slices.ContainsFunc(h.ops, (*operation).carriesDevice) }
+
+// await does the second half on the waiter: it enqueues it, or for a blocking one does it now.
+func (h *handoff) await() {
+	c := h.comm
+	switch stream := h.waiter.stream.(type) {
+	case streams.CUDA:
+		if err := h.waiter.context.Do(func() error { h.enqueue(h.waiter, h.conclude); return nil }); err != nil {
+			h.orphan(fault.From(err, fault.CUDA))
+		}
+	case *streams.Host:
+		c.p.mu.Lock()
+		defer c.p.mu.Unlock()
+		c.enqueueLocked(stream, func() { h.concludeInline(nil) })
+	default:
+		start := time.Now()
+		h.concludeInline(func() {
+			c.checkInterrupt()
+			h.checkForgottenGroup(time.Since(start))
+		})
+	}
+}
+
+func (h *handoff) announceInline() {
+	h.inline(nil, func(q streams.Queue) { h.announce(q, 0) }, func() { h.flags.Ready.Store(wire.All) })
+}
+
+func (h *handoff) concludeInline(onTick func()) {
+	h.inline(onTick, h.conclude, func() { h.flags.Passed.Store(1) })
+	c := h.comm
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	c.retireIfOverLocked(h)
+}
+
+// inline does steps on the calling goroutine. If they fail, `instead` sets the flag that ends them.
+func (h *handoff) inline(onTick func(), steps func(streams.Queue), instead func()) {
+	q := &streams.Inline{Bell: h.comm.bell, OnTick: onTick}
+	steps(q)
+	if err := q.Flush(); err != nil {
+		h.spoil(copyFailure(err))
+		instead()
+	}
+}
+
+func copyFailure(err error) *fault.Error {
+	code := fault.Arg
+	if _, ok := errors.AsType[*cuda.Error](err); ok {
+		code = fault.CUDA
+	}
+	return fault.New(code, "cannot copy a buffer: %v", err)
+}
+
+// flagChunk is how much of the slots is pinned at a time.
+var flagChunk = uint64(512 * shm.SizeOf[wire.Slot]())

@@ -1,9 +1,12 @@
 package client
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -36,7 +39,7 @@ func (p *Process) AbortJoins(name string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, c := range p.comms {
-		if !c.joined && (name == "" || name == c.name) {
+		if !c.joined && c.parent == nil && (name == "" || name == c.joinName) {
 			c.failLocked(fault.New(fault.Aborted, "the join was aborted"))
 		}
 	}
@@ -57,22 +60,29 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if err != nil {
 		return nil, err
 	}
-	c := &Comm{p: p, settings: settings, rank: rank, size: size, label: "the world"}
+	c := &Comm{p: p, settings: settings, rank: rank, size: size, gpu: gpu, creator: unix.Gettid()}
 	if !request.GetLaunched() {
-		c.name = string(request.GetName())
-		c.label = fmt.Sprintf("%q", c.name)
+		c.joinName = string(request.GetName())
 	}
-	if err := c.open(); err != nil {
+	c.setName(cmp.Or(c.joinName, worldName))
+	if err := c.join(request); err != nil {
 		return nil, err
 	}
-	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(rank), int32(size), int64(c.timeout)
-	if err := c.enrol(request, gpu); err != nil {
+	return c, nil
+}
+
+func (c *Comm) join(request *wire.Join) error {
+	if err := c.open(); err != nil {
+		return err
+	}
+	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(c.rank), int32(c.size), int64(c.timeout)
+	if err := c.enrol(request); err != nil {
 		cause := fault.From(err, fault.System)
 		c.fail(cause)
 		c.leave()
-		return nil, fault.New(cause.Code, "rank %d cannot join %s: %s", rank, c.label, cause.Text)
+		return fault.New(cause.Code, "rank %d cannot join %s: %s", c.rank, c.label(), cause.Text)
 	}
-	return c, nil
+	return nil
 }
 
 // configuredGPU returns the UUID of the GPU with the given ordinal, or nil for NoDevice.
@@ -91,13 +101,13 @@ func configuredGPU(ordinal int) ([]byte, error) {
 	return uuid[:], nil
 }
 
-func (c *Comm) enrol(request *wire.Join, gpu []byte) error {
+func (c *Comm) enrol(request *wire.Join) error {
 	if err := c.attach(); err != nil {
 		return err
 	}
-	if gpu != nil {
+	if c.gpu != nil {
 		// If the sidecar cannot open it, the rank's buffers will be staged, with the reason.
-		open := &wire.Request{Body: &wire.Request_OpenGpu{OpenGpu: &wire.OpenGPU{Uuid: gpu}}}
+		open := &wire.Request{Body: &wire.Request_OpenGpu{OpenGpu: &wire.OpenGPU{Uuid: c.gpu}}}
 		if _, err := c.call(open, wire.NoFD); err != nil {
 			return err
 		}
@@ -118,8 +128,8 @@ func (c *Comm) enrol(request *wire.Join, gpu []byte) error {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.board, c.bell = board, &shm.View[wire.Board](board).Bell
-	c.siblings = c.session.siblingsLocked(reply.GetJoined())
-	c.joined = true
+	c.joinSiblingsLocked(reply.GetJoined(), c.creator)
+	c.joined, c.number, c.parent = true, reply.GetJoined().GetCommunicator(), nil
 	// An abort that came too late for the join must still reach the sidecar.
 	c.bell.Ring()
 	return nil
@@ -142,7 +152,17 @@ func (c *Comm) call(request *wire.Request, fd int) (answer, error) {
 			return answer{}, c.failure.cause
 		case <-time.After(shm.Tick):
 			c.checkInterrupt()
+			c.checkParent()
 			c.checkOverdue(time.Since(start))
 		}
+	}
+}
+
+// checkParent ends a join that a rank of the parent may never make.
+func (c *Comm) checkParent() {
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	if c.parent != nil && c.parent.failure != nil {
+		c.failLocked(c.parent.failure.cause)
 	}
 }

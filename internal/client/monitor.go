@@ -42,25 +42,25 @@ func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
 	for _, c := range p.comms {
 		c.retireLocked()
 		c.closeIfUnusedLocked()
-		for _, o := range c.inflight {
-			stalls[c] = max(stalls[c], o.stalledLocked(now))
+		for h := range c.inflightLocked {
+			stalls[c] = max(stalls[c], h.stalledLocked(now))
 		}
 	}
 	p.monitoring = len(stalls) > 0
 	return stalls, p.monitoring
 }
 
-// stalledLocked returns how long the operation has been waiting for the sidecar's next piece.
-func (o *operation) stalledLocked(now time.Time) time.Duration {
-	done := o.slot.Done.Load()
-	if done == wire.All || !o.slot.ReadyFor(done) {
-		o.waitingSince = time.Time{}
+// stalledLocked returns how long the hand-off has been waiting for the sidecar's next piece.
+func (h *handoff) stalledLocked(now time.Time) time.Duration {
+	done := h.flags.Done.Load()
+	if done == wire.All || h.flags.Ready.Load() <= done {
+		h.waitingSince = time.Time{}
 		return 0
 	}
-	if o.waitingSince.IsZero() || done != o.waitingFor {
-		o.waitingSince, o.waitingFor = now, done
+	if h.waitingSince.IsZero() || done != h.waitingFor {
+		h.waitingSince, h.waitingFor = now, done
 	}
-	return now.Sub(o.waitingSince)
+	return now.Sub(h.waitingSince)
 }
 
 // checkOverdue acts on a wait for the sidecar that has lasted this long.

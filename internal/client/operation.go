@@ -1,170 +1,127 @@
 package client
 
 import (
-	"errors"
 	"fmt"
-	"time"
 
 	"github.com/commsvc/commsvc/collectives"
-	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
-	"github.com/commsvc/commsvc/streams"
 )
 
-// streamKey tells streams apart: a *streams.Host, a cudaStreamID, or for a blocking call, which is
-// a stream of its own, the *operation.
-type streamKey any
-
-type cudaStreamID uint64
-
-// operation is one rank's part in one collective.
+// operation is one rank's part in a collective, or its end of a message.
 type operation struct {
-	comm    *Comm
-	call    collectives.Call
+	wire.Description
 	buffers [2]buffer // by side
-	stream  streamKey
-	context cuda.Context // of a CUDA stream
+	// elementBytes is the unit of a receive's count.
+	elementBytes uint64
 
 	// Set before it is posted.
-	sequence uint64
-	ticket   uint64 // orders the operations of the whole process
-	index    uint32 // of slot
-	slot     *wire.Slot
-	staging  *staging // nil if it stages nothing
+	handoff *handoff
+	index   uint32 // of slot
+	slot    *wire.Slot
 
-	// Guarded by p.mu.
-	spoiled      bool // it has failed
-	released     bool // the failure of its communicator has dealt with it
-	orphaned     bool // its stream is broken, and may never pass it
-	waitingSince time.Time
-	waitingFor   uint32
+	// outcome is copied from the slot when the hand-off retires.
+	outcome wire.Outcome
 }
 
-// buffer is one side of an operation, and the way by which the sidecar gets at it.
+// buffer is one side of an operation.
 type buffer struct {
 	collectives.Buffer
 	ipc.Memory
-	place wire.Place
 	// whyStaged is empty if the sidecar uses the buffer itself, or there is none.
-	whyStaged string
-	lane      int // the one that stages it
+	whyStaged    string
+	copy, listed ipc.Lease // in the arena: its staged copy, and its table of blocks
 }
 
-func (b *buffer) staged() bool { return b.whyStaged != "" }
-
-func (o *operation) String() string { return fmt.Sprintf("%v #%d", o.call.Kind, o.sequence) }
-
-func (o *operation) blocking() bool { return o.stream == streamKey(o) }
-
-// Issue makes a collective call. The pointers are those of the C interface; a bcast passes its
-// buffer as both.
-func (c *Comm) Issue(call collectives.Call, send, recv uintptr, stream streams.Stream) error {
-	if err := c.enter(); err != nil {
-		return err
+// name returns what the operation is called before it has a number.
+func (o *operation) name() string {
+	if o.IsMessage() {
+		return o.Message.Verb.String()
 	}
-	defer c.exit()
-	o := &operation{comm: c, call: call}
-	if err := o.inspect(send, recv); err != nil {
-		return c.refuse(call, err)
-	}
-	switch s := stream.(type) {
-	case streams.CUDA:
-		ctx, err := s.Context()
-		if err != nil {
-			return c.refuse(call, err)
-		}
-		o.context = ctx
-		if err := ctx.Do(func() error { return o.issueOnCUDA(s) }); err != nil {
-			return fault.From(err, fault.CUDA)
-		}
-		return nil
-	case *streams.Host:
-		return o.issueOnHost(s)
-	}
-	return o.issueBlocking()
+	return o.Call.Kind.String()
 }
 
-// refuse returns the error of a call that has changed nothing.
-func (c *Comm) refuse(call collectives.Call, err error) error {
-	code := fault.Arg
-	if errors.Is(err, streams.ErrCapturing) {
-		code = fault.Unsupported
+func (o *operation) bufferName(side collectives.Side) string {
+	if o.IsMessage() {
+		return "the buffer"
 	}
-	return fault.New(code, "rank %d of %s, %v: %v", c.rank, c.label, call.Kind, err)
+	return o.Call.BufferName(side)
 }
 
-// inspect checks the arguments, and finds out what memory they point to.
-func (o *operation) inspect(send, recv uintptr) error {
-	c := o.comm
-	if err := o.call.Check(c.size); err != nil {
-		return err
-	}
-	ranges, err := o.call.Buffers(send, recv, c.rank, c.size)
-	if err != nil {
-		return err
-	}
-	for side, r := range ranges {
+// inspect finds out what memory the buffers are.
+func (o *operation) inspect(buffers [2]collectives.Buffer) (err error) {
+	for side, described := range buffers {
 		b := &o.buffers[side]
-		if b.Buffer = r; r.Bytes == 0 {
+		if b.Buffer = described; b.Extent == 0 {
 			continue
 		}
-		if b.Memory, err = ipc.Inspect(r.Addr, r.Bytes); err != nil {
-			return fmt.Errorf("%s (%#x) %w", o.call.BufferName(collectives.Side(side)), r.Addr, err)
+		if b.Memory, err = ipc.Inspect(b.Addr, b.Extent); err != nil {
+			return fmt.Errorf("%s (%#x) %w", o.bufferName(collectives.Side(side)), b.Addr, err)
 		}
 	}
 	return nil
 }
 
-// chooseRoutes decides for each buffer whether the sidecar uses it directly, or this rank stages it.
-// The choice needs no word from other ranks, because the sidecar takes any mix.
-func (o *operation) chooseRoutes() error {
-	c := o.comm
-	for side := range o.buffers {
-		switch b := &o.buffers[side]; {
-		case b.Bytes == 0:
-		case b.OnHost():
-			b.whyStaged = "it is host memory"
-		case c.forceStaging:
-			b.whyStaged = "COMMSVC_STAGING is always"
-		default:
-			export, err := c.session.exports.Share(b.Memory, c.offer)
-			if err != nil {
-				return err
-			}
-			b.whyStaged, b.place = export.Refusal, wire.Place{Region: export.Region, Offset: uint64(b.Addr - b.Start)}
-		}
-	}
-	return nil
+func (o *operation) uses(route wire.Route) bool {
+	return o.Places[0].Route == route || o.Places[1].Route == route
 }
 
-func (c *Comm) offer(offer ipc.Offer) (refusal string, err error) {
-	reply, err := c.call(&wire.Request{Body: &wire.Request_ShareDevice{ShareDevice: &wire.ShareDevice{
-		Region: offer.Region, Uuid: offer.GPU[:], Handle: offer.Handle[:], Size: offer.Size,
-	}}}, wire.NoFD)
-	if err != nil {
-		return "", err
-	}
-	return reply.GetFailure().GetText(), nil
-}
-
-// stagesDevice returns the context of a device buffer that is staged, or 0.
-func (o *operation) stagesDevice() cuda.Context {
-	for side := range o.buffers {
-		if b := &o.buffers[side]; b.staged() && !b.OnHost() {
-			return b.Context
-		}
-	}
-	return 0
-}
-
-// stages reports whether a lane has a buffer to stage.
-func (o *operation) stages(lane int) bool {
-	for side := range o.buffers {
-		if b := &o.buffers[side]; b.staged() && b.lane == lane {
+// carriesDevice reports whether the operation needs driver calls of the courier. A stream that waits
+// could hold those up.
+func (o *operation) carriesDevice() bool {
+	for side, place := range o.Places {
+		if place.Route == wire.Carried && !o.buffers[side].OnHost() {
 			return true
 		}
 	}
 	return false
+}
+
+// pieces returns how the operation is cut if it is relayed.
+func (o *operation) pieces(size int) collectives.Pieces {
+	_, in, _ := o.buffers[collectives.Send].Blocks.Measure()
+	_, out, _ := o.buffers[collectives.Recv].Blocks.Measure()
+	return o.Pieces(max(in, out), size)
+}
+
+// Status is commsvc_status_t.
+type Status struct {
+	Source, Tag  int
+	Cancelled    bool
+	Type         collectives.Datatype
+	Count, Bytes uint64
+	Err          error
+}
+
+// EmptyStatus is that of anything but a receive or a probe.
+func EmptyStatus() Status { return Status{Source: collectives.AnySource, Tag: collectives.AnyTag} }
+
+// Found reports whether a probe has found a message, or asked about the null peer.
+func (s Status) Found() bool { return s.Source != collectives.AnySource }
+
+// report adds what a retired operation knows to a status.
+func (o *operation) report(s *Status) {
+	s.Cancelled = s.Cancelled || o.outcome.Cancelled
+	found := o.outcome.Found
+	if found.Verb == 0 {
+		return
+	}
+	s.Source, s.Tag, s.Type = int(found.Peer), int(found.Tag), found.Type
+	if o.Message.Verb == collectives.Receives {
+		s.Bytes = min(found.Bytes, o.Message.Bytes)
+		s.Count = s.Bytes / max(o.elementBytes, 1)
+	} else {
+		s.Bytes, s.Count = found.Bytes, found.Bytes/found.Type.Size()
+	}
+}
+
+// truncation returns the error of a retired receive whose message did not fit, or nil.
+func (o *operation) truncation() *fault.Error {
+	found := o.outcome.Found
+	if o.Message.Verb != collectives.Receives || found.Bytes <= o.Message.Bytes {
+		return nil
+	}
+	return fault.New(fault.Truncate, "the message from rank %d with tag %d has %d bytes, but the buffer only %d, so it was truncated",
+		found.Peer, found.Tag, found.Bytes, o.Message.Bytes)
 }

@@ -1,74 +1,98 @@
 package client
 
 import (
-	"slices"
-
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
 
-// post describes an operation to the sidecar, which gives it its place in the call order. It needs
-// c.order. `then`, if set, runs under p.mu at that moment.
-func (o *operation) post(then func()) error {
-	c := o.comm
-	err := o.chooseRoutes()
+// post describes a hand-off to the sidecar, which gives it its place in the call order. `then`, if
+// set, runs under p.mu at that moment.
+func (h *handoff) post(alone bool, then func()) (err error) {
+	for _, o := range h.ops {
+		if o.handoff = h; err == nil {
+			err = o.share(h.comm)
+		}
+	}
 	if err == nil {
-		err = o.reserve()
+		err = h.reserve(alone)
 	}
-	if err == nil && o.staging != nil {
-		err = o.openWindow()
+	for _, o := range h.ops {
+		if err == nil {
+			err = o.pinStaging()
+		}
 	}
-	return c.commit(o, err, then)
+	return h.commit(err, then)
 }
 
-// reserve takes a slot, and the stream's staging if the operation needs it. While earlier
-// operations hold them all, it waits: they finish, fail or time out.
-func (o *operation) reserve() error {
-	c := o.comm
-	needsStaging := o.stages(wire.StreamLane) || o.stages(wire.HelperLane)
-	available := func() bool {
-		return len(c.freeSlots) > 0 && (!needsStaging || c.stagings[o.stream] != nil || len(c.stagings) < maxWindows)
-	}
+// reserve takes slots and staging memory. While earlier operations hold what it cannot do without,
+// it waits: they finish, fail or time out.
+func (h *handoff) reserve(alone bool) error {
+	c := h.comm
 	backoff := shm.Backoff{Polled: true}
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
-	for !available() {
+	c.retireSomeLocked()
+	for len(h.ops) > wire.Slots-len(c.slots)+len(c.freeSlots) || !h.takeTablesLocked() {
 		if c.failure != nil {
 			return c.failure.cause
 		}
 		c.p.mu.Unlock()
 		backoff.Pause()
-		if backoff.Ticked() {
+		ticked := backoff.Ticked()
+		if ticked {
 			c.checkInterrupt()
 			if c.timeout != 0 && backoff.Waited() > c.timeout+grace {
 				c.fail(fault.New(fault.Timeout, "too many operations are in flight, and none has finished in %v", c.timeout))
 			}
 		}
 		c.p.mu.Lock()
-		c.retireLocked()
+		c.retireOldestLocked()
 	}
-	last := len(c.freeSlots) - 1
-	o.index, c.freeSlots = c.freeSlots[last], c.freeSlots[:last]
-	o.slot = &c.mailbox.Slots[o.index]
-	if needsStaging {
-		o.staging = c.holdStagingLocked(o.stream)
+	for _, o := range h.ops {
+		if last := len(c.freeSlots) - 1; last >= 0 {
+			o.index, c.freeSlots = c.freeSlots[last], c.freeSlots[:last]
+		} else {
+			o.index, c.slots = uint32(len(c.slots)), append(c.slots, nil)
+		}
+		o.slot = &c.mailbox.Slots[o.index]
 	}
+	h.flags = h.ops[0].slot
+	h.routeLocked(alone)
 	return nil
 }
 
-// commit publishes a prepared operation. If the preparation failed, or the communicator or stream
+// takeTablesLocked writes the tables of listed blocks into the arena, and reports whether all fit.
+func (h *handoff) takeTablesLocked() bool {
+	c := h.comm
+	for _, o := range h.ops {
+		for side := range o.buffers {
+			b := &o.buffers[side]
+			if b.Blocks.Table == nil || b.listed.Bytes != 0 {
+				continue
+			}
+			var ok bool
+			if b.listed, ok = c.arena.Take(wire.TableBytes(c.size), tableLimit); !ok {
+				return false
+			}
+			o.Places[side].Table = b.listed.Offset
+			copy(c.mailbox.Table(b.listed.Offset, c.size), b.Blocks.Table)
+		}
+	}
+	return true
+}
+
+// commit publishes a prepared hand-off. If the preparation failed, or the communicator or stream
 // has, it gives back what was reserved and returns the communicator's error, so that no other rank
 // is left waiting.
-func (c *Comm) commit(o *operation, err error, then func()) error {
-	p := c.p
+func (h *handoff) commit(err error, then func()) error {
+	c, p := h.comm, h.comm.p
 	p.mu.Lock()
-	o.sequence = c.stats.Issued + 1
-	earlier := p.unseenLocked(o.stream)
+	earlier := p.unseenLocked(h.on.id)
 	switch {
 	case c.freed:
-		c.giveBackLocked(o)
+		h.giveBackLocked()
 		p.mu.Unlock()
 		return errFreed
 	case err != nil:
@@ -77,88 +101,87 @@ func (c *Comm) commit(o *operation, err error, then func()) error {
 		c.failLocked(earlier.consequenceLocked())
 	}
 	if f := c.failure; f != nil {
-		c.giveBackLocked(o)
-		f.strikeLocked(o.String())
+		h.giveBackLocked()
+		h.ops[0].Sequence = *c.counterLocked(h.ops[0]) + 1
+		f.strikeLocked(h.ops[0].Label())
 		p.mu.Unlock()
 		return f.report()
 	}
 
-	o.fillSlot()
-	p.tickets++
-	o.ticket, c.stats.Issued = p.tickets, o.sequence
-	c.countStagingLocked(o)
-	c.inflight = append(c.inflight, o)
-	c.mailbox.Posted.Push(o.index)
+	h.publishLocked()
 	if then != nil {
 		then()
 	}
 	p.monitorLocked()
 	p.mu.Unlock()
 	c.bell.Ring()
+	if c.siblings != nil {
+		p.announcements.Ring()
+	}
 	return nil
 }
 
-func (o *operation) fillSlot() {
-	s := o.slot
-	s.Description = wire.Description{
-		Sequence: o.sequence, Call: o.call,
-		Places: [2]wire.Place{o.buffers[collectives.Send].place, o.buffers[collectives.Recv].place},
+func (c *Comm) counterLocked(o *operation) *uint64 {
+	if o.IsMessage() {
+		return &c.messages
 	}
-	s.State.Store(wire.Posted)
-	for _, f := range []*shm.Flag{&s.Ready[wire.StreamLane], &s.Ready[wire.HelperLane], &s.Done, &s.Drained, &s.Passed} {
+	return &c.collectives
+}
+
+func (h *handoff) publishLocked() {
+	c, p := h.comm, h.comm.p
+	for _, f := range []*shm.Flag{&h.flags.Ready, &h.flags.Done, &h.flags.Passed} {
 		f.Store(0)
 	}
-	if !o.stages(wire.HelperLane) {
-		s.Ready[wire.HelperLane].Store(wire.All)
+	h.flags.Awaited.Store(false)
+	if !h.on.onCUDA() {
+		h.announced = wire.All
 	}
+	p.tickets++
+	h.ticket, h.place = p.tickets, c.loose.PushBack(h)
+	c.stats.Issued++
+	if !h.isRequest {
+		h.attachLocked(h.on)
+		h.needsWait = !h.buffered
+	}
+	c.stats.Issued += uint64(len(h.ops) - 1)
+
+	for i, o := range h.ops {
+		counter := c.counterLocked(o)
+		*counter++
+		if o.Sequence, o.Stream = *counter, h.on.id; i+1 < len(h.ops) {
+			o.Next = h.ops[i+1].index + 1
+		}
+		o.slot.Description = o.Description
+		o.slot.Partner.Clear()
+		o.slot.State.Store(wire.Posted)
+		c.slots[o.index] = o
+		if c.siblings != nil && !o.IsMessage() {
+			c.bySequence[o.Sequence] = o
+		}
+		if o.uses(wire.Carried) {
+			c.hireCourierLocked()
+		}
+		c.countStagingLocked(o)
+	}
+	c.mailbox.Posted.Push(h.ops[0].index)
+}
+
+// attachLocked gives the hand-off its waiter, which must then do the second half.
+func (h *handoff) attachLocked(waiter target) {
+	c := h.comm
+	c.loose.Remove(h.place)
+	h.place = c.waited.PushBack(h)
+	h.waiter, h.waitTicket, h.mark, h.attached = waiter, c.p.tickets, c.stats.Issued, true
+	h.flags.Awaited.Store(true)
 }
 
 func (c *Comm) countStagingLocked(o *operation) {
 	for side := range o.buffers {
-		if b := &o.buffers[side]; b.staged() {
+		if b := &o.buffers[side]; b.whyStaged != "" {
 			c.stats.Staged++
-			c.stagedName, c.stagedWhy = o.call.BufferName(collectives.Side(side)), b.whyStaged
+			c.stagedName, c.stagedWhy = o.bufferName(collectives.Side(side)), b.whyStaged
 			return
 		}
-	}
-}
-
-// overLocked reports whether nothing will touch the operation's slot or buffers again.
-func (o *operation) overLocked() bool { return o.slot.Passed.Load() != 0 || o.orphaned && o.released }
-
-// retireLocked takes back the resources of every operation that is over.
-func (c *Comm) retireLocked() { c.inflight = slices.DeleteFunc(c.inflight, c.retireIfOverLocked) }
-
-// retireOldestLocked stops at the first that is not, which makes it cheap enough for every call.
-func (c *Comm) retireOldestLocked() {
-	n := 0
-	for n < len(c.inflight) && c.retireIfOverLocked(c.inflight[n]) {
-		n++
-	}
-	c.inflight = slices.Delete(c.inflight, 0, n)
-}
-
-func (c *Comm) retireIfOverLocked(o *operation) bool {
-	if !o.overLocked() {
-		return false
-	}
-	switch {
-	case o.spoiled:
-	case o.slot.OnGPU.Load():
-		c.stats.OnGPU++
-	default:
-		c.stats.OnCPU++
-	}
-	c.giveBackLocked(o)
-	return true
-}
-
-func (c *Comm) giveBackLocked(o *operation) {
-	if o.slot != nil && !o.orphaned {
-		c.freeSlots = append(c.freeSlots, o.index)
-	}
-	c.tainted = c.tainted || o.orphaned
-	if o.staging != nil {
-		c.dropStagingLocked(o)
 	}
 }

@@ -3,7 +3,7 @@
 //
 // Locks, in the order in which they may be taken:
 //
-//	Comm.order   one call at a time posts and enqueues; may be held while blocked
+//	Comm.order   one call at a time posts and announces on a CUDA stream; may be held while blocked
 //	Process.mu   all bookkeeping; never held during a driver call or a wait, so abort always works
 package client
 
@@ -30,8 +30,10 @@ type Env struct {
 
 // Process holds what the ranks of one process share.
 type Process struct {
-	env                Env
-	mailboxes, windows ipc.Pool
+	env       Env
+	mailboxes ipc.Pool
+	// announcements is rung when a hand-off that others may wait for has been announced.
+	announcements shm.Flag
 	// connecting has room for one: the thread that looks for the sidecar.
 	connecting chan struct{}
 
@@ -39,9 +41,9 @@ type Process struct {
 	session *session // the one that new communicators use
 	comms   map[uint64]*Comm
 	members uint64 // the last key of comms
-	tickets uint64 // the last operation.ticket
+	tickets uint64 // the last handoff.ticket
 	// streamFailures lists what has failed on each stream since it was last synchronised.
-	streamFailures map[streamKey][]*failure
+	streamFailures map[uint64][]*failure
 	monitoring     bool
 }
 
@@ -50,10 +52,9 @@ func NewProcess(env Env) *Process {
 	return &Process{
 		env:            env,
 		mailboxes:      ipc.Pool{Label: "mailbox", Size: shm.SizeOf[wire.Mailbox]()},
-		windows:        ipc.Pool{Label: "window", Size: wire.WindowBytes},
 		connecting:     make(chan struct{}, 1),
 		comms:          map[uint64]*Comm{},
-		streamFailures: map[streamKey][]*failure{},
+		streamFailures: map[uint64][]*failure{},
 	}
 }
 

@@ -32,7 +32,6 @@ type session struct {
 
 	// Guarded by p.mu.
 	members  int
-	windows  map[*ipc.Segment]uint32
 	siblings map[uint64]*siblings // by the sidecar's communicator number
 
 	mu      sync.Mutex
@@ -50,7 +49,7 @@ func newSession(p *Process, conn *wire.Conn) *session {
 	s := &session{
 		p: p, conn: conn,
 		gone: make(chan struct{}), closed: make(chan struct{}),
-		windows: map[*ipc.Segment]uint32{}, siblings: map[uint64]*siblings{}, waiting: map[uint64]chan answer{},
+		siblings: map[uint64]*siblings{}, waiting: map[uint64]chan answer{},
 	}
 	s.exports.Withdraw = func(region uint32) {
 		_ = conn.Send(&wire.Request{Body: &wire.Request_Unshare{Unshare: &wire.Unshare{Region: region}}}, wire.NoFD)

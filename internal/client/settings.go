@@ -32,11 +32,12 @@ func DefaultConfig() Config { return Config{Device: NoDevice} }
 // settings is what a communicator keeps of its Config and the environment.
 type settings struct {
 	timeout      time.Duration // 0 for none
+	timeoutIsSet bool          // by the user
 	forceStaging bool
 }
 
 func readSettings(config Config, getenv func(string) string) (settings, error) {
-	var s settings
+	s := settings{timeoutIsSet: config.Timeout != 0 || strings.TrimSpace(getenv("COMMSVC_TIMEOUT")) != ""}
 	var err error
 	switch {
 	case config.Timeout == 0:

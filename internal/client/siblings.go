@@ -1,97 +1,159 @@
 package client
 
 import (
-	"sync"
+	"slices"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
 
-// siblings coordinates the ranks that one process has in one communicator.
+// siblings are the ranks that one process has in one communicator.
 //
 // While a stream waits, the driver blocks every other stream on its hardware queue, and any thread
 // that frees memory or launches a kernel for the first time. If that held up a sibling before it
-// had said "ready", the wait would never end. So no rank enqueues a wait until its siblings have
-// enqueued their "ready".
+// had said "ready", the wait would never end. So no rank enqueues a wait until the siblings that it
+// depends on have enqueued their "ready".
 type siblings struct {
 	communicator uint64
-	count        int
-	members      int // guarded by p.mu
-
-	mu      sync.Mutex
-	changed chan struct{}
-	// turns holds, by sequence number and rank, the pieces announced. A turn is removed when all
-	// ranks have announced all.
-	turns map[uint64]map[int]uint32
+	ranks        []int32       // in order
+	members      map[int]*Comm // by rank; guarded by p.mu
+	// thread is the only one that has used them, or 0 once there have been two.
+	thread atomic.Int64
 }
 
-// siblingsLocked returns the siblings of a new member, or nil if it has none.
-func (s *session) siblingsLocked(joined *wire.Joined) *siblings {
-	if joined.GetLocalRanks() < 2 {
-		return nil
-	}
-	id := joined.GetCommunicator()
-	if s.siblings[id] == nil {
-		s.siblings[id] = &siblings{
-			communicator: id, count: int(joined.GetLocalRanks()),
-			changed: make(chan struct{}), turns: map[uint64]map[int]uint32{},
-		}
-	}
-	s.siblings[id].members++
-	return s.siblings[id]
-}
-
-func (s *siblings) leaveLocked(session *session) {
-	if s == nil {
+// joinSiblingsLocked makes a new member, which the given thread asked for, known to its siblings.
+func (c *Comm) joinSiblingsLocked(joined *wire.Joined, thread int) {
+	if len(joined.GetLocalRanks()) < 2 {
 		return
 	}
-	if s.members--; s.members == 0 {
-		delete(session.siblings, s.communicator)
+	s := c.session.siblings[joined.GetCommunicator()]
+	if s == nil {
+		s = &siblings{communicator: joined.GetCommunicator(), ranks: joined.GetLocalRanks(), members: map[int]*Comm{}}
+		s.thread.Store(int64(thread))
+		c.session.siblings[s.communicator] = s
+	} else if s.thread.Load() != int64(thread) {
+		s.thread.Store(0)
 	}
+	s.members[c.rank], c.siblings, c.bySequence = c, s, map[uint64]*operation{}
 }
 
-// announce records that a rank needs no further driver call to make its first pieces ready.
-func (s *siblings) announce(o *operation, pieces uint32) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.turns[o.sequence] == nil {
-		s.turns[o.sequence] = map[int]uint32{}
-	}
-	s.turns[o.sequence][o.comm.rank] = pieces
-	if s.reached(o.sequence, wire.All) {
-		delete(s.turns, o.sequence)
-	}
-	close(s.changed)
-	s.changed = make(chan struct{})
-}
-
-// reached needs mu, and that some rank has announced the turn.
-func (s *siblings) reached(sequence uint64, pieces uint32) bool {
-	turn, open := s.turns[sequence]
-	for _, announced := range turn {
-		if announced < pieces {
-			return false
+func (c *Comm) leaveSiblingsLocked() {
+	if s := c.siblings; s != nil {
+		if delete(s.members, c.rank); len(s.members) == 0 {
+			delete(c.session.siblings, s.communicator)
 		}
 	}
-	return !open || len(turn) == s.count
 }
 
-// await waits until every sibling has announced as much, or the communicator has failed.
-func (s *siblings) await(o *operation, pieces uint32) {
-	for {
-		s.mu.Lock()
-		reached, changed := s.reached(o.sequence, pieces), s.changed
-		s.mu.Unlock()
-		if reached {
+func (s *siblings) noteThread() {
+	if s != nil && s.thread.Load() != 0 && s.thread.Load() != int64(unix.Gettid()) {
+		s.thread.Store(0)
+	}
+}
+
+// holdBack returns when it is safe to make a CUDA stream wait for the given pieces of the hand-off.
+func (h *handoff) holdBack(pieces uint32) {
+	c, p := h.comm, h.comm.p
+	if c.siblings == nil && !h.carriesDevice() {
+		return
+	}
+	var backoff, total shm.Backoff
+	for unsafe := h.ops; ; {
+		seen := p.announcements.Load()
+		p.mu.Lock()
+		for len(unsafe) > 0 && !unsafe[0].needsProcessLocked(pieces) {
+			unsafe = unsafe[1:]
+		}
+		p.mu.Unlock()
+		if len(unsafe) == 0 || h.flags.Done.Load() >= pieces {
 			return
 		}
-		select {
-		case <-changed:
-		case <-o.comm.failed:
-			return
-		case <-time.After(shm.Tick):
-			o.comm.checkInterrupt()
+		// The sidecar's news wakes nobody here, but mostly follows an announcement closely.
+		if p.announcements.Pause(seen, &backoff, min(backoff.Waited()/16, shm.Tick)); p.announcements.Load() != seen {
+			backoff.Reset()
+		}
+		if total.Ticked() {
+			c.checkInterrupt()
+			h.checkForgottenGroup(total.Waited())
+		}
+	}
+}
+
+// needsProcessLocked reports whether this process may have to call the driver again before the given
+// pieces of the operation can finish.
+func (o *operation) needsProcessLocked(pieces uint32) bool {
+	c := o.handoff.comm
+	behind := func(other *operation) bool {
+		return other != nil && (other.handoff.announced < pieces || other.carriesDevice())
+	}
+	switch state := o.slot.State.Load(); {
+	case state == wire.Finished || state == wire.Cancelled:
+		return false
+	case o.carriesDevice() || o.missingSiblingLocked() != noRank:
+		return true
+	case c.siblings == nil || o.Message.Eager():
+		return false
+	case !o.IsMessage():
+		return slices.ContainsFunc(c.siblings.ranks, func(rank int32) bool {
+			return behind(c.siblings.members[int(rank)].bySequence[o.Sequence])
+		})
+	}
+	rank, slot, matched := o.slot.Partner.Get()
+	if !matched {
+		return o.Message.Peer == collectives.AnySource
+	}
+	sibling := c.siblings.members[rank]
+	return sibling != nil && sibling != c && slot != wire.NoSlot && behind(sibling.slots[slot])
+}
+
+const noRank = -1
+
+// missingSiblingLocked returns a sibling whose call the operation cannot do without, and which has
+// not made it; or noRank.
+func (o *operation) missingSiblingLocked() int {
+	c := o.handoff.comm
+	s := c.siblings
+	if s == nil {
+		return noRank
+	}
+	if !o.IsMessage() {
+		for _, rank := range s.ranks {
+			if sibling := s.members[int(rank)]; sibling == nil || sibling.collectives < o.Sequence {
+				return int(rank)
+			}
+		}
+		return noRank
+	}
+	_, _, matched := o.slot.Partner.Get()
+	if _, local := slices.BinarySearch(s.ranks, o.Message.Peer); !local || matched || o.Message.Eager() || int(o.Message.Peer) == c.rank {
+		return noRank
+	}
+	return int(o.Message.Peer)
+}
+
+// lonePatience is how long a thread waits for ranks that only it has ever used. Another thread
+// could still turn up for them, so a timeout that the user has set counts instead.
+const lonePatience = 10 * time.Second
+
+// checkForgottenGroup fails the communicator if the calling thread seems to be waiting for itself.
+func (h *handoff) checkForgottenGroup(waited time.Duration) {
+	c := h.comm
+	if c.siblings == nil || c.timeoutIsSet || waited < lonePatience || c.siblings.thread.Load() != int64(unix.Gettid()) {
+		return
+	}
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	for _, o := range h.ops {
+		if rank := o.missingSiblingLocked(); rank != noRank && o.slot.State.Load() == wire.Posted {
+			c.failLocked(fault.New(fault.Timeout, "this thread has waited %v for rank %d, which is in this process and which no other "+
+				"thread has used: make one thread's calls for several ranks inside a group, or give each rank a thread "+
+				"(and set COMMSVC_TIMEOUT if that takes so long to start)", lonePatience, rank))
 		}
 	}
 }

@@ -1,7 +1,9 @@
 package client
 
 import (
+	"cmp"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -13,28 +15,34 @@ import (
 // Synchronize waits for a stream's work, and returns the first error of its operations since the
 // last call. `finished` is false if the stream may still have work.
 func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) {
-	var key streamKey
+	t, err := targetOf(stream)
+	if _, broken := errors.AsType[*cuda.Error](err); broken && t.onCUDA() {
+		return false, p.orphanContext(t.context, err)
+	}
+	if err != nil {
+		return false, refusal(err)
+	}
 	switch s := stream.(type) {
 	case *streams.Host:
-		key, err = s, p.awaitHost(s)
+		err = p.awaitHost(s)
 	case streams.CUDA:
-		key, err = p.awaitCUDA(s)
+		err = p.awaitCUDA(t.context, cuda.Stream(s))
 	}
 	if err != nil {
 		return false, err
 	}
 
 	p.mu.Lock()
-	failures := p.streamFailures[key]
-	delete(p.streamFailures, key)
-	for _, f := range failures {
-		f.seen = true
+	for _, c := range p.comms {
+		c.retireWaitedLocked()
 	}
+	failures := slices.DeleteFunc(p.streamFailures[t.id], func(f *failure) bool { return f.seen && !f.sticky() })
+	delete(p.streamFailures, t.id)
 	p.mu.Unlock()
-	if len(failures) > 0 {
-		return true, failures[0].report()
+	for _, f := range failures {
+		err = cmp.Or(err, f.report())
 	}
-	return true, nil
+	return true, err
 }
 
 func (p *Process) awaitHost(stream *streams.Host) error {
@@ -52,21 +60,10 @@ func (p *Process) awaitHost(stream *streams.Host) error {
 }
 
 // awaitCUDA polls, because nothing can interrupt the driver's own wait.
-func (p *Process) awaitCUDA(stream streams.CUDA) (streamKey, error) {
-	ctx, err := stream.Context()
-	if err != nil {
-		return nil, fault.From(err, fault.Arg)
-	}
-	var key streamKey
-	err = ctx.Do(func() error {
-		id, err := stream.ID()
-		if err != nil {
-			return err
-		}
-		key = cudaStreamID(id)
-		backoff := shm.Backoff{Polled: true}
-		for ; ; backoff.Pause() {
-			if idle, err := cuda.Stream(stream).Idle(); idle || err != nil {
+func (p *Process) awaitCUDA(ctx cuda.Context, stream cuda.Stream) error {
+	err := ctx.Do(func() error {
+		for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
+			if idle, err := stream.Idle(); idle || err != nil {
 				return err
 			}
 			if backoff.Ticked() && p.env.Interrupted() {
@@ -74,32 +71,29 @@ func (p *Process) awaitCUDA(stream streams.CUDA) (streamKey, error) {
 			}
 		}
 	})
-	if errors.Is(err, streams.ErrCapturing) {
-		return nil, fault.From(err, fault.Unsupported)
-	}
 	if _, ok := errors.AsType[*cuda.Error](err); ok {
-		return nil, p.orphanContext(ctx, err)
+		return p.orphanContext(ctx, err)
 	}
-	return key, err
+	return err
 }
 
 // orphanContext fails the operations on the streams of a context that has failed. Those streams
 // will never say "ready", and other ranks should not wait for the timeout to learn that.
 func (p *Process) orphanContext(ctx cuda.Context, err error) *fault.Error {
 	cause := fault.New(fault.CUDA, "the stream's CUDA context has failed: %v", err)
-	var stranded []*operation
+	var stranded []*handoff
 	p.mu.Lock()
 	for _, c := range p.comms {
 		c.retireLocked()
-		for _, o := range c.inflight {
-			if o.context == ctx {
-				stranded = append(stranded, o)
+		for h := range c.inflightLocked {
+			if h.on.context == ctx || h.waiter.context == ctx {
+				stranded = append(stranded, h)
 			}
 		}
 	}
 	p.mu.Unlock()
-	for _, o := range stranded {
-		o.orphan(cause)
+	for _, h := range stranded {
+		h.orphan(cause)
 	}
 	return cause
 }
@@ -116,36 +110,43 @@ func (c *Comm) Synchronize() error {
 	}
 	c.p.mu.Lock()
 	f := c.failure
-	struck := f != nil && f.operation != ""
-	c.p.mu.Unlock()
-	if struck {
-		return f.report()
+	if f == nil || f.operation == "" {
+		f = c.truncation
 	}
-	return nil
+	c.p.mu.Unlock()
+	return f.report()
 }
 
 // drain waits until the operations so far have retired, or have failed a while ago. It returns
 // false if it is interrupted first. Until some rank is ready no other clock runs, so unless `limit`
 // is 0, an operation fails if its stream takes longer than that to reach it.
 func (c *Comm) drain(limit time.Duration) bool {
-	last := c.Stats().Issued
-	var oldest *operation
+	c.p.mu.Lock()
+	remaining := slices.Collect(c.inflightLocked)
+	for _, h := range remaining {
+		h.flags.Awaited.Store(true)
+	}
+	c.p.mu.Unlock()
+
 	var sinceFailure, ticks shm.Backoff
 	for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
 		c.p.mu.Lock()
-		c.retireOldestLocked()
-		if len(c.inflight) == 0 || c.inflight[0].sequence > last {
+		for len(remaining) > 0 && c.retireIfOverLocked(remaining[0]) {
+			remaining = remaining[1:]
+			backoff.Reset()
+		}
+		if len(remaining) == 0 {
 			c.p.mu.Unlock()
 			return true
 		}
-		if c.inflight[0] != oldest {
-			oldest = c.inflight[0]
-			backoff.Reset()
-		}
-		failed, reached := c.failure != nil, oldest.slot.ReadyFor(0)
+		oldest := remaining[0]
+		failed, reached := c.failure != nil, oldest.flags.Ready.Load() > 0
+		uncollected := !oldest.attached && oldest.spoiled == nil && oldest.doneLocked()
 		c.p.mu.Unlock()
 
 		switch {
+		case uncollected:
+			oldest.collect()
 		case failed:
 			if sinceFailure.Waited() > leaveLimit {
 				return true
@@ -155,9 +156,9 @@ func (c *Comm) drain(limit time.Duration) bool {
 			return false
 		case limit != 0 && !reached && backoff.Waited() > limit+grace:
 			c.fail(fault.New(fault.Timeout, "its stream had not reached it %v after the communicator was freed", limit))
-		case oldest.context != 0:
-			if err := oldest.context.Check(); err != nil {
-				_ = c.p.orphanContext(oldest.context, err)
+		case oldest.on.onCUDA():
+			if err := oldest.on.context.Check(); err != nil {
+				_ = c.p.orphanContext(oldest.on.context, err)
 			}
 		}
 	}

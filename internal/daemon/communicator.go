@@ -3,7 +3,6 @@ package daemon
 import (
 	"log/slog"
 	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/engine"
@@ -17,18 +16,26 @@ const idleSleep = 5 * time.Second
 
 // communicator runs the operations of one group of ranks, on one goroutine. That goroutine is the
 // only one that touches their buffers, so whenever it is not running a piece, nothing is.
+//
+// A poll costs as much as there are ranks, streams and operations that can run. Operations that
+// only wait cost nothing, however many they are.
 type communicator struct {
 	log        *slog.Logger
 	members    []*member // by rank
 	bell       *shm.Flag
 	departures chan departure
 
-	present  int
-	left     *member // the first to leave in good order
-	failed   bool
-	pending  []*operation // by sequence number
+	present int
+	leaving []departure
+	left    *member // the first to leave in good order
+	failed  bool
+
+	gathering map[uint64]*operation // collectives that some ranks have yet to call, by sequence number
+	active    []*operation          // those that every stream has reached, unless they are parked
+	peeks     []*part               // to be answered at the end of the next poll
+
 	executor *engine.Executor
-	buffers  [][2]engine.Buffer
+	job      engine.Job
 	running  shm.Backoff // paces the wait for a kernel
 	checked  time.Time   // for timeouts
 }
@@ -36,7 +43,7 @@ type communicator struct {
 func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, log *slog.Logger) *communicator {
 	c := &communicator{
 		log: log, members: members, present: len(members), bell: &shm.View[wire.Board](board).Bell,
-		departures: make(chan departure, len(members)), buffers: make([][2]engine.Buffer, len(members)),
+		departures: make(chan departure, len(members)), gathering: map[uint64]*operation{},
 		running: shm.Backoff{Polled: true}, executor: executor,
 	}
 	c.executor.Pause = c.running.Pause
@@ -61,52 +68,20 @@ func (c *communicator) run() {
 		if !c.failed && c.poll() {
 			progress = true
 		}
-		if progress {
+		if c.completeDepartures() || progress {
 			backoff.Reset()
 			continue
 		}
 		limit := idleSleep
-		if len(c.pending) > 0 {
-			limit = shm.Tick
+		// A CPU rings the bell when it has done something, but a GPU cannot.
+		backoff.Polled = len(c.active) > 0
+		for _, m := range c.members {
+			if len(m.parts) > 0 {
+				limit, backoff.Polled = shm.Tick, backoff.Polled || len(m.streams) > 0
+			}
 		}
-		// Until all ranks have called, what must happen next rings the bell. After that, it may be a
-		// GPU's write.
-		backoff.Polled = len(c.pending) > 0 && c.pending[0].arrived == len(c.members)
 		c.bell.Pause(rung, &backoff, limit)
 	}
-}
-
-func (c *communicator) takeDepartures() (progress bool) {
-	for len(c.departures) > 0 {
-		d := <-c.departures
-		c.checkNote(d.member)
-		switch {
-		case d.lost && !d.mailbox.Exiting.Load():
-			c.fail(fault.New(fault.PeerLost, "%v was killed, or exited with an error", d.member))
-		case d.open > 0:
-			c.fail(fault.New(fault.PeerLost, "%v exited with operations in flight", d.member))
-		case c.left == nil:
-			c.left = d.member
-		}
-		d.departed = true
-		c.present--
-		d.complete()
-		progress = true
-	}
-	return progress
-}
-
-// checkNote fails the communicator if a member has given up on it.
-func (c *communicator) checkNote(m *member) {
-	note := m.mailbox.Failure.Get()
-	if note == nil {
-		return
-	}
-	code := fault.Aborted
-	if note.Code == fault.Timeout || note.Code == fault.PeerLost {
-		code = note.Code
-	}
-	c.fail(fault.New(code, "%v gave up: %s", m, note.Text))
 }
 
 // poll does all that can be done now, and reports whether that was anything.
@@ -117,38 +92,30 @@ func (c *communicator) poll() (progress bool) {
 			c.fail(fault.New(fault.Internal, "a bug in the sidecar: %v", cause))
 		}
 	}()
+	// A peek waits for a whole poll, so that it finds every send that returned before it was called.
+	peeks := c.peeks
+	c.peeks = nil
 	for _, m := range c.members {
 		if m.departed {
 			continue
 		}
-		for c.checkNote(m); !c.failed; progress = true {
-			slot, ok := m.mailbox.Posted.Pop(&m.head)
-			if !ok {
-				break
-			}
-			c.fail(c.admit(m, slot))
-		}
-	}
-	if c.left != nil && len(c.pending) > 0 {
-		c.fail(fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %v", c.left, c.pending[0]))
-	}
-
-	// Operations on different streams can become ready in any order.
-	for i := 0; i < len(c.pending) && c.pending[i].arrived == len(c.members); i++ {
-		o := c.pending[i]
-		if !o.ready() || !o.claim() {
-			continue
-		}
-		progress = true
-		if err := c.runPiece(o); err != nil {
+		collected, err := c.collect(m)
+		if err != nil {
 			c.fail(err)
-		} else if o.piece == o.pieces.Count() {
-			c.pending = slices.Delete(c.pending, i, i+1)
-			i--
+			return true
 		}
+		progress = progress || collected
 	}
-	c.checkTimeouts()
-	return progress
+	for _, p := range peeks {
+		p.member.answer(p)
+		p.finishWithoutData()
+	}
+	ran, err := c.runActive()
+	if err == nil {
+		err = c.checkWaits()
+	}
+	c.fail(err)
+	return progress || ran || len(peeks) > 0
 }
 
 // fail stops the communicator for good, unless err is nil. It releases no stream: each rank does
@@ -158,17 +125,21 @@ func (c *communicator) fail(err *fault.Error) {
 		return
 	}
 	c.failed = true
-	if len(c.pending) > 0 {
-		c.log.Warn("failed", "error", err.Text)
-	}
-	for _, o := range c.pending {
-		o.unclaim()
-		o.releaseRegions()
-	}
-	c.pending = nil
+	_ = c.executor.Wait()
+	busy := false
 	for _, m := range c.members {
+		for _, p := range m.parts {
+			busy = true
+			p.unclaim()
+			p.releaseRegions()
+		}
+		m.traffic = traffic{}
 		if !m.departed {
 			m.session.send(&wire.Reply{Member: m.id, Failure: wire.NewFailure(err)}, wire.NoFD)
 		}
 	}
+	if busy {
+		c.log.Warn("failed", "error", err.Text)
+	}
+	c.gathering, c.active, c.peeks = nil, nil, nil
 }

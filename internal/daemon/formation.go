@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"fmt"
 	"time"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -10,46 +9,10 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// member is one rank, from its Join to its Leave.
-type member struct {
-	session *session
-	id      uint64
-	rank    int
-	timeout time.Duration // 0 for none
-	segment *shm.Segment
-	mailbox *wire.Mailbox
-
-	// Guarded by Server.mu. At most one of the first two is set.
-	formation    *formation
-	communicator *communicator
-	joinRequest  uint64
-	joinTimer    *time.Timer
-
-	// Owned by the communicator's goroutine.
-	head     uint32 // in mailbox.Posted
-	posted   uint64 // its last sequence number
-	open     int    // its operations that have not finished
-	departed bool
-}
-
-func (m *member) String() string { return fmt.Sprintf("rank %d (pid %d)", m.rank, m.session.conn.PID) }
-
-// departure is the end of a membership: by a Leave request, or lost with its process.
-type departure struct {
-	*member
-	request uint64
-	lost    bool
-}
-
-// complete lets go of the mailbox, and then tells the client so.
-func (d departure) complete() {
-	d.segment.Close()
-	d.session.answer(d.request, nil)
-}
-
 type groupName struct {
 	name     string
 	launched bool
+	parent   uint64
 }
 
 // formation is a communicator that some ranks have yet to join.
@@ -75,7 +38,7 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 		segment: segment, mailbox: shm.View[wire.Mailbox](segment), joinRequest: request,
 	}
 	s.members[m.id] = m
-	return s.server.gather(groupName{string(join.GetName()), join.GetLaunched()}, m, size)
+	return s.server.gather(groupName{string(join.GetName()), join.GetLaunched(), join.GetParent()}, m, size)
 }
 
 // gather adds a member to the formation of that name, and starts the communicator if it is the last.
@@ -150,9 +113,9 @@ func (s *Server) startLocked(f *formation) {
 	s.lastNumber++
 	s.communicators++
 	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), s.log.With("communicator", s.lastNumber))
-	local := map[*session]uint32{}
+	local := map[*session][]int32{}
 	for _, m := range c.members {
-		local[m.session]++
+		local[m.session] = append(local[m.session], int32(m.rank))
 	}
 	for _, m := range c.members {
 		m.communicator = c

@@ -1,8 +1,6 @@
 package daemon
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
 	"time"
 
@@ -10,115 +8,132 @@ import (
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
-	"github.com/commsvc/commsvc/ipc"
+	"github.com/commsvc/commsvc/shm"
 )
 
-// operation is one collective, from the first rank's call until its last piece has run.
+// phase is how far an operation has got with its current piece.
+type phase int
+
+const (
+	waiting  phase = iota // for streams to be ready, and to borrow couriers
+	filling               // couriers copy inputs
+	running               // the executor has it, and the parts are claimed
+	draining              // couriers copy outputs
+)
+
+// operation moves the data of a collective, from the first rank's call until its last piece has
+// run; or of a message, as a broadcast between its two ends.
 type operation struct {
-	sequence uint64
-	call     collectives.Call
-	first    int    // the rank whose call that is
-	parts    []part // by rank
-	arrived  int
+	call collectives.Call
+	// parts is indexed as the plan's ranks are. An entry is nil until that rank has called, or where
+	// the message's kept data takes its place.
+	parts   []*part
+	first   *part
+	message *message
+	// These count the ranks that have not called, and those whose streams have not got there.
+	absent, awaited int
 
 	pieces collectives.Pieces
-	piece  uint32 // the next to run
-	// The ranks below these are known to be ready for that piece, and are claimed for it.
-	readyBelow, claimedBelow int
-	// waitingSince is when some rank was first seen ready for that piece.
-	waitingSince time.Time
+	piece  uint32 // the current one
+	phase  phase
 }
 
-// part is one rank's share of an operation. Its slot is nil until the rank has called.
-type part struct {
-	slot    *wire.Slot
-	places  [2]wire.Place
-	regions [2]*ipc.Region
-}
-
-func (o *operation) String() string { return fmt.Sprintf("%v #%d", o.call.Kind, o.sequence) }
-
-// admit checks the description that a member has posted, and matches it with the other ranks'.
-func (c *communicator) admit(m *member, index uint32) *fault.Error {
-	malformed := func(err error) *fault.Error {
-		return fault.New(fault.Arg, "%v described its operation #%d wrongly: %v", m, m.posted, err)
-	}
-	m.posted++
-	if m.open++; index >= wire.Slots || m.open > wire.Slots {
-		return malformed(fmt.Errorf("slot %d, with %d in flight", index, m.open))
-	}
-	slot := &m.mailbox.Slots[index]
-	d := slot.Description
-	if d.Sequence != m.posted {
-		return malformed(fmt.Errorf("it is numbered %d", d.Sequence))
-	}
-	if err := d.Call.Check(len(c.members)); err != nil {
-		return malformed(err)
-	}
-
-	at, found := slices.BinarySearchFunc(c.pending, d.Sequence, func(o *operation, sequence uint64) int {
-		return cmp.Compare(o.sequence, sequence)
-	})
-	if !found {
-		c.pending = append(c.pending, &operation{
-			sequence: d.Sequence, call: d.Call, first: m.rank, parts: make([]part, len(c.members)), pieces: d.Call.Whole(),
-		})
-	}
-	o := c.pending[at]
-	if err := collectives.Agree(o.first, o.call, m.rank, d.Call); err != nil {
-		return fault.New(fault.Mismatch, "in operation #%d %v", o.sequence, err)
-	}
-	o.parts[m.rank] = part{slot: slot, places: d.Places}
-	o.arrived++
-	for side := range d.Places {
-		if err := o.holdRegion(m, collectives.Side(side)); err != nil {
-			return malformed(err)
+// present yields the parts that are not nil.
+func (o *operation) present(yield func(*part) bool) {
+	for _, p := range o.parts {
+		if p != nil && !yield(p) {
+			return
 		}
 	}
-	return nil
 }
 
-// holdRegion checks that a buffer lies in memory that its rank has shared, and keeps that mapped.
-func (o *operation) holdRegion(m *member, side collectives.Side) (err error) {
-	p, size := &o.parts[m.rank], len(o.parts)
-	place := p.places[side]
-	bytes := o.call.BlockBytes() * o.call.Blocks(side, m.rank, size)
-	// The root of a scatter in place receives nothing.
-	optional := o.call.Kind == collectives.Scatter && side == collectives.Recv && m.rank == int(o.call.Root)
-	if bytes == 0 || optional && place.Region == 0 {
-		return nil
+// activate takes an operation that every stream has reached.
+func (c *communicator) activate(o *operation) {
+	var longest uint64
+	piecewise := false
+	for p := range o.present {
+		for _, b := range p.buffers {
+			_, bytes, _ := b.Blocks.Measure()
+			longest = max(longest, bytes)
+		}
+		piecewise = piecewise || p.uses(wire.Relayed) || p.uses(wire.Carried)
 	}
-	if place.Staged != 0 {
-		bytes, o.pieces = collectives.PieceBytes, o.call.Pieces(size)
+	if o.message != nil {
+		longest = o.message.moving()
 	}
-	p.regions[side], err = m.session.imports.Hold(place.Region, place.Offset, bytes)
-	return err
+	if o.pieces = collectives.Whole(longest); piecewise {
+		o.pieces = o.first.Pieces(longest, len(c.members))
+	}
+	c.active = append(c.active, o)
 }
 
-func (o *operation) releaseRegions() {
-	for rank := range o.parts {
-		for _, region := range o.parts[rank].regions {
-			if region != nil {
-				region.Release()
+// runActive starts a piece of every operation that can run, and then waits for them together, so
+// that they share one turn on the GPU.
+func (c *communicator) runActive() (progress bool, err *fault.Error) {
+	c.unpark()
+	c.active = slices.DeleteFunc(c.active, func(o *operation) (parked bool) {
+		if o.phase == waiting && o.ready() {
+			if progress = true; !o.borrowCouriers() {
+				return true
 			}
+			o.ask(collectives.Send, filling)
 		}
-		o.parts[rank].regions = [2]*ipc.Region{}
+		return false
+	})
+
+	var started *operation
+	for _, o := range c.active {
+		if o.phase == filling && o.served() && o.claim() {
+			if err := c.start(o); err != nil {
+				return true, o.cannotRun(err)
+			}
+			started = o
+		}
 	}
+	if started != nil {
+		c.running.Reset()
+		if err := c.executor.Wait(); err != nil {
+			return true, started.cannotRun(err)
+		}
+	}
+
+	// Ending one can activate others.
+	all := c.active
+	c.active = nil
+	all = slices.DeleteFunc(all, func(o *operation) (finished bool) {
+		if o.phase == running {
+			o.ask(collectives.Recv, draining)
+			if !o.served() {
+				o.unclaim()
+				return false
+			}
+		} else if o.phase != draining || !o.served() || !o.claim() {
+			return false
+		}
+		progress = true
+		return c.endPiece(o)
+	})
+	c.active = append(all, c.active...)
+	return progress || started != nil, nil
 }
 
-// ready reports whether every rank is ready for the next piece. All must have arrived.
+func (o *operation) cannotRun(err error) *fault.Error {
+	return fault.New(fault.CUDA, "the sidecar could not run %s: %v", o.first.Label(), err)
+}
+
 func (o *operation) ready() bool {
-	for o.readyBelow < len(o.parts) && o.parts[o.readyBelow].slot.ReadyFor(o.piece) {
-		o.readyBelow++
+	for p := range o.present {
+		if !p.readyFor(o.piece) {
+			return false
+		}
 	}
-	return o.readyBelow == len(o.parts)
+	return true
 }
 
-// claim takes every rank's slot, or none. A rank that has cancelled has also left a note, which the
-// next poll finds.
+// claim takes every part, or none.
 func (o *operation) claim() bool {
-	for ; o.claimedBelow < len(o.parts); o.claimedBelow++ {
-		if !o.parts[o.claimedBelow].slot.State.CompareAndSwap(wire.Posted, wire.Claimed) {
+	for p := range o.present {
+		if !p.claim() {
 			o.unclaim()
 			return false
 		}
@@ -127,51 +142,62 @@ func (o *operation) claim() bool {
 }
 
 func (o *operation) unclaim() {
-	for _, p := range o.parts[:o.claimedBelow] {
-		p.slot.State.CompareAndSwap(wire.Claimed, wire.Posted)
+	for p := range o.present {
+		p.unclaim()
 	}
-	o.claimedBelow = 0
 }
 
-// runPiece runs the next piece of a claimed operation, and tells the ranks if it succeeds.
-func (c *communicator) runPiece(o *operation) *fault.Error {
-	offset, length := o.pieces.Span(o.piece)
-	for rank, p := range o.parts {
-		for side, region := range p.regions {
-			b := engine.Buffer{}
-			if region != nil {
-				b = engine.Buffer{Addr: region.Addr + uintptr(p.places[side].Offset), Context: region.Context, Peers: region}
-				b.Blocks = collectives.Uniform(int(o.call.Blocks(collectives.Side(side), rank, len(o.parts))), o.call.BlockBytes()).
-					Cut(collectives.Span{Offset: offset, Bytes: length})
-				if p.places[side].Staged != 0 {
-					b.Blocks = b.Blocks.Closed()
-				}
-			}
-			c.buffers[rank][side] = b
+// start gives the executor the current piece of a claimed operation.
+func (c *communicator) start(o *operation) error {
+	piece, job := o.pieces.Span(o.piece), &c.job
+	job.Call, job.Buffers, job.Factors = o.call, job.Buffers[:0], job.Factors[:0]
+	for position, p := range o.parts {
+		var buffers [2]engine.Buffer
+		if p == nil {
+			kept := o.message.kept
+			buffers[position] = engine.Buffer{Addr: shm.AddressOf(kept), Blocks: collectives.Uniform(1, uint64(len(kept))).Cut(piece)}
+		} else {
+			buffers, job.Factors = p.pieceOfBuffers(piece), append(job.Factors, p.Factor)
 		}
+		job.Buffers = append(job.Buffers, buffers)
 	}
+	o.phase = running
 	c.running.Reset()
-	processor, err := c.executor.Run(engine.Job{Call: o.call, Buffers: c.buffers})
-	if err != nil {
-		return fault.New(fault.CUDA, "the sidecar could not run %v: %v", o, err)
+	processor, err := c.executor.Start(*job)
+	for p := range o.present {
+		p.outcome.OnGPU = processor == engine.GPU
 	}
+	return err
+}
 
-	o.piece, o.readyBelow, o.waitingSince = o.piece+1, 0, time.Time{}
-	if o.piece < o.pieces.Count() {
-		// While the slots are claimed, so that this cannot overwrite an owner's release.
-		for _, p := range o.parts {
-			p.slot.Done.Store(o.piece)
+func (p *part) pieceOfBuffers(piece collectives.Span) [2]engine.Buffer {
+	buffers := p.buffers
+	for side, place := range p.Places {
+		b := &buffers[side]
+		if b.Blocks = b.Blocks.Cut(piece); place.Route == wire.Relayed || place.Route == wire.Carried {
+			b.Blocks = b.Blocks.Closed()
 		}
-		o.unclaim()
-		return nil
 	}
-	// An owner may free its buffers, and reuse its slot, as soon as it sees Done.
-	o.releaseRegions()
-	for rank, p := range o.parts {
-		p.slot.OnGPU.Store(processor == engine.GPU)
-		p.slot.State.Store(wire.Finished)
-		p.slot.Done.Store(wire.All)
-		c.members[rank].open--
+	return buffers
+}
+
+// endPiece tells the ranks of a claimed operation that a piece is done, and reports whether it was the last.
+func (c *communicator) endPiece(o *operation) bool {
+	o.returnCouriers()
+	o.piece, o.phase = o.piece+1, waiting
+	last := o.piece == o.pieces.Count()
+	for p := range o.present {
+		if last {
+			p.finish()
+			continue
+		}
+		// While the slot is claimed, so that this cannot overwrite its owner's release.
+		p.handoff.flags.Done.Store(o.piece)
+		p.waitingSince = time.Time{}
+		p.unclaim()
 	}
-	return nil
+	if last && o.message != nil {
+		c.moved(o)
+	}
+	return last
 }

@@ -112,14 +112,6 @@ func (s *session) handle(request *wire.Request, fd int) {
 		}
 		delete(s.members, m.id)
 		s.server.depart(departure{member: m, request: id})
-	case *wire.Request_ShareWindow:
-		region, err := ipc.ImportSegment(fd, wire.WindowBytes)
-		if err != nil {
-			s.answer(id, fault.New(fault.System, "the sidecar cannot map a staging window: %v", err))
-			return
-		}
-		s.imports.Add(body.ShareWindow.GetRegion(), region)
-		s.answer(id, nil)
 	case *wire.Request_OpenGpu:
 		s.slow <- func() {
 			_, err := s.server.gpus.open(body.OpenGpu.GetUuid())

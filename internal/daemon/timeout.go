@@ -6,57 +6,122 @@ import (
 	"strings"
 	"time"
 
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/shm"
 )
 
-// checkTimeouts fails the communicator if a rank has waited for longer than its own timeout. An
-// operation's clock starts when its first rank is ready, and again with each piece.
-func (c *communicator) checkTimeouts() {
-	if len(c.pending) == 0 || time.Since(c.checked) < shm.Tick/2 {
-		return
-	}
-	c.checked = time.Now()
-	for _, o := range c.pending {
-		for rank, m := range c.members {
-			if !o.isReady(rank) {
-				continue
-			}
-			if o.waitingSince.IsZero() {
-				o.waitingSince = c.checked
-			}
-			if m.timeout != 0 && c.checked.Sub(o.waitingSince) >= m.timeout {
-				if absentees := c.explainWait(o); absentees != "" {
-					c.fail(fault.New(fault.Timeout, "%v timed out after %v: %s", o, m.timeout, absentees))
-					return
-				}
-			}
+// checkWaits returns an error if a rank waits for one that has left, or has waited for longer than
+// its own timeout. A part's clock starts when its stream reaches it, and again with each piece.
+func (c *communicator) checkWaits() *fault.Error {
+	if c.left != nil {
+		if o := c.gathering[c.left.collectives+1]; o != nil {
+			return fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %s", c.left, o.first.Label())
 		}
 	}
+	if time.Since(c.checked) < shm.Tick/2 {
+		return nil
+	}
+	c.checked = time.Now()
+	for _, m := range c.members {
+		var overdue *part
+		for _, p := range m.parts {
+			if peer := c.deserter(p); peer != nil {
+				return fault.New(fault.PeerLost, "%v exited or freed the communicator without matching rank %d's %s", peer, m.rank, p.Label())
+			}
+			if c.isOverdue(p) && (overdue == nil || p.waitedLongerThan(overdue)) {
+				overdue = p
+			}
+		}
+		if overdue != nil {
+			label := overdue.Label()
+			if overdue.IsMessage() {
+				label = fmt.Sprintf("rank %d's %s", m.rank, label)
+			}
+			return fault.New(fault.Timeout, "%s timed out after %v: %s", label, m.timeout, c.explainWait(overdue))
+		}
+	}
+	return nil
 }
 
-func (o *operation) isReady(rank int) bool {
-	slot := o.parts[rank].slot
-	return slot != nil && slot.ReadyFor(o.piece)
+func (p *part) waitedLongerThan(other *part) bool {
+	return p.waitingSince.Before(other.waitingSince) || p.waitingSince.Equal(other.waitingSince) && p.Sequence < other.Sequence
 }
 
-// explainWait names the ranks that an operation waits for, and the likely reasons. It is empty if
-// they have all just become ready.
-func (c *communicator) explainWait(o *operation) string {
+func (p *part) unmatched() bool {
+	return p.IsMessage() && p.Message.Verb != collectives.Peeks && p.operation == nil && !p.outcome.Cancelled &&
+		(p.message == nil || p.message.receiver == nil)
+}
+
+// deserter returns the departed rank that alone could match an end of a message, or nil. A receive
+// that nobody waits for may still be cancelled.
+func (c *communicator) deserter(p *part) *member {
+	if c.left == nil || !p.unmatched() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
+		return nil
+	}
+	if p.Message.Verb == collectives.Receives && !p.handoff.flags.Awaited.Load() {
+		return nil
+	}
+	return c.members[p.Message.Peer]
+}
+
+func (p *part) piece() uint32 {
+	if p.operation == nil {
+		return 0
+	}
+	return p.operation.piece
+}
+
+func (c *communicator) isOverdue(p *part) bool {
+	if p.member.timeout == 0 || !p.readyFor(p.piece()) {
+		return false
+	}
+	if p.waitingSince.IsZero() {
+		p.waitingSince = c.checked
+	}
+	return c.checked.Sub(p.waitingSince) >= p.member.timeout && c.explainWait(p) != ""
+}
+
+// explainWait names the ranks that a part waits for, and the likely reasons. It is empty if the
+// part only waits for its turn.
+func (c *communicator) explainWait(p *part) string {
 	var reasons []string
-	absent := ranksWhere(len(c.members), func(rank int) bool { return o.parts[rank].slot == nil })
-	if len(absent) > 0 {
-		reasons = append(reasons, fmt.Sprintf("%v never called it", absent))
+	var absent, late, stuck ranks
+	var others []*part
+	switch {
+	case p.unmatched() && p.Message.Peer == collectives.AnySource:
+		reasons = []string{"no rank has sent a message that fits"}
+	case p.unmatched():
+		absent = ranks{int(p.Message.Peer)}
+		reasons = []string{fmt.Sprintf("%v never called a %s that fits", absent, [...]string{"receive", "send"}[p.Message.Verb.Side()])}
+	case p.message != nil:
+		others = []*part{p.message.sender, p.message.receiver}
+	case p.operation != nil:
+		others = p.operation.parts
+		if absent = ranksWhere(len(others), func(rank int) bool { return others[rank] == nil }); len(absent) > 0 {
+			reasons = []string{fmt.Sprintf("%v never called it", absent)}
+		}
 	}
-	if slices.ContainsFunc(absent, c.sharesProcess) {
-		reasons = append(reasons, "ranks in one process need a thread each")
+	if slices.ContainsFunc(absent, func(rank int) bool { return rank != p.member.rank && c.sharesProcess(rank) }) {
+		reasons = append(reasons, "ranks in one process need a thread each, or one thread must make their calls inside a group")
 	}
-	late := ranksWhere(len(c.members), func(rank int) bool { return o.parts[rank].slot != nil && !o.isReady(rank) })
+
+	for _, other := range others {
+		switch {
+		case other == nil:
+		case other.owesErrand():
+			stuck = append(stuck, other.member.rank)
+		case !other.readyFor(p.piece()):
+			late = append(late, other.member.rank)
+		}
+	}
+	const hazards = "While a CUDA stream waits, it also holds up streams on its hardware queue (set " +
+		"CUDA_DEVICE_MAX_CONNECTIONS=32), cudaFree, and the first launch of a kernel (set CUDA_MODULE_LOADING=EAGER)"
 	if len(late) > 0 {
 		reasons = append(reasons, fmt.Sprintf("%v called it, but the stream has not got there: "+
-			"it is behind long work, or behind another operation that waits. While a CUDA stream waits, it also holds up "+
-			"streams on its hardware queue (set CUDA_DEVICE_MAX_CONNECTIONS=32), cudaFree, and the first launch of a kernel "+
-			"(set CUDA_MODULE_LOADING=EAGER)", late))
+			"it is behind long work, or behind another operation that waits. %s", late, hazards))
+	} else if len(stuck) > 0 {
+		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", stuck, hazards))
 	}
 	return strings.Join(reasons, "; ")
 }

@@ -24,6 +24,7 @@ const (
 	System
 	Unsupported
 	Internal
+	Truncate
 )
 
 // Error is a failure with its code.

@@ -31,6 +31,10 @@ func Output(call collectives.Call, inputs [][]byte, rank int) []byte {
 		return Reduce(call.Type, call.Op, column())
 	case kind == collectives.Scatter:
 		return slices.Clone(inputs[root][rank*n : (rank+1)*n])
+	case kind == collectives.Scan:
+		return Reduce(call.Type, call.Op, inputs[:rank+1])
+	case kind == collectives.Exscan && rank > 0:
+		return Reduce(call.Type, call.Op, inputs[:rank])
 	case kind == collectives.Alltoall:
 		return bytes.Join(column(), nil)
 	}

@@ -107,20 +107,21 @@ func (b *Buffer) Free() error {
 
 // Write copies data into the buffer, now.
 func (b *Buffer) Write(offset uint64, data []byte) error {
-	return b.copy(b.Addr+uintptr(offset), address(data), data)
+	return b.copy(offset, data, false)
 }
 
 // Read fills data from the buffer, now.
 func (b *Buffer) Read(offset uint64, data []byte) error {
-	return b.copy(address(data), b.Addr+uintptr(offset), data)
+	return b.copy(offset, data, true)
 }
 
-func (b *Buffer) copy(to, from uintptr, data []byte) error {
+func (b *Buffer) copy(offset uint64, data []byte, read bool) error {
 	if len(data) == 0 {
 		return nil
 	}
 	defer runtime.KeepAlive(data)
 	q := &streams.Inline{}
-	q.Copy(b.owner, to, from, uint64(len(data)))
+	n := uint64(len(data))
+	q.Copy(b.owner, shm.AddressOf(data), b.Addr+uintptr(offset), cuda.Box{Run: n, Rows: 1, Pitch: n, Planes: 1, Slab: n}, read)
 	return q.Flush()
 }

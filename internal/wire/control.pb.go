@@ -36,7 +36,6 @@ type Request struct {
 	//	*Request_Leave
 	//	*Request_OpenGpu
 	//	*Request_ShareDevice
-	//	*Request_ShareWindow
 	//	*Request_Unshare
 	//	*Request_Ping
 	Body          isRequest_Body `protobuf_oneof:"body"`
@@ -133,15 +132,6 @@ func (x *Request) GetShareDevice() *ShareDevice {
 	return nil
 }
 
-func (x *Request) GetShareWindow() *ShareWindow {
-	if x != nil {
-		if x, ok := x.Body.(*Request_ShareWindow); ok {
-			return x.ShareWindow
-		}
-	}
-	return nil
-}
-
 func (x *Request) GetUnshare() *Unshare {
 	if x != nil {
 		if x, ok := x.Body.(*Request_Unshare); ok {
@@ -184,16 +174,12 @@ type Request_ShareDevice struct {
 	ShareDevice *ShareDevice `protobuf:"bytes,6,opt,name=share_device,json=shareDevice,proto3,oneof"`
 }
 
-type Request_ShareWindow struct {
-	ShareWindow *ShareWindow `protobuf:"bytes,7,opt,name=share_window,json=shareWindow,proto3,oneof"`
-}
-
 type Request_Unshare struct {
-	Unshare *Unshare `protobuf:"bytes,8,opt,name=unshare,proto3,oneof"`
+	Unshare *Unshare `protobuf:"bytes,7,opt,name=unshare,proto3,oneof"`
 }
 
 type Request_Ping struct {
-	Ping *Ping `protobuf:"bytes,9,opt,name=ping,proto3,oneof"`
+	Ping *Ping `protobuf:"bytes,8,opt,name=ping,proto3,oneof"`
 }
 
 func (*Request_Hello) isRequest_Body() {}
@@ -205,8 +191,6 @@ func (*Request_Leave) isRequest_Body() {}
 func (*Request_OpenGpu) isRequest_Body() {}
 
 func (*Request_ShareDevice) isRequest_Body() {}
-
-func (*Request_ShareWindow) isRequest_Body() {}
 
 func (*Request_Unshare) isRequest_Body() {}
 
@@ -396,6 +380,7 @@ type Join struct {
 	Rank          int32                  `protobuf:"varint,4,opt,name=rank,proto3" json:"rank,omitempty"`
 	Size          int32                  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
 	TimeoutNs     int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"` // 0 for none
+	Parent        uint64                 `protobuf:"varint,7,opt,name=parent,proto3" json:"parent,omitempty"`                        // the communicator whose ranks chose the name, or 0
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -472,11 +457,18 @@ func (x *Join) GetTimeoutNs() int64 {
 	return 0
 }
 
+func (x *Join) GetParent() uint64 {
+	if x != nil {
+		return x.Parent
+	}
+	return 0
+}
+
 // Carries the descriptor of the communicator's Board.
 type Joined struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Communicator  uint64                 `protobuf:"varint,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
-	LocalRanks    uint32                 `protobuf:"varint,2,opt,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
+	LocalRanks    []int32                `protobuf:"varint,2,rep,packed,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -518,11 +510,11 @@ func (x *Joined) GetCommunicator() uint64 {
 	return 0
 }
 
-func (x *Joined) GetLocalRanks() uint32 {
+func (x *Joined) GetLocalRanks() []int32 {
 	if x != nil {
 		return x.LocalRanks
 	}
-	return 0
+	return nil
 }
 
 // Ends a membership, or a Join that still waits. Once answered, the Mailbox is the process's alone.
@@ -684,51 +676,6 @@ func (x *ShareDevice) GetSize() uint64 {
 	return 0
 }
 
-// Carries the descriptor of a staging window.
-type ShareWindow struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Region        uint32                 `protobuf:"varint,1,opt,name=region,proto3" json:"region,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *ShareWindow) Reset() {
-	*x = ShareWindow{}
-	mi := &file_internal_wire_control_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *ShareWindow) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*ShareWindow) ProtoMessage() {}
-
-func (x *ShareWindow) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use ShareWindow.ProtoReflect.Descriptor instead.
-func (*ShareWindow) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
-}
-
-func (x *ShareWindow) GetRegion() uint32 {
-	if x != nil {
-		return x.Region
-	}
-	return 0
-}
-
 // Takes a region back. The sidecar closes it once no operation uses it.
 type Unshare struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -739,7 +686,7 @@ type Unshare struct {
 
 func (x *Unshare) Reset() {
 	*x = Unshare{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -751,7 +698,7 @@ func (x *Unshare) String() string {
 func (*Unshare) ProtoMessage() {}
 
 func (x *Unshare) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -764,7 +711,7 @@ func (x *Unshare) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unshare.ProtoReflect.Descriptor instead.
 func (*Unshare) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Unshare) GetRegion() uint32 {
@@ -783,7 +730,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -795,7 +742,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -808,7 +755,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
 }
 
 type Status struct {
@@ -823,7 +770,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -835,7 +782,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -848,7 +795,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -883,17 +830,16 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\x8e\x03\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\xd3\x02\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
 	"\x04join\x18\x03 \x01(\v2\r.commsvc.JoinH\x00R\x04join\x12&\n" +
 	"\x05leave\x18\x04 \x01(\v2\x0e.commsvc.LeaveH\x00R\x05leave\x12-\n" +
 	"\bopen_gpu\x18\x05 \x01(\v2\x10.commsvc.OpenGPUH\x00R\aopenGpu\x129\n" +
-	"\fshare_device\x18\x06 \x01(\v2\x14.commsvc.ShareDeviceH\x00R\vshareDevice\x129\n" +
-	"\fshare_window\x18\a \x01(\v2\x14.commsvc.ShareWindowH\x00R\vshareWindow\x12,\n" +
-	"\aunshare\x18\b \x01(\v2\x10.commsvc.UnshareH\x00R\aunshare\x12#\n" +
-	"\x04ping\x18\t \x01(\v2\r.commsvc.PingH\x00R\x04pingB\x06\n" +
+	"\fshare_device\x18\x06 \x01(\v2\x14.commsvc.ShareDeviceH\x00R\vshareDevice\x12,\n" +
+	"\aunshare\x18\a \x01(\v2\x10.commsvc.UnshareH\x00R\aunshare\x12#\n" +
+	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04pingB\x06\n" +
 	"\x04body\"\xad\x01\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
@@ -905,7 +851,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\"!\n" +
 	"\x05Hello\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\rR\aversion\"\x95\x01\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\"\xad\x01\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -913,10 +859,11 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04rank\x18\x04 \x01(\x05R\x04rank\x12\x12\n" +
 	"\x04size\x18\x05 \x01(\x05R\x04size\x12\x1d\n" +
 	"\n" +
-	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\"M\n" +
+	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x16\n" +
+	"\x06parent\x18\a \x01(\x04R\x06parent\"M\n" +
 	"\x06Joined\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x04R\fcommunicator\x12\x1f\n" +
-	"\vlocal_ranks\x18\x02 \x01(\rR\n" +
+	"\vlocal_ranks\x18\x02 \x03(\x05R\n" +
 	"localRanks\"\x1f\n" +
 	"\x05Leave\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\"\x1d\n" +
@@ -926,9 +873,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06region\x18\x01 \x01(\rR\x06region\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\fR\x04uuid\x12\x16\n" +
 	"\x06handle\x18\x03 \x01(\fR\x06handle\x12\x12\n" +
-	"\x04size\x18\x04 \x01(\x04R\x04size\"%\n" +
-	"\vShareWindow\x12\x16\n" +
-	"\x06region\x18\x01 \x01(\rR\x06region\"!\n" +
+	"\x04size\x18\x04 \x01(\x04R\x04size\"!\n" +
 	"\aUnshare\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\"\x06\n" +
 	"\x04Ping\"\x85\x01\n" +
@@ -950,7 +895,7 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 	return file_internal_wire_control_proto_rawDescData
 }
 
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_internal_wire_control_proto_goTypes = []any{
 	(*Request)(nil),     // 0: commsvc.Request
 	(*Reply)(nil),       // 1: commsvc.Reply
@@ -961,10 +906,9 @@ var file_internal_wire_control_proto_goTypes = []any{
 	(*Leave)(nil),       // 6: commsvc.Leave
 	(*OpenGPU)(nil),     // 7: commsvc.OpenGPU
 	(*ShareDevice)(nil), // 8: commsvc.ShareDevice
-	(*ShareWindow)(nil), // 9: commsvc.ShareWindow
-	(*Unshare)(nil),     // 10: commsvc.Unshare
-	(*Ping)(nil),        // 11: commsvc.Ping
-	(*Status)(nil),      // 12: commsvc.Status
+	(*Unshare)(nil),     // 9: commsvc.Unshare
+	(*Ping)(nil),        // 10: commsvc.Ping
+	(*Status)(nil),      // 11: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
@@ -972,17 +916,16 @@ var file_internal_wire_control_proto_depIdxs = []int32{
 	6,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
 	7,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
 	8,  // 4: commsvc.Request.share_device:type_name -> commsvc.ShareDevice
-	9,  // 5: commsvc.Request.share_window:type_name -> commsvc.ShareWindow
-	10, // 6: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	11, // 7: commsvc.Request.ping:type_name -> commsvc.Ping
-	2,  // 8: commsvc.Reply.failure:type_name -> commsvc.Failure
-	5,  // 9: commsvc.Reply.joined:type_name -> commsvc.Joined
-	12, // 10: commsvc.Reply.status:type_name -> commsvc.Status
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	9,  // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
+	10, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	2,  // 7: commsvc.Reply.failure:type_name -> commsvc.Failure
+	5,  // 8: commsvc.Reply.joined:type_name -> commsvc.Joined
+	11, // 9: commsvc.Reply.status:type_name -> commsvc.Status
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -996,7 +939,6 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Leave)(nil),
 		(*Request_OpenGpu)(nil),
 		(*Request_ShareDevice)(nil),
-		(*Request_ShareWindow)(nil),
 		(*Request_Unshare)(nil),
 		(*Request_Ping)(nil),
 	}
@@ -1006,7 +948,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -15,10 +15,11 @@ import (
 const Version = 1
 
 const (
-	// Slots is how many operations one rank can have in flight on one communicator.
-	Slots = shm.RingSize
-	// WindowBytes is the size of a staging window: a piece of each side.
-	WindowBytes = 2 * collectives.PieceBytes
+	// Slots is how many operations one rank can have in flight on one communicator. The ring holds up
+	// to three entries for each: a cancellation that came too late, a new operation, and its cancellation.
+	Slots = shm.RingSize / 4
+	// ArenaBytes and the Windows bound a rank's staging memory at 256 MiB.
+	ArenaBytes = 256<<20 - 2*collectives.PieceBytes
 	// MaxName is the length of the longest communicator name.
 	MaxName = 255
 	// All is the value of a Slot's flag that stands for every piece. It is above every piece number,
@@ -32,16 +33,46 @@ type Board struct {
 	Bell shm.Flag
 }
 
-// Mailbox is the segment that one rank shares with the sidecar.
+// Mailbox is the segment that one rank shares with the sidecar. Only the pages in use take memory.
 type Mailbox struct {
-	// Posted holds the numbers of filled Slots, in call order.
+	// Arena holds staged buffers and tables of blocks, wherever the rank puts them.
+	Arena [ArenaBytes]byte
+	// Windows holds, by side, the piece that the rank's courier carries.
+	Windows [2][collectives.PieceBytes]byte
+	Slots   [Slots]Slot
+
+	// Posted holds, in call order, the first Slot of each hand-off; or Cancel plus the number of a Slot.
 	Posted  shm.Ring
+	Errand  Errand
 	Failure FailureNote
 	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
 	// ranks that are still checking their last results see no error.
 	Exiting atomic.Bool
-	_       [60]byte
-	Slots   [Slots]Slot
+}
+
+// Cancel marks an entry of Mailbox.Posted that takes back a message.
+const Cancel = 1 << 31
+
+// Table returns the memory of a table with a block for each rank, or nil if it is not in the arena.
+func (m *Mailbox) Table(offset uint64, ranks int) []collectives.Span {
+	if offset%8 != 0 || offset > ArenaBytes-TableBytes(ranks) {
+		return nil
+	}
+	return shm.Elements[collectives.Span](m.Arena[offset:][:TableBytes(ranks)])
+}
+
+// TableBytes returns the size of such a table.
+func TableBytes(ranks int) uint64 { return uint64(ranks * shm.SizeOf[collectives.Span]()) }
+
+// Errand is what the sidecar asks of a rank's courier: to copy a piece of an input into its window,
+// or of an output out of it. It asks only once the operation's other ranks are ready, and for one
+// thing at a time, so a waiting operation holds no staging memory and delays no other.
+type Errand struct {
+	// Asked counts the errands, and publishes the latest. Served follows it.
+	Asked, Served shm.Flag
+	Piece         collectives.Span
+	Slot          uint32
+	Side          uint32
 }
 
 // FailureNote is how a rank says that it has given up on the communicator.
@@ -68,63 +99,8 @@ func (n *FailureNote) Get() *fault.Error {
 
 // Reset readies a mailbox that no sidecar maps for another communicator.
 func (m *Mailbox) Reset() {
-	m.Posted = shm.Ring{}
+	m.Posted.Reset()
+	m.Errand = Errand{}
 	m.Failure.code.Store(0)
 	m.Exiting.Store(false)
-}
-
-// The states of a Slot. Only a compare-and-swap leaves Posted, so the sidecar and the owner cannot
-// both win: the sidecar touches an operation's buffers only while it is Claimed, and the owner
-// releases its stream only once it is Cancelled or Finished, or the sidecar has exited.
-const (
-	Posted    uint32 = iota // the sidecar may claim it, or the owner cancel it
-	Claimed                 // the sidecar runs a piece; then Posted again, or Finished
-	Finished                // every piece has succeeded
-	Cancelled               // the sidecar will not touch it again
-)
-
-// The lanes of an operation: up to two things move its data, and each says when it is ready.
-const (
-	// StreamLane is the operation's stream, or its caller if it blocks.
-	StreamLane = iota
-	// HelperLane is a thread that stages host buffers for a CUDA stream, which cannot reach them.
-	HelperLane
-)
-
-// Slot is one operation in flight. Its owner reuses it only after Passed.
-type Slot struct {
-	Description Description
-	State       atomic.Uint32
-	OnGPU       atomic.Bool // set before Finished
-	_           [56]byte
-
-	// Ready counts, for each lane, the pieces whose input is in place and whose output may be written.
-	Ready [2]shm.Flag
-	// Done counts the finished pieces, and becomes All at the end. On failure only the owner sets it,
-	// after it has recorded the error.
-	Done shm.Flag
-	// Drained becomes 1 when the HelperLane has finished.
-	Drained shm.Flag
-	// Passed becomes 1 when the StreamLane has finished.
-	Passed shm.Flag
-}
-
-// ReadyFor reports whether both lanes are ready for piece k.
-func (s *Slot) ReadyFor(k uint32) bool {
-	return s.Ready[StreamLane].Load() > k && s.Ready[HelperLane].Load() > k
-}
-
-// Description says what a rank has called. The sidecar copies it once, and then checks the copy.
-type Description struct {
-	Sequence uint64 // from 1
-	Call     collectives.Call
-	Places   [2]Place // by side
-}
-
-// Place says where the sidecar finds one of a rank's buffers.
-type Place struct {
-	Offset uint64
-	Region uint32 // 0 if the rank has no such buffer
-	// Staged is 1 if the place holds only the current piece of each block, one after another.
-	Staged uint32
 }

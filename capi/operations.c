@@ -1,0 +1,148 @@
+/* Groups, and the functions of commsvc.h that a group can hold. */
+#include "_cgo_export.h"
+
+static _Thread_local struct {
+    uintptr_t handle;
+    unsigned depth;
+} group;
+
+int commsvc_group_start(void) {
+    if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
+    if (group.depth++ == 0) group.handle = goGroupOpen();
+    return COMMSVC_SUCCESS;
+}
+
+static int close_group(int discard) {
+    uintptr_t handle = group.handle;
+    group.handle = group.depth = 0;
+    return goGroupClose(handle, discard);
+}
+
+int commsvc_group_end(void) { return GO(group.depth > 1 ? (group.depth--, COMMSVC_SUCCESS) : close_group(0)); }
+
+int commsvc_group_discard(void) { return GO(group.depth ? close_group(1) : COMMSVC_SUCCESS); }
+
+#define PLAIN(comm, stream) (shim_how){N(comm), N(stream), group.handle, 0, NULL}
+#define DETACHED (shim_how){N(comm), N(stream), group.handle, 1, (uintptr_t *)request}
+
+/* ---- Communicators ---- */
+
+int commsvc_comm_dup(commsvc_comm_t comm, commsvc_comm_t *out) {
+    return GO(goCommDup(PLAIN(comm, COMMSVC_BLOCKING), (uintptr_t *)out));
+}
+
+int commsvc_comm_split(commsvc_comm_t comm, int color, int key, commsvc_comm_t *out) {
+    return GO(goCommSplit(PLAIN(comm, COMMSVC_BLOCKING), color, key, (uintptr_t *)out));
+}
+
+int commsvc_comm_split_type(commsvc_comm_t comm, int by, int key, commsvc_comm_t *out) {
+    return GO(goCommSplitType(PLAIN(comm, COMMSVC_BLOCKING), by, key, (uintptr_t *)out));
+}
+
+int commsvc_comm_create_endpoints(commsvc_comm_t parent, int count, commsvc_comm_t out[]) {
+    return GO(goCommCreateEndpoints(PLAIN(parent, COMMSVC_BLOCKING), count, (uintptr_t *)out));
+}
+
+/* ---- Messages ---- */
+
+/* The values of collectives.Verb. */
+enum { SEND = 1, SSEND, RECV, PROBE, IPROBE };
+
+#define END(verb, buf, count, peer, tag) (shim_end){verb, N(buf), count, peer, tag}
+#define NO_END END(0, NULL, 0, 0, 0)
+
+#define SEND_FORMS(name, verb)                                                                            \
+    int commsvc_##name(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,         \
+                       commsvc_comm_t comm, commsvc_stream_t stream) {                                    \
+        return GO(goMessages(PLAIN(comm, stream), END(verb, buf, count, dest, tag), NO_END, type, NULL)); \
+    }                                                                                                     \
+    int commsvc_i##name(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,        \
+                        commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {       \
+        return GO(goMessages(DETACHED, END(verb, buf, count, dest, tag), NO_END, type, NULL));            \
+    }
+SEND_FORMS(send, SEND)
+SEND_FORMS(ssend, SSEND)
+
+int commsvc_recv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
+                 commsvc_comm_t comm, commsvc_status_t *status, commsvc_stream_t stream) {
+    return GO(goMessages(PLAIN(comm, stream), END(RECV, buf, count, source, tag), NO_END, type, status));
+}
+
+int commsvc_irecv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
+                  commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {
+    return GO(goMessages(DETACHED, END(RECV, buf, count, source, tag), NO_END, type, NULL));
+}
+
+#define BOTH_ENDS END(SEND, send, send_count, dest, send_tag), END(RECV, recv, recv_count, source, recv_tag)
+
+int commsvc_sendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
+                     size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
+                     commsvc_comm_t comm, commsvc_status_t *status, commsvc_stream_t stream) {
+    return GO(goMessages(PLAIN(comm, stream), BOTH_ENDS, type, status));
+}
+
+int commsvc_isendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
+                      size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
+                      commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {
+    return GO(goMessages(DETACHED, BOTH_ENDS, type, NULL));
+}
+
+int commsvc_probe(int source, int tag, commsvc_comm_t comm, commsvc_status_t *status) {
+    int found;
+    return GO(goProbe(N(comm), PROBE, source, tag, &found, status));
+}
+
+int commsvc_iprobe(int source, int tag, commsvc_comm_t comm, int *found, commsvc_status_t *status) {
+    return GO(goProbe(N(comm), IPROBE, source, tag, found, status));
+}
+
+/* ---- Collectives ---- */
+
+/* The values of collectives.Kind. */
+enum {
+    BARRIER = 1, BCAST, REDUCE, ALLREDUCE, ALLGATHER, REDUCE_SCATTER, GATHER, SCATTER, ALLTOALL, SCAN, EXSCAN,
+    GATHERV, SCATTERV, ALLGATHERV, ALLTOALLV, REDUCE_SCATTERV
+};
+
+/* Both forms of a collective, from its parameters before `comm` and the fields that they fill. */
+#define OPEN(...) __VA_ARGS__
+#define COLLECTIVE(name, parameters, ...)                                                             \
+    int commsvc_##name(OPEN parameters commsvc_comm_t comm, commsvc_stream_t stream) {                \
+        return GO(goCollective(PLAIN(comm, stream), (shim_collective){__VA_ARGS__}));                 \
+    }                                                                                                 \
+    int commsvc_i##name(OPEN parameters commsvc_comm_t comm, commsvc_stream_t stream,                 \
+                        commsvc_request_t *request) {                                                 \
+        return GO(goCollective(DETACHED, (shim_collective){__VA_ARGS__}));                            \
+    }
+
+#define EVEN const void *send, void *recv, size_t count, commsvc_datatype_t type
+#define DATA(which) .kind = which, .send = N(send), .recv = N(recv), .datatype = type
+
+COLLECTIVE(barrier, (), .kind = BARRIER)
+COLLECTIVE(bcast, (void *buf, size_t count, commsvc_datatype_t type, int root,),
+           .kind = BCAST, .send = N(buf), .recv = N(buf), .count = count, .datatype = type, .root = root)
+COLLECTIVE(reduce, (EVEN, commsvc_op_t op, int root,), DATA(REDUCE), .count = count, .op = op, .root = root)
+COLLECTIVE(allreduce, (EVEN, commsvc_op_t op,), DATA(ALLREDUCE), .count = count, .op = op)
+COLLECTIVE(allgather, (EVEN,), DATA(ALLGATHER), .count = count)
+COLLECTIVE(reduce_scatter, (EVEN, commsvc_op_t op,), DATA(REDUCE_SCATTER), .count = count, .op = op)
+COLLECTIVE(gather, (EVEN, int root,), DATA(GATHER), .count = count, .root = root)
+COLLECTIVE(scatter, (EVEN, int root,), DATA(SCATTER), .count = count, .root = root)
+COLLECTIVE(alltoall, (EVEN,), DATA(ALLTOALL), .count = count)
+COLLECTIVE(scan, (EVEN, commsvc_op_t op,), DATA(SCAN), .count = count, .op = op)
+COLLECTIVE(exscan, (EVEN, commsvc_op_t op,), DATA(EXSCAN), .count = count, .op = op)
+
+#define SEND_BLOCKS const void *send, const size_t send_counts[], const size_t send_displs[]
+#define RECV_BLOCKS void *recv, const size_t recv_counts[], const size_t recv_displs[]
+#define SEND_TABLE .counts[0] = N(send_counts), .displs[0] = N(send_displs)
+#define RECV_TABLE .counts[1] = N(recv_counts), .displs[1] = N(recv_displs)
+
+COLLECTIVE(gatherv, (const void *send, size_t send_count, RECV_BLOCKS, commsvc_datatype_t type, int root,),
+           DATA(GATHERV), .count = send_count, RECV_TABLE, .root = root)
+COLLECTIVE(scatterv, (SEND_BLOCKS, void *recv, size_t recv_count, commsvc_datatype_t type, int root,),
+           DATA(SCATTERV), SEND_TABLE, .count = recv_count, .root = root)
+COLLECTIVE(allgatherv, (const void *send, size_t send_count, RECV_BLOCKS, commsvc_datatype_t type,),
+           DATA(ALLGATHERV), .count = send_count, RECV_TABLE)
+COLLECTIVE(alltoallv, (SEND_BLOCKS, RECV_BLOCKS, commsvc_datatype_t type,), DATA(ALLTOALLV), SEND_TABLE, RECV_TABLE)
+COLLECTIVE(reduce_scatterv,
+           (const void *send, void *recv, const size_t counts[], commsvc_datatype_t type, commsvc_op_t op,),
+           DATA(REDUCE_SCATTERV), .counts[0] = N(counts), .op = op)

@@ -1,0 +1,203 @@
+package main
+
+// #include "shim.h"
+import "C"
+
+import (
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// submit is the body of every operation. It has `check` make the work, and then runs that or adds it
+// to the thread's group.
+func submit(how C.shim_how, check func(*client.Comm, streams.Stream) (*client.Work, error)) C.int {
+	return guard(func() error {
+		if how.detached != 0 {
+			if how.request == nil {
+				return errNull("request")
+			}
+			*how.request = 0
+		}
+		c, err := commOf(how.comm)
+		if err != nil {
+			return err
+		}
+		stream, err := streamOf(how.stream)
+		if err != nil {
+			return err
+		}
+		w, err := check(c, stream)
+		if err != nil {
+			return err
+		}
+
+		var request *client.Request
+		if how.detached != 0 {
+			request = w.Detach()
+		}
+		if how.group == 0 {
+			err = w.Run()
+		} else {
+			err = groups.get(uintptr(how.group)).Add(w)
+		}
+		if err == nil && request != nil {
+			*how.request = C.uintptr_t(requests.add(request))
+		}
+		return err
+	})
+}
+
+//export goCollective
+func goCollective(how C.shim_how, a C.shim_collective) C.int {
+	return submit(how, func(c *client.Comm, stream streams.Stream) (_ *client.Work, err error) {
+		call := collectives.Call{Kind: collectives.Kind(a.kind), Count: uint64(a.count), Root: int32(a.root)}
+		arguments := collectives.Arguments{Addrs: [2]uintptr{uintptr(a.send), uintptr(a.recv)}}
+		for side := range arguments.Counts {
+			arguments.Counts[side], arguments.Displs[side] = sizes(a.counts[side], c.Size()), sizes(a.displs[side], c.Size())
+		}
+		if call.Kind != collectives.Barrier {
+			arguments.Type, err = typeOf(a.datatype)
+		}
+		if err == nil {
+			call.Op, arguments.Factor, err = opOf(a.op)
+		}
+		if err != nil {
+			return nil, fault.New(fault.Arg, "%v, %v: %v", c, call.Kind, err)
+		}
+		return c.Collective(call, arguments, stream)
+	})
+}
+
+var errStatusOfStream = fault.New(fault.Arg, "status must be NULL unless the call blocks: use COMMSVC_BLOCKING, or a request")
+
+//export goMessages
+func goMessages(how C.shim_how, first, second C.shim_end, datatype C.int, status *C.commsvc_status_t) C.int {
+	return submit(how, func(c *client.Comm, stream streams.Stream) (*client.Work, error) {
+		t, err := typeOf(datatype)
+		if err != nil {
+			return nil, err
+		}
+		var ends []client.End
+		for _, e := range []C.shim_end{first, second} {
+			if e.verb != 0 {
+				ends = append(ends, client.End{
+					Verb: collectives.Verb(e.verb), Peer: int32(e.peer), Tag: int32(e.tag),
+					Addr: uintptr(e.buf), Count: uint64(e.count), Type: t,
+				})
+			}
+		}
+		w, err := c.Messages(stream, ends...)
+		if err != nil || status == nil {
+			return w, err
+		}
+		if !w.Blocks() {
+			return nil, errStatusOfStream
+		}
+		w.OnStatus = func(s client.Status) { giveStatus(status, s) }
+		return w, nil
+	})
+}
+
+//export goProbe
+func goProbe(comm C.uintptr_t, verb, source, tag C.int, found *C.int, status *C.commsvc_status_t) C.int {
+	return withComm(comm, func(c *client.Comm) error {
+		if found == nil {
+			return errNull("found")
+		}
+		w, err := c.Messages(streams.Blocking{}, client.End{Verb: collectives.Verb(verb), Peer: int32(source), Tag: int32(tag)})
+		if err != nil {
+			return err
+		}
+		*found = 0
+		w.OnStatus = func(s client.Status) {
+			*found = flag(s.Found())
+			giveStatus(status, s)
+		}
+		return w.Run()
+	})
+}
+
+func flag(b bool) C.int {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+func giveStatus(out *C.commsvc_status_t, s client.Status) {
+	if out != nil {
+		*out = C.commsvc_status_t{
+			source: C.int(s.Source), tag: C.int(s.Tag), error: C.int(fault.CodeOf(s.Err)), cancelled: flag(s.Cancelled),
+			_type: C.int(s.Type), count: C.size_t(s.Count), bytes: C.size_t(s.Bytes),
+		}
+	}
+}
+
+// groups holds each thread's open group, whose handle and depth are in the shim.
+var groups = newHandles[client.Group](1, 1)
+
+//export goGroupOpen
+func goGroupOpen() C.uintptr_t { return C.uintptr_t(groups.add(&client.Group{})) }
+
+//export goGroupClose
+func goGroupClose(handle C.uintptr_t, discard C.int) C.int {
+	return guard(func() error {
+		g := groups.get(uintptr(handle))
+		if !groups.remove(uintptr(handle)) {
+			return fault.New(fault.Arg, "commsvc_group_end has no commsvc_group_start on this thread")
+		}
+		if discard != 0 {
+			g.Discard()
+			return nil
+		}
+		return g.End()
+	})
+}
+
+// derive is the body of the calls that make `count` communicators, of which none may come about.
+func derive(how C.shim_how, out *C.uintptr_t, count int, check func(*client.Comm, client.Deliver) (*client.Work, error)) C.int {
+	return submit(how, func(c *client.Comm, _ streams.Stream) (*client.Work, error) {
+		if out == nil && count > 0 {
+			return nil, errNull("out")
+		}
+		var handles []C.uintptr_t
+		w, err := check(c, func(made []*client.Comm) {
+			for i, child := range made {
+				handles[i] = C.uintptr_t(comms.add(child))
+			}
+		})
+		if err == nil {
+			handles = array(out, count)
+			clear(handles)
+		}
+		return w, err
+	})
+}
+
+//export goCommDup
+func goCommDup(how C.shim_how, out *C.uintptr_t) C.int {
+	return derive(how, out, 1, (*client.Comm).Dup)
+}
+
+//export goCommSplit
+func goCommSplit(how C.shim_how, color, key C.int, out *C.uintptr_t) C.int {
+	return derive(how, out, 1, func(c *client.Comm, deliver client.Deliver) (*client.Work, error) {
+		return c.Split(int32(color), int32(key), deliver)
+	})
+}
+
+//export goCommSplitType
+func goCommSplitType(how C.shim_how, by, key C.int, out *C.uintptr_t) C.int {
+	return derive(how, out, 1, func(c *client.Comm, deliver client.Deliver) (*client.Work, error) {
+		return c.SplitBy(int32(by), int32(key), deliver)
+	})
+}
+
+//export goCommCreateEndpoints
+func goCommCreateEndpoints(how C.shim_how, count C.int, out *C.uintptr_t) C.int {
+	return derive(how, out, int(count), func(c *client.Comm, deliver client.Deliver) (*client.Work, error) {
+		return c.CreateEndpoints(int32(count), deliver)
+	})
+}

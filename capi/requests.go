@@ -1,0 +1,111 @@
+package main
+
+// #include "shim.h"
+import "C"
+
+import (
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+// They are never a communicator's handle, nor a stream's.
+var requests = newHandles[client.Request](0x7e90000008, 16)
+
+// requestsOf returns an array of handles, and their requests: nil for COMMSVC_REQUEST_NULL.
+func requestsOf(first *C.uintptr_t, count C.int) ([]C.uintptr_t, []*client.Request, error) {
+	if count < 0 {
+		return nil, nil, fault.New(fault.Arg, "count %d is negative", count)
+	}
+	if first == nil && count > 0 {
+		return nil, nil, errNull("the pointer to the request")
+	}
+	handles, found := array(first, int(count)), make([]*client.Request, count)
+	for i, handle := range handles {
+		if found[i] = requests.get(uintptr(handle)); found[i] == nil && handle != 0 {
+			return nil, nil, fault.New(fault.Arg, "%#x is not a request, or it has been completed", handle)
+		}
+	}
+	return handles, found, nil
+}
+
+func completed(handle *C.uintptr_t) {
+	requests.remove(uintptr(*handle))
+	*handle = 0
+}
+
+//export goWait
+func goWait(count C.int, first *C.uintptr_t, out *C.commsvc_status_t, handle C.uintptr_t) C.int {
+	return guard(func() error {
+		handles, found, err := requestsOf(first, count)
+		if err != nil {
+			return err
+		}
+		stream, err := streamOf(handle)
+		if err != nil {
+			return err
+		}
+		if out != nil && handle != blocking {
+			return errStatusOfStream
+		}
+		statuses, err := process.Wait(found, stream)
+		for i, status := range statuses {
+			if completed(&handles[i]); out != nil {
+				giveStatus(&array(out, len(statuses))[i], status)
+			}
+		}
+		return err
+	})
+}
+
+//export goWaitAny
+func goWaitAny(count C.int, first *C.uintptr_t, out *C.int, status *C.commsvc_status_t) C.int {
+	return guard(func() error {
+		handles, found, err := requestsOf(first, count)
+		if err == nil {
+			err = give(out, "index", client.Undefined)
+		}
+		if err != nil {
+			return err
+		}
+		index, result, err := process.WaitAny(found)
+		if giveStatus(status, result); index >= 0 {
+			*out = C.int(index)
+			completed(&handles[index])
+		}
+		return err
+	})
+}
+
+//export goTest
+func goTest(handle *C.uintptr_t, out *C.int, status *C.commsvc_status_t) C.int {
+	return guard(func() error {
+		_, found, err := requestsOf(handle, 1)
+		if err == nil {
+			err = give(out, "done", 0)
+		}
+		if err != nil {
+			return err
+		}
+		done, result, err := process.Test(found[0])
+		if done {
+			*out = 1
+			giveStatus(status, result)
+			completed(handle)
+		}
+		return err
+	})
+}
+
+//export goCancel
+func goCancel(handle C.uintptr_t) C.int {
+	return guard(func() error {
+		if handle == 0 {
+			return errNull("the request")
+		}
+		_, found, err := requestsOf(&handle, 1)
+		if err != nil {
+			return err
+		}
+		return found[0].Cancel()
+	})
+}

@@ -1,0 +1,58 @@
+package collectives
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Agree returns an error that gives both values if two ranks' calls differ.
+func Agree(rankA int, a Call, rankB int, b Call) error {
+	if rankA > rankB {
+		return Agree(rankB, b, rankA, a)
+	}
+	differ := func(what string, x, y any) error {
+		return fmt.Errorf("the ranks disagree on the %s: rank %d has %v, rank %d has %v", what, rankA, x, rankB, y)
+	}
+	switch {
+	case a.Kind != b.Kind:
+		return differ("collective", a.Kind, b.Kind)
+	case a.Kind == Barrier:
+		return nil
+	case a.Type != b.Type:
+		return differ("datatype", a.Type, b.Type)
+	case a.Count != b.Count && !a.Kind.Varies():
+		return differ("count", a.Count, b.Count)
+	case a.Kind.Reduces() && a.Op != b.Op:
+		return differ("operator", a.Op, b.Op)
+	case a.Kind.Rooted() && a.Root != b.Root:
+		return differ("root", a.Root, b.Root)
+	}
+	return nil
+}
+
+// AgreeOnLengths returns an error if the two ends of a block of a varying call differ in length.
+// `blocks` gives a rank's blocks, of which an output in place has none.
+func (c Call) AgreeOnLengths(size int, blocks func(rank int, side Side) Blocks) error {
+	agree := func(a, b Block) error {
+		x, y := blocks(a.Rank, a.Side), blocks(b.Rank, b.Side)
+		if y.Count == 0 || x.At(a.Index).Bytes == y.At(b.Index).Bytes {
+			return nil
+		}
+		describe := func(block Block, of Blocks) string {
+			return fmt.Sprintf("rank %d has %d in block %d of %v", block.Rank, of.At(block.Index).Bytes/c.Type.Size(), block.Index, block.Side)
+		}
+		return fmt.Errorf("the ranks disagree on a count: %s, %s", describe(a, x), describe(b, y))
+	}
+	for _, step := range c.Plan(size) {
+		for i, to := range slices.Concat(step.To, step.From) {
+			from := step.From[0]
+			if step.Action == Exchange {
+				from = step.From[i%2]
+			}
+			if err := agree(from, to); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

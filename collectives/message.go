@@ -1,0 +1,113 @@
+package collectives
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The peers and the tag that are not numbers, with the values of commsvc.h.
+const (
+	AnySource = -1
+	ProcNull  = -2
+	AnyTag    = -1
+)
+
+// EagerBytes is the length of the longest message that can be sent without a receiver.
+const EagerBytes = 64 << 10
+
+// Verb says what a rank does with a message.
+type Verb int32
+
+// The verbs.
+const (
+	Sends Verb = iota + 1
+	SendsSynchronously
+	Receives
+	Probes
+	Peeks // a probe that does not wait
+)
+
+func (v Verb) String() string {
+	if v < Sends || v > Peeks {
+		return fmt.Sprintf("verb %d", int32(v))
+	}
+	return [...]string{"send", "ssend", "recv", "probe", "iprobe"}[v-Sends]
+}
+
+// Side returns Send for the sends, and otherwise Recv.
+func (v Verb) Side() Side {
+	if v <= SendsSynchronously {
+		return Send
+	}
+	return Recv
+}
+
+// Message is one end of a message. The zero Message is none.
+type Message struct {
+	Bytes     uint64 // of the buffer's packed form
+	Verb      Verb
+	Type      Datatype
+	Peer, Tag int32
+}
+
+// Check returns what is wrong with m on a communicator of the given size.
+func (m Message) Check(size int) error {
+	receives := m.Verb.Side() == Recv
+	switch {
+	case m.Verb < Sends || m.Verb > Peeks:
+		return fmt.Errorf("%v is unknown", m.Verb)
+	case (m.Peer < 0 || int(m.Peer) >= size) && (m.Peer != AnySource || !receives):
+		return fmt.Errorf("%s %d is not one of the ranks 0 to %d", [...]string{"dest", "source"}[m.Verb.Side()], m.Peer, size-1)
+	case m.Tag < 0 && (m.Tag != AnyTag || !receives):
+		return fmt.Errorf("tag %d is negative", m.Tag)
+	case m.Bytes > maxBytes:
+		return errHuge
+	case m.Verb >= Probes && m.Bytes != 0:
+		return errors.New("a probe has no buffer")
+	case m.Verb >= Probes:
+		return nil
+	}
+	return m.Type.Check()
+}
+
+// Resolve checks an end of a message that has `count` elements at an address, and completes it. It
+// takes ProcNull, for which there is no buffer.
+func (m Message) Resolve(addr uintptr, count uint64, t Type, size int) (Message, Buffer, error) {
+	if count > maxBytes/max(t.Bytes, 1) {
+		return m, Buffer{}, fmt.Errorf("count %d is larger than any buffer: was it negative?", count)
+	}
+	m.Type, m.Bytes = t.Base, count*t.Bytes
+	if m.Peer == ProcNull {
+		somebody := m
+		somebody.Peer = 0
+		return m, Buffer{}, somebody.Check(size)
+	}
+	if err := m.Check(size); err != nil {
+		return m, Buffer{}, err
+	}
+	b, err := place(addr, t, Uniform(1, m.Bytes), m.Verb.Side())
+	if err != nil {
+		err = fmt.Errorf("the buffer %w", err)
+	}
+	return m, b, err
+}
+
+// Eager reports whether m is a send that can finish without a receiver.
+func (m Message) Eager() bool { return m.Verb == Sends && m.Bytes <= EagerBytes }
+
+// Takes reports whether a receive has the right type for a send.
+func (m Message) Takes(send Message) bool {
+	return m.Type == send.Type || m.Type == Byte || send.Type == Byte || send.Bytes == 0
+}
+
+// Label names a rank's operation with the given number, for errors.
+func (m Message) Label(sequence uint64) string {
+	peer, tag := fmt.Sprint("rank ", m.Peer), fmt.Sprint("tag ", m.Tag)
+	if m.Peer == AnySource {
+		peer = "any rank"
+	}
+	if m.Tag == AnyTag {
+		tag = "any tag"
+	}
+	return fmt.Sprintf("%v #%d (%s %s, %s)", m.Verb, sequence, [...]string{"to", "from"}[m.Verb.Side()], peer, tag)
+}

@@ -1,0 +1,169 @@
+package client
+
+import (
+	"cmp"
+	"encoding/binary"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// Undefined is the color, or the way to split, of a rank that wants no communicator.
+const Undefined = -32766
+
+// The ways to split, with the values of commsvc.h.
+const (
+	SplitNode = iota + 1
+	SplitDevice
+)
+
+// wish is what a rank asks for when communicators are derived: Count ranks in the one with its Color.
+type wish struct {
+	Color      [16]byte
+	Key, Count int32
+}
+
+// Deliver is given the communicators that a call has made, before Run or Group.End returns. It may
+// run on any thread.
+type Deliver func([]*Comm)
+
+// Dup returns the work of making a communicator of the same ranks.
+func (c *Comm) Dup(deliver Deliver) (*Work, error) {
+	return c.derive(collectives.Dup, wish{Count: 1}, deliver)
+}
+
+// Split returns the work of making a communicator for each color.
+func (c *Comm) Split(color, key int32, deliver Deliver) (*Work, error) {
+	if color < 0 && color != Undefined {
+		return nil, c.refuse("split", fmt.Errorf("color %d is neither 0 or more, nor COMMSVC_UNDEFINED", color))
+	}
+	mine := wish{Key: key}
+	if binary.LittleEndian.PutUint32(mine.Color[:], uint32(color)); color != Undefined {
+		mine.Count = 1
+	}
+	return c.derive(collectives.Split, mine, deliver)
+}
+
+// SplitBy is Split with the rank's node or GPU as the color.
+func (c *Comm) SplitBy(by, key int32, deliver Deliver) (*Work, error) {
+	switch by {
+	case Undefined:
+		return c.Split(Undefined, key, deliver)
+	case SplitNode:
+		return c.Split(0, key, deliver)
+	case SplitDevice:
+	default:
+		return nil, c.refuse("split", fmt.Errorf("%d is not COMMSVC_SPLIT_NODE, COMMSVC_SPLIT_DEVICE or COMMSVC_UNDEFINED", by))
+	}
+	gpu, err := c.gpu, error(nil)
+	if ctx := cuda.CurrentContext(); gpu == nil && ctx != 0 {
+		gpu, err = gpuOf(ctx)
+	}
+	if err != nil {
+		return nil, fault.New(fault.CUDA, "%v, split: %v", c, err)
+	}
+	if gpu == nil {
+		return c.Split(Undefined, key, deliver)
+	}
+	return c.derive(collectives.Split, wish{Color: cuda.UUID(gpu), Key: key, Count: 1}, deliver)
+}
+
+func gpuOf(ctx cuda.Context) ([]byte, error) {
+	device, err := ctx.Device()
+	if err != nil {
+		return nil, err
+	}
+	uuid, err := device.UUID()
+	return uuid[:], err
+}
+
+// CreateEndpoints returns the work of making a communicator in which this rank has `count` ranks.
+func (c *Comm) CreateEndpoints(count int32, deliver Deliver) (*Work, error) {
+	if count < 0 || count > collectives.MaxRanks {
+		return nil, c.refuse("create_endpoints", fmt.Errorf("count %d is not 0 to %d", count, collectives.MaxRanks))
+	}
+	return c.derive(collectives.CreateEndpoints, wish{Count: count}, deliver)
+}
+
+// derive gathers every rank's wish. Each then works out its new ranks, and joins as those under a
+// name that only this call can have.
+func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work, error) {
+	wishes := make([]wish, c.size)
+	wishes[c.rank] = mine
+	call := collectives.Call{Kind: kind, Type: collectives.Byte, Count: uint64(shm.SizeOf[wish]())}
+	w, err := c.Collective(call, collectives.Arguments{Addrs: [2]uintptr{collectives.InPlace, shm.AddressOf(wishes)}}, streams.Blocking{})
+	if err != nil {
+		return nil, err
+	}
+	thread := unix.Gettid()
+	w.sequel = func() error {
+		first, size := placeAmong(wishes, c.rank)
+		if size > collectives.MaxRanks {
+			return c.refuse(kind.String(), fmt.Errorf("the ranks ask for %d in all, but a communicator has at most %d", size, collectives.MaxRanks))
+		}
+		sequence := w.ops[0].Sequence
+		children := make([]*Comm, mine.Count)
+		for i := range children {
+			children[i] = &Comm{p: c.p, settings: c.settings, rank: first + i, size: size, parent: c, creator: thread}
+			children[i].setName(childName(c.Name(), kind, sequence))
+			if kind != collectives.CreateEndpoints {
+				children[i].gpu = c.gpu
+			}
+		}
+		if err := c.joinAll(children, binary.LittleEndian.AppendUint64(mine.Color[:], sequence)); err != nil {
+			return err
+		}
+		deliver(children)
+		return nil
+	}
+	return w, nil
+}
+
+// placeAmong returns a rank's first new number, and the size of its new communicator.
+func placeAmong(wishes []wish, rank int) (first, size int) {
+	mine := wishes[rank]
+	for other, w := range wishes {
+		if w.Color != mine.Color {
+			continue
+		}
+		if size += int(w.Count); cmp.Or(cmp.Compare(w.Key, mine.Key), cmp.Compare(other, rank)) < 0 {
+			first += int(w.Count)
+		}
+	}
+	return first, size
+}
+
+func childName(parent string, kind collectives.Kind, sequence uint64) string {
+	suffix := fmt.Sprintf("/%v#%d", kind, sequence)
+	return parent[:min(len(parent), wire.MaxName-len(suffix))] + suffix
+}
+
+// joinAll joins all or none. A failure fails the parent, which ends the other ranks' joins.
+func (c *Comm) joinAll(children []*Comm, name []byte) error {
+	errs := make([]error, len(children))
+	var joins sync.WaitGroup
+	for i, child := range children {
+		joins.Go(func() {
+			if errs[i] = child.join(&wire.Join{Name: name, Parent: c.number}); errs[i] != nil {
+				c.fail(fault.From(errs[i], fault.System))
+			}
+		})
+	}
+	joins.Wait()
+	err := cmp.Or(errs...)
+	for i, child := range children {
+		if err != nil && errs[i] == nil {
+			child.Abort()
+			_ = child.Free()
+		}
+	}
+	return err
+}

@@ -1,0 +1,140 @@
+package client
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// Group is work that starts together. The zero value is empty. It belongs to one thread.
+type Group struct {
+	works  []*Work
+	counts map[*Comm]int
+}
+
+// Add notes work for End.
+func (g *Group) Add(w *Work) error {
+	if g.counts == nil {
+		g.counts = map[*Comm]int{}
+	}
+	if g.counts[w.comm]+len(w.ops) > wire.Slots {
+		return w.comm.refuse("group", fmt.Errorf("it has more than %d operations on one communicator", wire.Slots))
+	}
+	g.counts[w.comm] += len(w.ops)
+	g.works = append(g.works, w)
+	return nil
+}
+
+// End starts all the work, waits for that which blocks, and returns the first error.
+func (g *Group) End() error { return run(g.works) }
+
+// Discard drops the work. Its requests count as cancelled.
+func (g *Group) Discard() {
+	for _, w := range g.works {
+		if w.request != nil {
+			w.ops, w.status.Cancelled = nil, true
+			w.request.started.Store(true)
+		}
+	}
+}
+
+// run announces every hand-off before it waits for any, so that none can hold back another.
+func run(works []*Work) (first error) {
+	handoffs := fuse(works)
+	for _, h := range handoffs {
+		if h.start(len(handoffs) == 1); h.refusal == nil {
+			defer h.comm.exit()
+		}
+	}
+	var unwaited []*handoff
+	for _, h := range handoffs {
+		if h.refusal == nil && h.needsWait {
+			unwaited = append(unwaited, h)
+		}
+	}
+	awaitAll(unwaited)
+
+	var sequels []*Work
+	for _, w := range works {
+		var err error
+		switch {
+		case w.Blocks():
+			status := w.result()
+			if err = status.Err; w.OnStatus != nil {
+				w.OnStatus(status)
+			}
+		case w.handoff != nil && (w.request == nil || w.handoff.refusal != nil):
+			err = w.handoff.err()
+		}
+		if w.request != nil {
+			w.request.started.Store(true)
+		}
+		if first = cmp.Or(first, err); err == nil && w.sequel != nil {
+			sequels = append(sequels, w)
+		}
+	}
+	return cmp.Or(first, runSequels(sequels))
+}
+
+// fuse gives plain calls in a row on one communicator and stream one hand-off. A request has its
+// own, since it is waited for on its own.
+func fuse(works []*Work) (handoffs []*handoff) {
+	var last *handoff
+	for _, w := range works {
+		if len(w.ops) == 0 {
+			continue
+		}
+		if last == nil || w.request != nil || last.isRequest || last.comm != w.comm || last.on != w.on {
+			last = &handoff{comm: w.comm, on: w.on, isRequest: w.request != nil}
+			handoffs = append(handoffs, last)
+		}
+		w.handoff, last.ops = last, append(last.ops, w.ops...)
+	}
+	return handoffs
+}
+
+// awaitAll makes the waiters of attached hand-offs wait for them: the streams, and then the caller.
+func awaitAll(handoffs []*handoff) {
+	for _, h := range handoffs {
+		if h.waiter.onCUDA() {
+			h.holdBack(h.firstWait())
+		}
+	}
+	for _, blocking := range []bool{false, true} {
+		for _, h := range handoffs {
+			if h.waiter.blocking() == blocking {
+				h.await()
+			}
+		}
+	}
+}
+
+// runSequels runs them at once, because those of one thread's endpoints wait for each other.
+func runSequels(works []*Work) error {
+	if len(works) == 0 {
+		return nil
+	}
+	errs, finished := make([]error, len(works)), make(chan struct{})
+	go func() {
+		var all sync.WaitGroup
+		for i, w := range works {
+			all.Go(func() { errs[i] = w.sequel() })
+		}
+		all.Wait()
+		close(finished)
+	}()
+	for {
+		select {
+		case <-finished:
+			return cmp.Or(errs...)
+		case <-time.After(shm.Tick):
+			for _, w := range works {
+				w.comm.checkInterrupt()
+			}
+		}
+	}
+}

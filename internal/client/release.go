@@ -1,0 +1,163 @@
+package client
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+// failAllLocked fails those of the communicators that have not failed yet: it records the cause,
+// tells the sidecar, and releases their operations.
+func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
+	comms = slices.DeleteFunc(comms, func(c *Comm) bool { return c.failure != nil || p.comms[c.member] != c })
+	for _, c := range comms {
+		c.failure = &failure{comm: c, cause: cause}
+		close(c.failed)
+		c.mailbox.Failure.Set(cause)
+		if c.bell != nil {
+			c.bell.Ring()
+		}
+	}
+	// Every operation is cancelled before any is released, so that none can start behind another.
+	var ended []*handoff
+	for _, c := range comms {
+		cancelled, held := c.cancelLocked(false)
+		ended = append(ended, cancelled...)
+		if held {
+			c.users++
+			go c.releaseWhenSafe()
+		}
+	}
+	p.releaseLocked(ended)
+}
+
+// cancelLocked returns the hand-offs of a failed communicator that can be released now, and reports
+// whether the sidecar or the courier holds any other.
+func (c *Comm) cancelLocked(sidecarGone bool) (ended []*handoff, held bool) {
+	for h := range c.inflightLocked {
+		switch {
+		case h.released:
+		case h.cancelLocked(sidecarGone):
+			// A finished one is released here too, in case the sidecar died before it could.
+			h.released = true
+			ended = append(ended, h)
+		default:
+			held = true
+		}
+	}
+	return ended, held
+}
+
+// cancelLocked takes back what operations it can, and reports whether nothing uses the buffers now.
+func (h *handoff) cancelLocked(sidecarGone bool) (free bool) {
+	free = h.comm.courier.inside != h
+	for _, o := range h.ops {
+		state := &o.slot.State
+		if state.CompareAndSwap(wire.Posted, wire.Cancelled) || sidecarGone && state.CompareAndSwap(wire.Claimed, wire.Cancelled) {
+			h.spoiled = cmp.Or(h.spoiled, o)
+		}
+		if now := state.Load(); now != wire.Finished && now != wire.Cancelled {
+			free = false
+		}
+	}
+	return free
+}
+
+// releaseLocked lets the hand-offs' waiters go on, after it has made sure that the errors of the
+// spoiled ones cannot be missed.
+func (p *Process) releaseLocked(ended []*handoff) {
+	for _, h := range ended {
+		if h.spoiled != nil {
+			h.recordFailureLocked()
+		}
+	}
+	// Behind any of them, and the first on each stream has the most behind it.
+	poisoned := map[uint64]bool{}
+	slices.SortFunc(ended, func(a, b *handoff) int { return cmp.Compare(a.waitTicket, b.waitTicket) })
+	for _, h := range ended {
+		if h.spoiled != nil && !poisoned[h.waiter.id] {
+			poisoned[h.waiter.id] = true
+			p.failBehindLocked(h)
+		}
+	}
+	for _, h := range ended {
+		h.flags.Done.Store(wire.All)
+	}
+}
+
+func (h *handoff) recordFailureLocked() {
+	p, f := h.comm.p, h.comm.failure
+	f.strikeLocked(h.spoiled.Label())
+	if stream := h.waiter.id; stream != 0 && !slices.Contains(p.streamFailures[stream], f) {
+		p.streamFailures[stream] = append(p.streamFailures[stream], f)
+	}
+}
+
+// failBehindLocked fails the communicators that start an operation on h's waiter after h, which
+// would otherwise take h's garbage for input.
+func (p *Process) failBehindLocked(h *handoff) {
+	if h.waiter.id == 0 {
+		return
+	}
+	var behind []*Comm
+	for _, c := range p.comms {
+		for other := range c.inflightLocked {
+			if other.on.id == h.waiter.id && other.ticket > h.waitTicket {
+				behind = append(behind, c)
+				break
+			}
+		}
+	}
+	p.failAllLocked(behind, h.comm.failure.consequenceLocked())
+}
+
+// consequenceLocked returns the cause for which an operation behind the failure fails.
+func (f *failure) consequenceLocked() *fault.Error {
+	return fault.New(f.cause.Code, "an earlier operation on its stream failed: %v", f.errorLocked())
+}
+
+// spoil fails a hand-off, and its communicator, for a reason on this side. The sidecar may have
+// finished it already.
+func (h *handoff) spoil(cause *fault.Error) {
+	c := h.comm
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	c.failLocked(cause)
+	h.spoiled = cmp.Or(h.spoiled, h.ops[0])
+	h.recordFailureLocked()
+	c.p.failBehindLocked(h)
+}
+
+// orphan fails a hand-off whose stream is broken.
+func (h *handoff) orphan(cause *fault.Error) {
+	h.spoil(cause)
+	h.comm.p.mu.Lock()
+	defer h.comm.p.mu.Unlock()
+	h.orphaned = true
+}
+
+// releaseWhenSafe releases the hand-offs that were held when the communicator
+// failed, as soon as the sidecar and the courier have let go of them.
+func (c *Comm) releaseWhenSafe() {
+	defer c.exit()
+	start := time.Now()
+	for held := true; held; {
+		gone := false
+		select {
+		case <-c.session.gone:
+			gone = true
+		case <-time.After(time.Millisecond + time.Since(start)/100):
+		}
+		if time.Since(start) > grace {
+			c.session.probe()
+		}
+		c.p.mu.Lock()
+		var ended []*handoff
+		ended, held = c.cancelLocked(gone)
+		c.p.releaseLocked(ended)
+		c.p.mu.Unlock()
+	}
+}

@@ -1,0 +1,264 @@
+package client
+
+import (
+	"cmp"
+	"slices"
+	"sync/atomic"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// Request stands for work that holds back neither its stream nor its caller.
+type Request struct {
+	work    *Work
+	started atomic.Bool
+	// taken is set while a call waits for the request or tests it, and for good once that has completed it.
+	taken atomic.Bool
+}
+
+// Detach makes the work an `i` form. The request can be used once the work has started.
+func (w *Work) Detach() *Request {
+	w.request = &Request{work: w}
+	return w.request
+}
+
+var (
+	errUnstarted = fault.New(fault.Arg, "the request has not started, because its group has not ended")
+	errTaken     = fault.New(fault.Arg, "the request is given twice, or another call is waiting for it or has completed it")
+)
+
+// take reserves the requests that are not nil: all, or none.
+func take(requests []*Request) error {
+	for i, r := range requests {
+		var err error
+		switch {
+		case r == nil:
+		case !r.started.Load():
+			err = errUnstarted
+		case !r.taken.CompareAndSwap(false, true):
+			err = errTaken
+		}
+		if err != nil {
+			giveUp(requests[:i])
+			return err
+		}
+	}
+	return nil
+}
+
+func giveUp(requests []*Request) {
+	for _, r := range requests {
+		if r != nil {
+			r.taken.Store(false)
+		}
+	}
+}
+
+// posted returns the request's hand-off, or nil if it never had anything in flight.
+func (r *Request) posted() *handoff {
+	if r == nil || r.work.handoff == nil || r.work.handoff.refusal != nil {
+		return nil
+	}
+	return r.work.handoff
+}
+
+func (r *Request) doneLocked() bool { return r.posted() == nil || r.posted().doneLocked() }
+
+// complete gives the status of a request that is done.
+func (r *Request) complete() Status {
+	if r == nil {
+		return EmptyStatus()
+	}
+	if h := r.posted(); h != nil {
+		h.collect()
+	}
+	return r.work.result()
+}
+
+// collect does the second half of a hand-off that is done, unless another has, and waits for that.
+func (h *handoff) collect() {
+	c := h.comm
+	for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
+		c.p.mu.Lock()
+		if c.retireIfOverLocked(h) || h.spoiled != nil {
+			c.closeIfUnusedLocked()
+			c.p.mu.Unlock()
+			return
+		}
+		mine := h.tryAttachLocked(target{stream: streams.Blocking{}})
+		c.p.mu.Unlock()
+		if mine {
+			h.concludeInline(nil)
+			c.exit()
+		}
+	}
+}
+
+// tryAttachLocked reports whether the hand-off needed a waiter. If so, the caller must do the
+// second half and then call comm.exit.
+func (h *handoff) tryAttachLocked(waiter target) bool {
+	if h.retired || h.attached {
+		return false
+	}
+	h.comm.users++
+	h.comm.p.tickets++
+	h.attachLocked(waiter)
+	return true
+}
+
+// watch blocks until the hand-off is done, without becoming its waiter. It returns false if it is
+// interrupted first.
+func (h *handoff) watch() bool {
+	c := h.comm
+	c.p.mu.Lock()
+	if h.doneLocked() {
+		c.p.mu.Unlock()
+		return true
+	}
+	h.watchers++
+	h.flags.Awaited.Store(true)
+	c.p.mu.Unlock()
+	defer func() {
+		c.p.mu.Lock()
+		defer c.p.mu.Unlock()
+		h.watchers--
+		h.flags.Awaited.Store(h.attached)
+	}()
+
+	var backoff shm.Backoff
+	for seen := h.flags.Done.Load(); seen != wire.All; seen = h.flags.Done.Load() {
+		if h.flags.Done.Pause(seen, &backoff, shm.Tick); backoff.Ticked() {
+			if c.p.env.Interrupted() {
+				return false
+			}
+			h.checkForgottenGroup(backoff.Waited())
+		}
+	}
+	return true
+}
+
+// Wait makes a stream, or the caller, wait for requests, of which any may be nil. If it has completed
+// them it returns a status for each, though that says little unless it has blocked, and the first error.
+func (p *Process) Wait(requests []*Request, stream streams.Stream) ([]Status, error) {
+	waiter, err := targetOf(stream)
+	if err != nil {
+		return nil, refusal(err)
+	}
+	if err := take(requests); err != nil {
+		return nil, err
+	}
+	statuses := make([]Status, len(requests))
+	if !waiter.blocking() {
+		return statuses, p.waitOnStream(requests, waiter)
+	}
+	for _, r := range requests {
+		if h := r.posted(); h != nil && !h.watch() {
+			giveUp(requests)
+			return nil, errInterrupted
+		}
+	}
+	for i, r := range requests {
+		statuses[i] = r.complete()
+		err = cmp.Or(err, statuses[i].Err)
+	}
+	return statuses, err
+}
+
+func (p *Process) waitOnStream(requests []*Request, waiter target) (err error) {
+	var attached []*handoff
+	for _, r := range requests {
+		h := r.posted()
+		if h == nil {
+			continue
+		}
+		p.mu.Lock()
+		mine := !h.comm.retireIfOverLocked(h) && h.tryAttachLocked(waiter)
+		p.mu.Unlock()
+		if mine {
+			defer h.comm.exit()
+			attached = append(attached, h)
+			continue
+		}
+		h.collect()
+		p.mu.Lock()
+		h.recordTruncationLocked(waiter)
+		p.mu.Unlock()
+	}
+	awaitAll(attached)
+	for _, r := range requests {
+		if r != nil && r.work.handoff != nil {
+			err = cmp.Or(err, r.work.handoff.err())
+		}
+	}
+	return err
+}
+
+// WaitAny blocks until one of the requests is done, and completes it. The index is -1 if it has
+// completed none: after an error, or if all are nil.
+func (p *Process) WaitAny(requests []*Request) (index int, _ Status, _ error) {
+	if !slices.ContainsFunc(requests, func(r *Request) bool { return r != nil }) {
+		return -1, EmptyStatus(), nil
+	}
+	if err := take(requests); err != nil {
+		return -1, EmptyStatus(), err
+	}
+	index = p.firstDone(requests)
+	if giveUp(requests[:max(index, 0)]); index < 0 {
+		giveUp(requests)
+		return -1, EmptyStatus(), errInterrupted
+	}
+	giveUp(requests[index+1:])
+	status := requests[index].complete()
+	return index, status, status.Err
+}
+
+// firstDone polls, since no one futex covers several flags. It returns -1 if it is interrupted.
+func (p *Process) firstDone(requests []*Request) int {
+	for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
+		p.mu.Lock()
+		index := slices.IndexFunc(requests, func(r *Request) bool { return r != nil && r.doneLocked() })
+		p.mu.Unlock()
+		if index >= 0 || backoff.Ticked() && p.env.Interrupted() {
+			return index
+		}
+	}
+}
+
+// Test completes a request, which may be nil, if it is done.
+func (p *Process) Test(r *Request) (done bool, _ Status, _ error) {
+	if err := take([]*Request{r}); err != nil {
+		return false, EmptyStatus(), err
+	}
+	p.mu.Lock()
+	done = r.doneLocked()
+	p.mu.Unlock()
+	if !done {
+		r.taken.Store(false)
+		return false, EmptyStatus(), nil
+	}
+	status := r.complete()
+	return true, status, status.Err
+}
+
+// Cancel asks the sidecar to take back a send or a receive.
+func (r *Request) Cancel() error {
+	if !r.started.Load() {
+		return errUnstarted
+	}
+	w := r.work
+	if len(w.ops) > 1 || len(w.ops) == 1 && !w.ops[0].IsMessage() {
+		return fault.New(fault.Arg, "only a send or a receive can be cancelled")
+	}
+	c := w.comm
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	if h := r.posted(); h != nil && !h.doneLocked() && !h.cancelling {
+		h.cancelling = true
+		c.mailbox.Posted.Push(wire.Cancel | h.ops[0].index)
+		c.bell.Ring()
+	}
+	return nil
+}

@@ -1,0 +1,127 @@
+package client
+
+import (
+	"container/list"
+	"slices"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+// inflightLocked yields the hand-offs that have not retired. The loop may retire the one that it has.
+func (c *Comm) inflightLocked(yield func(*handoff) bool) {
+	for _, l := range []*list.List{&c.waited, &c.loose} {
+		for e := l.Front(); e != nil; {
+			h := e.Value.(*handoff)
+			if e = e.Next(); !yield(h) {
+				return
+			}
+		}
+	}
+}
+
+func (c *Comm) countInflightLocked() int { return c.waited.Len() + c.loose.Len() }
+
+// doneLocked reports whether a wait for the hand-off would be over at once.
+func (h *handoff) doneLocked() bool { return h.retired || h.flags.Done.Load() == wire.All }
+
+// overLocked reports whether nothing will touch the hand-off's slots or buffers again.
+func (h *handoff) overLocked() bool {
+	switch {
+	case h.watchers > 0:
+		return false
+	case h.orphaned:
+		return h.released
+	case !h.attached || h.buffered:
+		return h.doneLocked() && h.flags.Ready.Load() == wire.All && (h.spoiled != nil || !h.hasMirroredOutput())
+	}
+	// A failure can release a waiter before the stream that starts the hand-off has reached it.
+	return h.flags.Passed.Load() != 0 && h.flags.Ready.Load() != 0
+}
+
+func (h *handoff) hasMirroredOutput() bool {
+	return slices.ContainsFunc(h.ops, func(o *operation) bool { return o.Places[collectives.Recv].Route == wire.Mirrored })
+}
+
+// retireLocked takes back the resources of every hand-off that is over.
+func (c *Comm) retireLocked() {
+	for h := range c.inflightLocked {
+		c.retireIfOverLocked(h)
+	}
+	c.sweepAt = 2*c.countInflightLocked() + 64
+}
+
+// retireOldestLocked stops at the first that is not.
+func (c *Comm) retireOldestLocked() {
+	for _, l := range []*list.List{&c.waited, &c.loose} {
+		for retired := true; retired && l.Len() > 0; {
+			retired = c.retireIfOverLocked(l.Front().Value.(*handoff))
+		}
+	}
+}
+
+// retireSomeLocked costs little on average, and keeps up even if the oldest hand-off stands for ever.
+func (c *Comm) retireSomeLocked() {
+	if c.retireOldestLocked(); c.countInflightLocked() >= c.sweepAt {
+		c.retireLocked()
+	}
+}
+
+// retireWaitedLocked makes known the truncations that streams have passed.
+func (c *Comm) retireWaitedLocked() {
+	for h := range c.inflightLocked {
+		if !h.attached {
+			return
+		}
+		c.retireIfOverLocked(h)
+	}
+}
+
+func (c *Comm) retireIfOverLocked(h *handoff) bool {
+	if h.retired || !h.overLocked() {
+		return h.retired
+	}
+	// A list ignores an element of another.
+	c.waited.Remove(h.place)
+	c.loose.Remove(h.place)
+	h.retired = true
+	for _, o := range h.ops {
+		c.slots[o.index] = nil
+		if !o.IsMessage() {
+			delete(c.bySequence, o.Sequence)
+		}
+		if o.uses(wire.Carried) {
+			c.courier.customers--
+		}
+		if h.spoiled != nil {
+			continue
+		}
+		if o.outcome = o.slot.Outcome; o.outcome.OnGPU {
+			c.stats.OnGPU++
+		} else {
+			c.stats.OnCPU++
+		}
+	}
+	if h.attached {
+		h.recordTruncationLocked(h.waiter)
+	}
+	h.giveBackLocked()
+	return true
+}
+
+// giveBackLocked keeps what a broken stream may still write to.
+func (h *handoff) giveBackLocked() {
+	c := h.comm
+	if c.tainted = c.tainted || h.orphaned; h.orphaned {
+		return
+	}
+	for _, o := range h.ops {
+		if o.slot != nil {
+			c.freeSlots = append(c.freeSlots, o.index)
+		}
+		for side := range o.buffers {
+			c.arena.Return(o.buffers[side].copy)
+			c.arena.Return(o.buffers[side].listed)
+		}
+	}
+}

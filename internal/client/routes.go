@@ -1,0 +1,167 @@
+package client
+
+import (
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/ipc"
+	"github.com/commsvc/commsvc/shm"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// How high in the arena each kind of lease may reach, so that the less needed leave room for the others.
+const (
+	// A mirror of a small host buffer only saves the courier's round trips.
+	hostMirrorLimit = 16 << 20
+	// Without a mirror or a relay, device memory is carried, and its call must wait for that.
+	deviceMirrorLimit = wire.ArenaBytes - 8<<20
+	tableLimit        = wire.ArenaBytes
+)
+
+// copyChunk is how much staging memory is pinned at a time.
+const copyChunk = collectives.PieceBytes
+
+// share lets the sidecar use each buffer directly if it can, and otherwise notes why not. The choice
+// needs no word from other ranks, because the sidecar takes any mix.
+func (o *operation) share(c *Comm) error {
+	shifts := o.Call.Shifts([2]collectives.Buffer{o.buffers[0].Buffer, o.buffers[1].Buffer})
+	for side := range o.buffers {
+		switch b := &o.buffers[side]; {
+		case b.Extent == 0:
+			if b.Blocks.Count == 0 {
+				o.Places[side].Route = wire.Omitted
+			}
+		case b.OnHost():
+			b.whyStaged = "it is host memory"
+		case c.forceStaging:
+			b.whyStaged = "COMMSVC_STAGING is always"
+		case !b.Layout.Dense() && !o.IsMessage():
+			b.whyStaged = "it is strided, in a collective"
+		case shifts && collectives.Side(side) == collectives.Send:
+			b.whyStaged = "the result, in place, is longer than the first block"
+		default:
+			export, err := c.session.exports.Share(b.Memory, c.offer)
+			if err != nil {
+				return err
+			}
+			if b.whyStaged = export.Refusal; b.whyStaged == "" {
+				o.Places[side] = wire.Place{Route: wire.Direct, Region: export.Region, Offset: uint64(b.Addr - b.Start)}
+				o.Layout = b.Layout
+			}
+		}
+	}
+	return nil
+}
+
+func (c *Comm) offer(offer ipc.Offer) (refusal string, err error) {
+	reply, err := c.call(&wire.Request{Body: &wire.Request_ShareDevice{ShareDevice: &wire.ShareDevice{
+		Region: offer.Region, Uuid: offer.GPU[:], Handle: offer.Handle[:], Size: offer.Size,
+	}}}, wire.NoFD)
+	if err != nil {
+		return "", err
+	}
+	return reply.GetFailure().GetText(), nil
+}
+
+// routeLocked chooses who copies each staged buffer. A stream does if it can reach the memory and
+// there is room; the courier can always.
+//
+// Only an operation that is `alone` may be relayed: its stream then waits between pieces, which
+// would hold back anything that started with it.
+func (h *handoff) routeLocked(alone bool) {
+	c, first := h.comm, h.ops[0]
+	h.pieces = collectives.Whole(maxMirror)
+	pieces := first.pieces(c.size)
+	relay := alone && len(h.ops) == 1 && !h.isRequest && h.on.onCUDA() && pieces.Count() > 1
+	h.buffered = !h.isRequest && !h.on.onCUDA()
+	for _, o := range h.ops {
+		for side := range o.buffers {
+			b := &o.buffers[side]
+			if b.whyStaged == "" {
+				continue
+			}
+			route, limit := wire.Mirrored, uint64(0)
+			bytes, _, _ := b.Blocks.Measure()
+			switch {
+			case b.OnHost() && !h.on.onCUDA():
+				// A request's output must arrive whoever waits for it, and a CUDA stream could not copy it.
+				if bytes <= collectives.EagerBytes && (!h.isRequest || collectives.Side(side) == collectives.Send) {
+					limit = hostMirrorLimit
+				}
+			case b.OnHost() || !h.on.onCUDA():
+			case relay:
+				bytes, _, _ = b.Blocks.Cut(pieces.Span(0)).Measure()
+				route, limit = wire.Relayed, deviceMirrorLimit
+			default:
+				limit = deviceMirrorLimit
+			}
+			var ok bool
+			if b.copy, ok = c.arena.Take(bytes, limit); !ok {
+				route = wire.Carried
+			}
+			o.Places[side].Route, o.Places[side].Offset = route, b.copy.Offset
+		}
+		h.buffered = h.buffered && o.Message.Eager() && !o.uses(wire.Direct) && !o.uses(wire.Carried)
+	}
+	if first.uses(wire.Relayed) {
+		h.pieces = pieces
+	}
+}
+
+// maxMirror is the one piece of a hand-off that is not relayed. It covers any mirror.
+const maxMirror = wire.ArenaBytes
+
+// stagingAddr returns where the staged form of a side is.
+func (o *operation) stagingAddr(side collectives.Side) uintptr {
+	mailbox := o.handoff.comm.mailbox
+	if o.Places[side].Route == wire.Carried {
+		return shm.AddressOf(mailbox.Windows[side][:])
+	}
+	return shm.AddressOf(mailbox.Arena[o.Places[side].Offset:])
+}
+
+// pinStaging makes the staging memory of device buffers reachable by their GPUs.
+func (o *operation) pinStaging() error {
+	for side := range o.buffers {
+		b := &o.buffers[side]
+		if b.whyStaged == "" || b.OnHost() {
+			continue
+		}
+		err := b.Context.Do(func() error {
+			_, err := o.handoff.comm.segment.Pin(o.stagingAddr(collectives.Side(side)), max(b.copy.Bytes, 1), copyChunk)
+			return err
+		})
+		if err != nil {
+			return fault.New(fault.CUDA, "cannot pin memory for staging: %v", err)
+		}
+	}
+	return nil
+}
+
+// stage is copyPiece, if the side is for its stream to copy.
+func (o *operation) stage(q streams.Queue, side collectives.Side, piece collectives.Span, pack bool) {
+	if route := o.Places[side].Route; route == wire.Mirrored || route == wire.Relayed {
+		o.copyPiece(q, side, piece, pack)
+	}
+}
+
+// copyPiece copies a piece of each block of a side into its staging memory, or else out of it.
+func (o *operation) copyPiece(q streams.Queue, side collectives.Side, piece collectives.Span, pack bool) {
+	b, staged := &o.buffers[side], o.stagingAddr(side)
+	base, blocks := o.handoff.comm.segment.Addr(), b.Blocks.Cut(piece)
+	for i := 0; i < blocks.Count; {
+		span := blocks.At(i)
+		for i++; i < blocks.Count && blocks.At(i).Offset == span.End(); i++ {
+			span.Bytes += blocks.At(i).Bytes
+		}
+		for span.Bytes > 0 {
+			inChunk := span.Within(collectives.Span{Bytes: copyChunk - uint64(staged-base)%copyChunk})
+			for at, box := range b.Layout.Boxes(inChunk) {
+				q.Copy(b.Context, staged, b.Addr+uintptr(at), cuda.Box(box), pack)
+				staged += uintptr(box.Bytes())
+			}
+			span = collectives.Span{Offset: inChunk.End(), Bytes: span.Bytes - inChunk.Bytes}
+		}
+	}
+}

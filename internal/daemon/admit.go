@@ -1,0 +1,209 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/engine"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// stream holds the hand-offs that one stream of a member has yet to reach. It reaches them in
+// order, so only the first needs watching.
+type stream struct {
+	id    uint64
+	ahead []*handoff
+}
+
+// collect takes in what a member has posted, and what its streams have reached.
+func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
+	for err = m.complaint(); err == nil; progress = true {
+		entry, ok := m.mailbox.Posted.Pop(&m.head)
+		if !ok {
+			break
+		}
+		if entry&wire.Cancel != 0 {
+			err = c.cancel(m.parts[entry&^wire.Cancel])
+		} else {
+			err = c.admit(m, entry)
+		}
+	}
+	for i := range m.streams {
+		for s := &m.streams[i]; err == nil && len(s.ahead) > 0 && s.ahead[0].flags.Ready.Load() > 0; progress = true {
+			err = c.reach(s.ahead[0])
+			s.ahead[0], s.ahead = nil, s.ahead[1:]
+		}
+	}
+	m.streams = slices.DeleteFunc(m.streams, func(s stream) bool { return len(s.ahead) == 0 })
+	return progress, err
+}
+
+// admit checks the descriptions of a hand-off, and matches them with the other ranks'.
+func (c *communicator) admit(m *member, first uint32) *fault.Error {
+	h := &handoff{}
+	for next := first + 1; next != 0; next = h.parts[len(h.parts)-1].Next {
+		p, err := c.newPart(m, h, next-1)
+		if err != nil {
+			return fault.New(fault.Arg, "%v described an operation wrongly: %v", m, err)
+		}
+		h.parts = append(h.parts, p)
+	}
+	h.flags, h.open = h.parts[0].slot, len(h.parts)
+
+	id := h.parts[0].Stream
+	if i := slices.IndexFunc(m.streams, func(s stream) bool { return s.id == id }); i >= 0 && id != 0 {
+		m.streams[i].ahead = append(m.streams[i].ahead, h)
+	} else {
+		m.streams = append(m.streams, stream{id, []*handoff{h}})
+	}
+
+	for _, p := range h.parts {
+		join := c.gather
+		if p.IsMessage() {
+			join = c.address
+		}
+		if err := join(p); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// reach acts on a hand-off that has become ready.
+func (c *communicator) reach(h *handoff) *fault.Error {
+	h.reached = true
+	for _, p := range h.parts {
+		if !p.IsMessage() {
+			if p.operation.awaited--; p.operation.awaited == 0 {
+				c.activate(p.operation)
+			}
+		} else if err := c.reachMessage(p); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *communicator) newPart(m *member, h *handoff, index uint32) (*part, error) {
+	if index >= wire.Slots || m.parts[index] != nil {
+		return nil, fmt.Errorf("slot %d is not free", index)
+	}
+	p := &part{member: m, handoff: h, index: index, slot: &m.mailbox.Slots[index]}
+	p.Description = p.slot.Description
+	if m.parts == nil {
+		m.parts = map[uint32]*part{}
+	}
+	m.parts[index] = p
+
+	sequence, err := &m.collectives, error(nil)
+	if p.IsMessage() {
+		sequence, err = &m.messages, p.Message.Check(len(c.members))
+	} else {
+		err = p.Call.Check(len(c.members))
+	}
+	if *sequence++; p.Sequence != *sequence {
+		return nil, fmt.Errorf("it is numbered %d, not %d", p.Sequence, *sequence)
+	}
+	for side := collectives.Send; side <= collectives.Recv && err == nil; side++ {
+		if p.buffers[side].Blocks, err = p.readBlocks(side, len(c.members)); err == nil {
+			err = p.locate(side, len(c.members))
+		}
+	}
+	return p, err
+}
+
+func (p *part) readBlocks(side collectives.Side, size int) (collectives.Blocks, error) {
+	call, rank := p.Call, p.member.rank
+	switch {
+	case p.IsMessage() && side == p.Message.Verb.Side():
+		return collectives.Uniform(1, p.Message.Bytes), nil
+	case p.IsMessage(), p.Places[side].Route == wire.Omitted && call.Omissible(side, rank):
+		return collectives.Blocks{}, nil
+	case !call.Listed(side, rank, size):
+		return collectives.Uniform(int(call.Blocks(side, rank, size)), call.BlockBytes()), nil
+	}
+	table := p.member.mailbox.Table(p.Places[side].Table, size)
+	if table == nil {
+		return collectives.Blocks{}, errors.New("its table of blocks is not in the arena")
+	}
+	blocks := collectives.Listed(slices.Clone(table))
+	return blocks, blocks.Check(call.Type)
+}
+
+// locate checks that a buffer lies in memory that its rank has shared, and keeps that mapped.
+func (p *part) locate(side collectives.Side, size int) (err error) {
+	b, place, mailbox := &p.buffers[side], p.Places[side], p.member.mailbox
+	bytes, longest, extent := b.Blocks.Measure()
+	switch {
+	case bytes == 0:
+		p.Places[side].Route = wire.Absent
+		return nil
+	case place.Route == wire.Carried:
+		b.Addr = shm.AddressOf(mailbox.Windows[side][:])
+		return nil
+	case place.Route == wire.Direct:
+		return p.hold(side, extent)
+	case place.Route == wire.Relayed:
+		bytes, _, _ = b.Blocks.Cut(p.Pieces(longest, size).Span(0)).Measure()
+	case place.Route == wire.Mirrored:
+		b.Blocks = b.Blocks.Closed()
+	default:
+		return fmt.Errorf("%v has %d bytes, but route %d", side, bytes, place.Route)
+	}
+	if place.Offset > wire.ArenaBytes || bytes > wire.ArenaBytes-place.Offset {
+		return fmt.Errorf("%d bytes at offset %d do not fit the arena", bytes, place.Offset)
+	}
+	b.Addr = shm.AddressOf(mailbox.Arena[place.Offset:])
+	return nil
+}
+
+func (p *part) hold(side collectives.Side, extent uint64) (err error) {
+	var layout collectives.Layout
+	if p.IsMessage() && !p.Layout.Dense() {
+		var bytes uint64
+		layout = p.Layout
+		clear(layout.Dims[layout.Depth():])
+		if bytes, extent, err = layout.Measure(); err != nil || bytes != p.Message.Bytes {
+			return fmt.Errorf("its layout does not hold %d bytes", p.Message.Bytes)
+		}
+	}
+	place := p.Places[side]
+	region, err := p.member.session.imports.Hold(place.Region, place.Offset, extent)
+	if err != nil {
+		return err
+	}
+	p.regions[side] = region
+	p.buffers[side] = engine.Buffer{
+		Addr: region.Addr + uintptr(place.Offset), Context: region.Context, Peers: region,
+		Layout: layout, Blocks: p.buffers[side].Blocks,
+	}
+	return nil
+}
+
+// gather adds a rank's part to its collective.
+func (c *communicator) gather(p *part) *fault.Error {
+	size := len(c.members)
+	o := c.gathering[p.Sequence]
+	if o == nil {
+		o = &operation{call: p.Call, first: p, parts: make([]*part, size), absent: size, awaited: size}
+		c.gathering[p.Sequence] = o
+	}
+	o.parts[p.member.rank], p.operation = p, o
+	err := collectives.Agree(o.first.member.rank, o.call, p.member.rank, p.Call)
+	if o.absent--; o.absent == 0 {
+		delete(c.gathering, p.Sequence)
+		if err == nil && o.call.Kind.Varies() {
+			err = o.call.AgreeOnLengths(size, func(rank int, side collectives.Side) collectives.Blocks {
+				return o.parts[rank].buffers[side].Blocks
+			})
+		}
+	}
+	if err != nil {
+		return fault.New(fault.Mismatch, "in operation #%d %v", p.Sequence, err)
+	}
+	return nil
+}

@@ -1,0 +1,80 @@
+package daemon
+
+import (
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+// courier is the sidecar's view of the thread that copies a member's carried buffers. An operation
+// borrows it for one piece, and only when nothing else is missing, so it always comes back.
+type courier struct {
+	borrower *operation
+	parked   []*operation // those that wait to borrow it
+	asked    uint32
+}
+
+// borrowCouriers takes all that the operation needs; or else none, and parks it.
+func (o *operation) borrowCouriers() bool {
+	for p := range o.present {
+		if courier := &p.member.courier; p.uses(wire.Carried) && courier.borrower != nil {
+			courier.parked = append(courier.parked, o)
+			return false
+		}
+	}
+	for p := range o.present {
+		if p.uses(wire.Carried) {
+			p.member.courier.borrower = o
+		}
+	}
+	return true
+}
+
+func (o *operation) returnCouriers() {
+	for p := range o.present {
+		if p.member.courier.borrower == o {
+			p.member.courier.borrower = nil
+		}
+	}
+}
+
+// unpark lends idle couriers to the operations that have waited longest.
+func (c *communicator) unpark() {
+	for _, m := range c.members {
+		for q := &m.courier; q.borrower == nil && len(q.parked) > 0; {
+			o := q.parked[0]
+			q.parked[0], q.parked = nil, q.parked[1:]
+			if o.borrowCouriers() {
+				o.ask(collectives.Send, filling)
+				c.active = append(c.active, o)
+			}
+		}
+	}
+}
+
+// ask sends the couriers of one side for the current piece, and enters the phase that waits for them.
+func (o *operation) ask(side collectives.Side, next phase) {
+	o.phase = next
+	for p := range o.present {
+		if m := p.member; p.Places[side].Route == wire.Carried {
+			errand := &m.mailbox.Errand
+			errand.Piece, errand.Slot, errand.Side = o.pieces.Span(o.piece), p.index, uint32(side)
+			m.courier.asked++
+			errand.Asked.Store(m.courier.asked)
+		}
+	}
+}
+
+// served reports whether every courier has done what it was asked.
+func (o *operation) served() bool {
+	for p := range o.present {
+		if p.owesErrand() {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *part) owesErrand() bool {
+	m := p.member
+	return m.courier.borrower == p.operation && p.operation != nil && m.mailbox.Errand.Served.Load() != m.courier.asked
+}

@@ -1,0 +1,108 @@
+package daemon
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// member is one rank, from its Join to its Leave.
+type member struct {
+	session *session
+	id      uint64
+	rank    int
+	timeout time.Duration // 0 for none
+	segment *shm.Segment
+	mailbox *wire.Mailbox
+
+	// Guarded by Server.mu. At most one of the first two is set.
+	formation    *formation
+	communicator *communicator
+	joinRequest  uint64
+	joinTimer    *time.Timer
+
+	// Owned by the communicator's goroutine.
+	traffic
+	leaving, departed bool
+}
+
+// traffic is what a member has in flight.
+type traffic struct {
+	head                  uint32 // in mailbox.Posted
+	collectives, messages uint64 // its last sequence numbers
+	parts                 map[uint32]*part
+	streams               []stream
+	courier               courier
+	inbox
+	pool
+}
+
+func (m *member) String() string { return fmt.Sprintf("rank %d (pid %d)", m.rank, m.session.conn.PID) }
+
+// complaint returns the failure of a member that has given up on the communicator, or nil.
+func (m *member) complaint() *fault.Error {
+	note := m.mailbox.Failure.Get()
+	if note == nil {
+		return nil
+	}
+	code := fault.Aborted
+	if note.Code == fault.Timeout || note.Code == fault.PeerLost {
+		code = note.Code
+	}
+	return fault.New(code, "%v gave up: %s", m, note.Text)
+}
+
+// departure is the end of a membership: by a Leave request, or lost with its process.
+type departure struct {
+	*member
+	request uint64
+	lost    bool
+}
+
+// complete lets go of the mailbox, and then tells the client so.
+func (d departure) complete() {
+	d.segment.Close()
+	d.session.answer(d.request, nil)
+}
+
+func (c *communicator) takeDepartures() (progress bool) {
+	for len(c.departures) > 0 {
+		d := <-c.departures
+		c.fail(d.complaint())
+		if d.lost && !d.mailbox.Exiting.Load() {
+			c.fail(fault.New(fault.PeerLost, "%v was killed, or exited with an error", d.member))
+		}
+		d.leaving, c.leaving, progress = true, append(c.leaving, d), true
+		c.admitToPool(d.member)
+	}
+	return progress
+}
+
+// completeDepartures follows a poll. A member stays until the small sends that have returned to it
+// are out of its mailbox.
+func (c *communicator) completeDepartures() (progress bool) {
+	c.leaving = slices.DeleteFunc(c.leaving, func(d departure) bool {
+		for _, p := range d.parts {
+			if !p.Message.Eager() || !p.reached() || p.uses(wire.Direct) || p.uses(wire.Carried) {
+				c.fail(fault.New(fault.PeerLost, "%v exited with operations in flight, such as %s", d.member, p.Label()))
+				break
+			}
+		}
+		if len(d.parts) > 0 {
+			return false
+		}
+		if c.left == nil {
+			c.left = d.member
+		}
+		d.departed, progress = true, true
+		c.present--
+		c.dropInbox(d.member)
+		d.complete()
+		return true
+	})
+	return progress
+}

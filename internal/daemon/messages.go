@@ -1,0 +1,197 @@
+package daemon
+
+import (
+	"slices"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+type want = collectives.Want[*part]
+
+// inbox holds the messages to one member, and its receives and probes, until they match.
+type inbox struct {
+	matcher collectives.Matcher[*message, *part]
+	probes  []*part // those that wait
+}
+
+// message lasts from its send until its data has arrived.
+type message struct {
+	offer collectives.Offer[*message]
+	// sent is the sender's end, with the sender as its Peer.
+	sent collectives.Message
+	from *member
+	// The sender is nil once the data is kept, and the receiver until there is a match.
+	sender, receiver *part
+	kept             []byte // not nil while the message counts against its sender's pool
+	busy             bool   // an operation is moving its data
+	queued           bool   // for room in the pool
+}
+
+// moving returns how many bytes the message's current operation moves.
+func (g *message) moving() uint64 {
+	if g.sender != nil && g.kept != nil {
+		return g.sent.Bytes
+	}
+	return min(g.sent.Bytes, g.receiver.Message.Bytes)
+}
+
+func (p *part) pattern() collectives.Pattern {
+	return collectives.Pattern{Source: p.Message.Peer, Tag: p.Message.Tag}
+}
+
+// inboxOf returns the member whose inbox an end of a message belongs to.
+func (c *communicator) inboxOf(p *part) *member {
+	if p.Message.Verb.Side() == collectives.Send {
+		return c.members[p.Message.Peer]
+	}
+	return p.member
+}
+
+// address puts a new send or receive into its inbox. A probe acts only when it is reached.
+func (c *communicator) address(p *part) *fault.Error {
+	to := c.inboxOf(p)
+	switch p.Message.Verb {
+	case collectives.Probes, collectives.Peeks:
+		return nil
+	case collectives.Receives:
+		p.want = &want{Pattern: p.pattern(), Value: p}
+		to.matcher.Want(p.want)
+	default:
+		g := &message{sent: p.Message, from: p.member, sender: p}
+		g.sent.Peer = int32(p.member.rank)
+		g.offer.Pattern, g.offer.Value, p.message = collectives.Pattern{Source: g.sent.Peer, Tag: g.sent.Tag}, g, g
+		to.matcher.Offer(&g.offer)
+	}
+	return c.match(to)
+}
+
+func (c *communicator) reachMessage(p *part) *fault.Error {
+	to := c.inboxOf(p)
+	switch {
+	case p.outcome.Cancelled:
+		p.finishWithoutData()
+		return nil
+	case p.Message.Verb == collectives.Peeks:
+		c.peeks = append(c.peeks, p)
+		return nil
+	case p.Message.Verb == collectives.Probes:
+		to.probes = append(to.probes, p)
+	case p.Message.Verb != collectives.Receives:
+		to.matcher.Ready(&p.message.offer)
+	}
+	err := c.match(to)
+	if err == nil && p.message != nil {
+		c.move(p.message)
+	}
+	return err
+}
+
+// match pairs all that can be paired in a member's inbox, and then answers its probes.
+func (c *communicator) match(to *member) *fault.Error {
+	for {
+		g, p, ok := to.matcher.Match()
+		if !ok {
+			break
+		}
+		if !p.Message.Takes(g.sent) {
+			return fault.New(fault.Mismatch, "the ranks disagree on the datatype of a message with tag %d: rank %d sends %v, rank %d receives %v",
+				g.sent.Tag, g.from.rank, g.sent.Type, to.rank, p.Message.Type)
+		}
+		g.receiver, p.message, p.outcome.Found = p, g, g.sent
+		if g.sender == nil {
+			p.slot.Partner.Set(g.from.rank, wire.NoSlot)
+		} else {
+			p.slot.Partner.Set(g.from.rank, g.sender.index)
+			g.sender.slot.Partner.Set(to.rank, p.index)
+		}
+		c.move(g)
+	}
+	to.probes = slices.DeleteFunc(to.probes, func(p *part) bool {
+		found := to.answer(p)
+		if found {
+			p.finishWithoutData()
+		}
+		return found
+	})
+	return nil
+}
+
+// answer gives a probe the message that it finds now, if any.
+func (b *inbox) answer(p *part) bool {
+	g, found := b.matcher.Probe(p.pattern())
+	if found {
+		p.outcome.Found = g.sent
+	}
+	return found
+}
+
+// move starts to deliver a message, or to keep it, if either can be done now.
+func (c *communicator) move(g *message) {
+	if g.busy || g.sender != nil && !g.sender.reached() {
+		return
+	}
+	ends := []*part{g.sender, g.receiver}
+	deliverable := g.receiver != nil && g.receiver.reached()
+	// A small send waits neither for its receiver, nor for that one's courier.
+	keepable := g.sender != nil && g.sender.Message.Eager() && !c.inboxOf(g.sender).departed
+	switch {
+	case keepable && (!deliverable || g.receiver.uses(wire.Carried)) && g.from.reserve(g):
+		ends[1] = nil
+	case !deliverable:
+		return
+	}
+	o := &operation{call: collectives.Call{Kind: collectives.Bcast}, parts: ends, message: g}
+	for p := range o.present {
+		p.operation, o.first = o, p
+	}
+	g.busy = true
+	c.activate(o)
+}
+
+// moved acts on the end of a message's operation.
+func (c *communicator) moved(o *operation) {
+	g := o.message
+	delivered := o.parts[1] != nil
+	if !delivered && !c.inboxOf(g.sender).departed {
+		g.sender, g.busy = nil, false
+		c.move(g)
+		return
+	}
+	if !delivered {
+		c.inboxOf(g.sender).matcher.Withdraw(&g.offer)
+	}
+	c.release(g)
+}
+
+// cancel takes back a send or a receive, unless it is matched, kept or finished.
+func (c *communicator) cancel(p *part) *fault.Error {
+	if p == nil || !p.IsMessage() {
+		return nil
+	}
+	to := c.inboxOf(p)
+	switch g := p.message; {
+	case p.want != nil && to.matcher.Retract(p.want):
+	case p.want == nil && g != nil && !g.busy && to.matcher.Withdraw(&g.offer):
+		g.busy = true // for good, since it may be queued for the pool
+	default:
+		return nil
+	}
+	if p.outcome.Cancelled = true; p.reached() {
+		p.finishWithoutData()
+	}
+	return c.match(to)
+}
+
+// dropInbox forgets the kept messages that a departed member will never receive.
+func (c *communicator) dropInbox(to *member) {
+	for _, from := range c.members {
+		for _, offer := range slices.Collect(to.matcher.Unmatched(int32(from.rank))) {
+			if g := offer.Value; g.sender == nil {
+				to.matcher.Withdraw(offer)
+				c.release(g)
+			}
+		}
+	}
+}

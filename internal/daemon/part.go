@@ -1,0 +1,86 @@
+package daemon
+
+import (
+	"time"
+
+	"github.com/commsvc/commsvc/internal/engine"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/ipc"
+)
+
+// handoff is the parts that a rank's stream starts, and waits for, together.
+type handoff struct {
+	flags   *wire.Slot
+	parts   []*part
+	open    int // the parts that have not finished
+	reached bool
+}
+
+// part is one rank's share of a collective, or its end of a message.
+type part struct {
+	wire.Description // the checked copy
+	member           *member
+	handoff          *handoff
+	index            uint32
+	slot             *wire.Slot
+	buffers          [2]engine.Buffer // by side, with their whole blocks
+	regions          [2]*ipc.Region
+
+	operation *operation // for a message, only while data moves
+	message   *message   // of a send, or of a matched receive
+	want      *want      // of a receive
+	outcome   wire.Outcome
+	claimed   bool
+	// waitingSince is when the part was first seen waiting for its next piece.
+	waitingSince time.Time
+}
+
+func (p *part) reached() bool { return p.handoff.reached }
+
+// readyFor reports whether the part's stream is ready for a piece.
+func (p *part) readyFor(piece uint32) bool {
+	return p.reached() && p.handoff.flags.Ready.Load() > piece
+}
+
+func (p *part) uses(route wire.Route) bool {
+	return p.Places[0].Route == route || p.Places[1].Route == route
+}
+
+// claim fails if the rank has given up. It has then also left a note, which the next poll finds.
+func (p *part) claim() bool {
+	p.claimed = p.slot.State.CompareAndSwap(wire.Posted, wire.Claimed)
+	return p.claimed
+}
+
+func (p *part) unclaim() {
+	if p.claimed {
+		p.claimed = false
+		p.slot.State.CompareAndSwap(wire.Claimed, wire.Posted)
+	}
+}
+
+func (p *part) releaseRegions() {
+	for _, region := range p.regions {
+		if region != nil {
+			region.Release()
+		}
+	}
+	p.regions = [2]*ipc.Region{}
+}
+
+// finish ends a claimed part. Its owner may free the buffers, and reuse the slot, once it sees Done.
+func (p *part) finish() {
+	p.releaseRegions()
+	delete(p.member.parts, p.index)
+	p.slot.Outcome, p.claimed = p.outcome, false
+	p.slot.State.Store(wire.Finished)
+	if p.handoff.open--; p.handoff.open == 0 {
+		p.handoff.flags.Done.Store(wire.All)
+	}
+}
+
+func (p *part) finishWithoutData() {
+	if p.claim() {
+		p.finish()
+	}
+}

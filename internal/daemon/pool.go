@@ -1,0 +1,54 @@
+package daemon
+
+// The bounds of one rank's pool on one communicator.
+const (
+	poolBytes    = 64 << 20
+	poolMessages = 1 << 21
+)
+
+// pool accounts for the small messages that the sidecar keeps for a sender. Those that do not fit
+// stay in the sender's memory, and their sends wait.
+type pool struct {
+	keptBytes    uint64
+	keptMessages int
+	overflow     []*message // in the order in which they asked for room
+}
+
+// hasRoom is always true for a member that is leaving, whose mailbox bounds what it can add.
+func (m *member) hasRoom(g *message) bool {
+	return m.leaving || m.keptMessages < poolMessages && m.keptBytes+g.sent.Bytes <= poolBytes
+}
+
+// reserve gives a message room in its sender's pool, or else queues it for that.
+func (m *member) reserve(g *message) bool {
+	if !m.hasRoom(g) {
+		if !g.queued {
+			g.queued, m.overflow = true, append(m.overflow, g)
+		}
+		return false
+	}
+	m.keptMessages, m.keptBytes = m.keptMessages+1, m.keptBytes+g.sent.Bytes
+	g.kept = make([]byte, g.sent.Bytes)
+	return true
+}
+
+// release gives back the room of a message that is over, if it had any.
+func (c *communicator) release(g *message) {
+	m := g.from
+	if g.kept != nil {
+		m.keptMessages, m.keptBytes, g.kept = m.keptMessages-1, m.keptBytes-g.sent.Bytes, nil
+	}
+	c.admitToPool(m)
+}
+
+// admitToPool keeps the queued messages that now fit, and forgets those that have gone another way.
+func (c *communicator) admitToPool(m *member) {
+	for len(m.overflow) > 0 {
+		g := m.overflow[0]
+		if !g.busy && g.sender != nil && !m.hasRoom(g) {
+			return
+		}
+		m.overflow[0], m.overflow, g.queued = nil, m.overflow[1:], false
+		c.move(g)
+	}
+}

@@ -1,0 +1,127 @@
+package wire
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/shm"
+)
+
+// The states of a Slot. Only a compare-and-swap leaves Posted, so the sidecar and the owner cannot
+// both win: the sidecar touches an operation's buffers only while it is Claimed, and the owner
+// releases its stream only once it is Cancelled or Finished, or the sidecar has exited.
+const (
+	Posted    uint32 = iota // the sidecar may claim it, or the owner cancel it
+	Claimed                 // the sidecar runs a piece; then Posted again, or Finished
+	Finished                // every piece has succeeded
+	Cancelled               // the sidecar will not touch it again
+)
+
+// Slot is one operation in flight.
+//
+// Operations reach the sidecar in hand-offs: one or more that a stream starts together. A hand-off
+// uses the flags of its first Slot, and its owner reuses none of its Slots until all are over.
+type Slot struct {
+	Description Description
+	Outcome     Outcome // set before Finished
+	State       atomic.Uint32
+	// Awaited says that the rank waits for the hand-off, so will not cancel it.
+	Awaited atomic.Bool
+	// Partner says what a message has been matched with.
+	Partner Partner
+	_       [72]byte
+
+	// Ready counts the pieces whose input is in place and whose output may be written.
+	Ready shm.Flag
+	// Done counts the finished pieces, and becomes All at the end. On failure only the owner sets it,
+	// after it has recorded the error.
+	Done shm.Flag
+	// Passed becomes 1 when the stream that waits for Done has gone on.
+	Passed shm.Flag
+}
+
+// Description says what a rank has called. The sidecar copies it once, and then checks the copy.
+type Description struct {
+	// Sequence counts from 1: the rank's collectives, or apart from them its messages.
+	Sequence uint64
+	// Stream is the same for hand-offs that become ready in call order, or else 0.
+	Stream uint64
+	// Next is 1 plus the number of the hand-off's next Slot, or 0.
+	Next uint32
+
+	// One of these two is zero.
+	Call    collectives.Call
+	Message collectives.Message
+
+	Factor float64            // for PremulSum
+	Places [2]Place           // by side
+	Layout collectives.Layout // of a message's Direct buffer
+}
+
+// IsMessage tells a message from a collective.
+func (d *Description) IsMessage() bool { return d.Message.Verb != 0 }
+
+// Label names the operation, for errors.
+func (d *Description) Label() string {
+	if d.IsMessage() {
+		return d.Message.Label(d.Sequence)
+	}
+	return fmt.Sprintf("%v #%d", d.Call.Kind, d.Sequence)
+}
+
+// Pieces returns how the operation is cut if a rank stages piece by piece.
+func (d *Description) Pieces(longest uint64, ranks int) collectives.Pieces {
+	if d.IsMessage() {
+		return collectives.Cut(longest, 1)
+	}
+	return collectives.Cut(longest, d.Call.Widest(ranks))
+}
+
+// Route is the way by which the sidecar gets at a buffer. All but Direct hold the packed form, with
+// the blocks one after another.
+type Route uint32
+
+// The routes.
+const (
+	Absent   Route = iota // the buffer has no bytes
+	Omitted               // it is an output that stays in place
+	Direct                // the buffer itself, in a shared region
+	Mirrored              // a copy in the arena, made by the rank's stream
+	Relayed               // the same, but only the current piece
+	Carried               // the current piece in a window, copied by the courier on request
+)
+
+// Place says where the sidecar finds one of a rank's buffers.
+type Place struct {
+	Route  Route
+	Region uint32
+	Offset uint64 // in the region or the arena
+	Table  uint64 // where in the arena a buffer with listed blocks has them
+}
+
+// Outcome is what became of an operation.
+type Outcome struct {
+	// Of the message that a receive or a probe has found. Its Peer is the sender.
+	Found     collectives.Message
+	OnGPU     bool
+	Cancelled bool
+}
+
+// Partner is the other end of a message. Its zero value is none yet.
+type Partner struct{ packed atomic.Uint64 }
+
+// NoSlot is the Slot of a partner that has finished.
+const NoSlot = Slots
+
+// Set publishes the partner.
+func (p *Partner) Set(rank int, slot uint32) { p.packed.Store(uint64(rank+1)<<32 | uint64(slot)) }
+
+// Clear forgets the partner.
+func (p *Partner) Clear() { p.packed.Store(0) }
+
+// Get returns the partner, if there is one.
+func (p *Partner) Get() (rank int, slot uint32, ok bool) {
+	packed := p.packed.Load()
+	return int(packed>>32) - 1, uint32(packed), packed != 0
+}
