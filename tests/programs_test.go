@@ -23,18 +23,35 @@ var languages = map[string][]string{
 	"c++17": {"c++", "-std=c++17", "-pedantic", "-x", "c++"},
 }
 
-// compile builds a program of the repository against the library.
-func (s *site) compile(compiler []string, source string) string {
-	program, lib := s.dir+"/program", filepath.Join(root, "build/lib")
-	args := slices.Concat(compiler[1:], []string{
-		"-I", filepath.Join(root, "include"), filepath.Join(root, source), "-o", program,
-		"-L", lib, "-lcommsvc", "-ldl", "-lpthread", "-Xlinker", "-rpath=" + lib,
-	})
+var nvcc = []string{"nvcc", "-std=c++17", "-arch=native"}
+
+// build compiles sources of the repository into the site's program. `links` come last.
+func (s *site) build(compiler, sources, links []string) string {
+	program := s.dir + "/program"
+	args := slices.Concat(compiler[1:], []string{"-I", filepath.Join(root, "include"), "-o", program})
 	if compiler[0] != "nvcc" {
 		args = append(args, "-Wall", "-Wextra", "-Werror")
 	}
-	s.mustRun(needTool(s.t, compiler[0]), args...)
+	for _, source := range sources {
+		args = append(args, filepath.Join(root, source))
+	}
+	s.mustRun(needTool(s.t, compiler[0]), append(args, links...)...)
 	return program
+}
+
+func commsvcLinks() []string {
+	lib := filepath.Join(root, "build/lib")
+	return []string{"-L", lib, "-lcommsvc", "-ldl", "-lpthread", "-Xlinker", "-rpath=" + lib}
+}
+
+// compile builds a program against the library.
+func (s *site) compile(compiler []string, sources ...string) string {
+	return s.build(compiler, sources, commsvcLinks())
+}
+
+// launch runs a program's n ranks, and returns their output.
+func (s *site) launch(n int, program string, args ...string) string {
+	return s.mustRun(command(), append([]string{"run", "-n", strconv.Itoa(n), program}, args...)...)
 }
 
 // assertEachRank checks that the output has a line for each rank, with its number for %[1]d.
@@ -43,27 +60,6 @@ func assertEachRank(t *testing.T, output string, n int, line string) {
 	for rank := range n {
 		assert.Contains(t, output, fmt.Sprintf(line, rank))
 	}
-}
-
-func TestCPrograms(t *testing.T) {
-	for language, compiler := range languages {
-		t.Run("host_"+language, func(t *testing.T) {
-			s := newSite(t)
-			assertEachRank(t, s.mustRun(command(), "run", "-n", "3", s.compile(compiler, "tests/programs/host.c")), 3, "rank %d passed")
-		})
-		t.Run("device_"+language, func(t *testing.T) {
-			needGPU(t)
-			s := newSite(t)
-			assertEachRank(t, s.mustRun(command(), "run", "-n", "2", s.compile(compiler, "tests/programs/device.c")), 2, "rank %d passed")
-		})
-	}
-}
-
-func TestCUDAExample(t *testing.T) {
-	needRealGPU(t)
-	s := newSite(t)
-	output := s.mustRun(command(), "run", "-n", "8", s.compile([]string{"nvcc", "-arch=native"}, "examples/allreduce.cu"))
-	assertEachRank(t, output, 8, "rank %d of 8: right, 10 all-reduces on the GPU")
 }
 
 func header(t *testing.T) string {

@@ -1,4 +1,6 @@
 /* Assertions for the test programs, which compile as C99 and as C++17. */
+#ifndef CHECK_H
+#define CHECK_H
 #include <commsvc.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,3 +23,24 @@ static inline commsvc_stats_t stats_of(commsvc_comm_t comm) {
     OK(commsvc_comm_stats(comm, &stats));
     return stats;
 }
+
+static inline int rank_in(commsvc_comm_t comm) {
+    int rank;
+    OK(commsvc_comm_rank(comm, &rank));
+    return rank;
+}
+
+static inline int size_of(commsvc_comm_t comm) {
+    int size;
+    OK(commsvc_comm_size(comm, &size));
+    return size;
+}
+
+/* Ends a program that has called commsvc_init, with the line that its test looks for. */
+static inline int passed(int rank) {
+    OK(commsvc_finalize());
+    printf("rank %d passed\n", rank);
+    return 0;
+}
+
+#endif

@@ -1,23 +1,10 @@
 /* commsvc.h with the CUDA driver's own streams and memory. Run with two ranks. */
 #define _POSIX_C_SOURCE 200809L
-#include <dlfcn.h>
-
-#include "check.h"
+#include "driver.h"
 
 enum { COUNT = 5000, BYTES = COUNT * sizeof(float) };
-static void *driver, *context;
 static commsvc_comm_t world;
 static int rank;
-
-/* Calls the driver, whose parameters all fit a pointer-sized integer. */
-static void cu(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
-    int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
-    void *symbol = dlsym(driver, name);
-    memcpy(&function, &symbol, sizeof function);
-    int result = symbol ? function(a, b, c, d) : -1;
-    if (result) printf("%s returned %d\n", name, result), exit(1);
-}
-#define CU(name, a, b, c, d) cu(#name, (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d))
 
 static void *current_context(void) {
     void *current;
@@ -43,7 +30,6 @@ static int sum(void *buffer, commsvc_stream_t stream) {
 }
 
 int main(void) {
-    EXPECT((driver = dlopen("libcuda.so.1", RTLD_NOW)) != NULL);
     CU(cuInit, 0, 0, 0, 0);
     OK(commsvc_init(&world));
     OK(commsvc_comm_rank(world, &rank));
@@ -56,11 +42,8 @@ int main(void) {
     CU(cuDevicePrimaryCtxGetState, 0, &flags, &active, 0);
     EXPECT(!active && !current_context());
 
-    void *plain, *pooled, *graph;
-    commsvc_stream_t own;
-    CU(cuDevicePrimaryCtxRetain, &context, 0, 0, 0);
-    CU(cuCtxPushCurrent_v2, context, 0, 0, 0);
-    CU(cuStreamCreate, &own, 1, 0, 0);
+    void *context = use_device(0), *plain, *pooled, *graph;
+    commsvc_stream_t own = new_cuda_stream();
     CU(cuMemAlloc_v2, &plain, BYTES, 0, 0);
     commsvc_stream_t streams[] = {own, NULL, (commsvc_stream_t)1, (commsvc_stream_t)2};
     for (int i = 0; i < 4; i++) {
@@ -94,7 +77,5 @@ int main(void) {
     OK(sum(pooled, COMMSVC_BLOCKING));
     CU(cuStreamEndCapture, own, &graph, 0, 0);
 
-    OK(commsvc_finalize());
-    printf("rank %d passed\n", rank);
-    return 0;
+    return passed(rank);
 }

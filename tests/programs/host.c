@@ -1,4 +1,4 @@
-/* Every function of commsvc.h, on host memory. Run with three ranks. */
+/* The calls that join, order and end, and the even collectives, on host memory. Run with three ranks. */
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 #include <sys/wait.h>

@@ -1,0 +1,57 @@
+package tests
+
+import (
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestCUDAExample(t *testing.T) {
+	needRealGPU(t)
+	s := newSite(t)
+	output := s.launch(8, s.compile(nvcc, "examples/allreduce.cu"))
+	assertEachRank(t, output, 8, "rank %d of 8: right, 10 all-reduces on the GPU")
+}
+
+func TestJacobiExample(t *testing.T) {
+	solve := func(s *site, compiler []string) {
+		program := s.compile(compiler, "examples/jacobi.cu")
+		// Seven boxes are uneven, and eight have a neighbour along every axis.
+		for _, n := range []int{7, 8} {
+			assertEachRank(s.t, s.launch(n, program), n, fmt.Sprintf("rank %%d of %d: right", n))
+		}
+	}
+	t.Run("host", func(t *testing.T) { solve(newSite(t), languages["c++17"]) })
+	t.Run("cuda", func(t *testing.T) {
+		needRealGPU(t)
+		solve(newSite(t), nvcc)
+	})
+}
+
+func TestAllGPUsExample(t *testing.T) {
+	run := func(s *site, compiler []string, driver string) string {
+		return s.mustRun(s.build(compiler, []string{"examples/all_gpus.c"}, append(commsvcLinks(), driver)))
+	}
+	t.Run("real", func(t *testing.T) {
+		needRealGPU(t)
+		assertEachRank(t, regexp.MustCompile(` of .*:`).ReplaceAllString(run(newSite(t), []string{"nvcc"}, "-lcuda"), ":"), 4, "endpoint %d: right")
+	})
+	for _, devices := range []int{1, 4, 8} {
+		t.Run(fmt.Sprint("fake ", devices), func(t *testing.T) {
+			needFakeGPU(t)
+			headers, _ := filepath.Glob(filepath.Dir(needTool(t, "nvcc")) + "/../targets/*/include/cuda.h")
+			if len(headers) == 0 {
+				missing(t, "cuda.h")
+			}
+			s := newSite(t, fmt.Sprint("FAKE_CUDA_DEVICES=", devices))
+			output := run(s, []string{"cc", "-std=c99", "-isystem", filepath.Dir(headers[0])}, fakeCUDA+"/libcuda.so.1")
+			count := max(devices, 4)
+			for i := range count {
+				assert.Contains(t, output, fmt.Sprintf("endpoint %d of %d, on GPU %d: right", i, count, i%devices))
+			}
+		})
+	}
+}
