@@ -80,7 +80,7 @@ func goTypeVector(count, length, stride C.size_t, inBytes, old C.int, out *C.int
 
 //export goTypeFree
 func goTypeFree(handle *C.int) C.int {
-	return guard(func() error { return freeMade(types, handle, "type") })
+	return guard(func() error { return freeMade(types, handle, "datatype") })
 }
 
 //export goOpCreatePremulSum
@@ -96,12 +96,12 @@ func goOpCreatePremulSum(factor C.double, out *C.int) C.int {
 
 //export goOpFree
 func goOpFree(handle *C.int) C.int {
-	return guard(func() error { return freeMade(factors, handle, "op") })
+	return guard(func() error { return freeMade(factors, handle, "operator") })
 }
 
 func freeMade[T any](table *handles[T], handle *C.int, name string) error {
 	if handle == nil {
-		return errNull(name)
+		return errNull("the pointer to the " + name)
 	}
 	if !table.remove(uintptr(*handle)) {
 		return fault.New(fault.Arg, "%s %d is built in, was never made, or has been freed", name, *handle)

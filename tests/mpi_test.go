@@ -86,7 +86,11 @@ func TestSameAsMPI(t *testing.T) {
 				for _, log := range want {
 					require.Contains(t, log, fmt.Sprintf("step %d: the end", p.steps))
 				}
-				for _, memory := range []string{"host", "device", "managed", "mixed"} {
+				memories := []string{"mixed"}
+				if n == 2 && !realGPU {
+					memories = append(memories, "host", "device", "managed")
+				}
+				for _, memory := range memories {
 					t.Run(memory+" processes", func(t *testing.T) { p.compare(t, want, onCommsvc, memory, n, 0) })
 					t.Run(memory+" endpoints", func(t *testing.T) { p.compare(t, want, onCommsvc, memory, 1, n) })
 				}

@@ -147,13 +147,16 @@ func (h *handoff) firstWait() uint32 { return h.through(0) }
 func (h *handoff) announce(q streams.Queue, k uint32) {
 	for _, o := range h.ops {
 		o.stage(q, collectives.Send, h.pieces.Span(k), true)
-		// A CUDA stream will copy the whole buffer back, but a short message must change only its own bytes.
-		if o.IsMessage() && h.on.onCUDA() {
+		if o.IsMessage() && h.copiesBackAll() {
 			o.stage(q, collectives.Recv, h.pieces.Span(k), true)
 		}
 	}
 	q.Post(&h.flags.Ready, h.through(k))
 }
+
+// copiesBackAll reports whether a CUDA stream may do the second half. It cannot know a message's
+// length, so the staged copy must start with the buffer's bytes, of which a short one changes few.
+func (h *handoff) copiesBackAll() bool { return h.on.onCUDA() || h.isRequest }
 
 func (h *handoff) flushAnnouncement(q streams.Queue, k uint32) {
 	_ = q.Flush() // its error is kept
@@ -180,7 +183,7 @@ func (h *handoff) conclude(q streams.Queue) {
 		}
 		for _, o := range h.ops {
 			piece := h.pieces.Span(k)
-			if o.IsMessage() && !h.on.onCUDA() && o.Places[collectives.Recv].Route == wire.Mirrored {
+			if o.IsMessage() && !h.copiesBackAll() && o.Places[collectives.Recv].Route == wire.Mirrored {
 				piece.Bytes = o.slot.Outcome.Found.Bytes
 			}
 			o.stage(q, collectives.Recv, piece, false)
@@ -217,7 +220,11 @@ func (h *handoff) await() {
 }
 
 func (h *handoff) announceInline() {
-	h.inline(nil, func(q streams.Queue) { h.announce(q, 0) }, func() { h.flags.Ready.Store(wire.All) })
+	h.inline(nil, func(q streams.Queue) {
+		if h.announce(q, 0); h.comm.siblings != nil {
+			h.flushAnnouncement(q, 0)
+		}
+	}, func() { h.flags.Ready.Store(wire.All) })
 }
 
 func (h *handoff) concludeInline(onTick func()) {

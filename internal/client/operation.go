@@ -2,6 +2,7 @@ package client
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -65,6 +66,10 @@ func (o *operation) inspect(buffers [2]collectives.Buffer) (err error) {
 
 func (o *operation) uses(route wire.Route) bool {
 	return o.Places[0].Route == route || o.Places[1].Route == route
+}
+
+func (o *operation) stagesDevice() bool {
+	return slices.ContainsFunc(o.buffers[:], func(b buffer) bool { return b.whyStaged != "" && !b.OnHost() })
 }
 
 // carriesDevice reports whether the operation needs driver calls of the courier. A stream that waits

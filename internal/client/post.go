@@ -1,6 +1,8 @@
 package client
 
 import (
+	"slices"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
@@ -134,7 +136,7 @@ func (h *handoff) publishLocked() {
 		f.Store(0)
 	}
 	h.flags.Awaited.Store(false)
-	if !h.on.onCUDA() {
+	if !h.on.onCUDA() && !slices.ContainsFunc(h.ops, (*operation).stagesDevice) {
 		h.announced = wire.All
 	}
 	p.tickets++

@@ -89,11 +89,12 @@ func (h *handoff) routeLocked(alone bool) {
 				if bytes <= collectives.EagerBytes && (!h.isRequest || collectives.Side(side) == collectives.Send) {
 					limit = hostMirrorLimit
 				}
-			case b.OnHost() || !h.on.onCUDA():
+			case b.OnHost():
 			case relay:
 				bytes, _, _ = b.Blocks.Cut(pieces.Span(0)).Measure()
 				route, limit = wire.Relayed, deviceMirrorLimit
-			default:
+			case h.on.onCUDA() || h.isRequest || !alone || pieces.Count() == 1:
+				// The courier's driver calls could queue behind a wait that the application enqueues later.
 				limit = deviceMirrorLimit
 			}
 			var ok bool

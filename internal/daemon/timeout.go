@@ -110,9 +110,9 @@ func (c *communicator) explainWait(p *part) string {
 		switch {
 		case other == nil:
 		case other.owesErrand():
-			stuck = append(stuck, other.member.rank)
+			stuck = slices.Compact(append(stuck, other.member.rank))
 		case !other.readyFor(p.piece()):
-			late = append(late, other.member.rank)
+			late = slices.Compact(append(late, other.member.rank))
 		}
 	}
 	const hazards = "While a CUDA stream waits, it also holds up streams on its hardware queue (set " +

@@ -310,7 +310,14 @@ FORMS(alltoall, Alltoall, Ialltoall, (EVEN,), (MOVE,))
 FORMS(gatherv, Gatherv, Igatherv, (SEND_ONE, RECV_BLOCKS, int root,), (ONE(send), BLOCKS(recv), root,))
 FORMS(scatterv, Scatterv, Iscatterv, (SEND_BLOCKS, RECV_ONE, int root,), (BLOCKS(send), ONE(recv), root,))
 FORMS(allgatherv, Allgatherv, Iallgatherv, (SEND_ONE, RECV_BLOCKS,), (ONE(send), BLOCKS(recv),))
-FORMS(alltoallv, Alltoallv, Ialltoallv, (SEND_BLOCKS, RECV_BLOCKS,), (BLOCKS(send), BLOCKS(recv),))
+/* In place, Open MPI's `i` form can differ from its blocking one, which is right. */
+static int MPI_Ialltoallv_or_blocking(const void *send, const int *send_counts, const int *send_displs, MPI_Datatype send_type,
+                                      void *recv, const int *counts, const int *displs, MPI_Datatype type, MPI_Comm comm,
+                                      MPI_Request *request) {
+    if (send == MPI_IN_PLACE) return MPI_Alltoallv(send, send_counts, send_displs, send_type, recv, counts, displs, type, comm);
+    return MPI_Ialltoallv(send, send_counts, send_displs, send_type, recv, counts, displs, type, comm, request);
+}
+FORMS(alltoallv, Alltoallv, Ialltoallv_or_blocking, (SEND_BLOCKS, RECV_BLOCKS,), (BLOCKS(send), BLOCKS(recv),))
 FORMS(reduce_scatterv, Reduce_scatter, Ireduce_scatter,
       (const void *send, void *recv, const size_t counts[], commsvc_datatype_t type, commsvc_op_t op,),
       (at(send), recv, narrow(counts, comm), TYPE, operator(op),))
