@@ -1,5 +1,6 @@
 """Runs the Python tests, with nothing but the standard library. Each test's ranks run this file."""
 
+import concurrent.futures
 import contextlib
 import functools
 import importlib
@@ -11,8 +12,10 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import unittest
+from array import array
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -48,6 +51,26 @@ def eventually(condition):
         time.sleep(0.01)
 
 
+def ints(*values):
+    return array("i", values)
+
+
+def in_threads(function, items):
+    """Calls the function for each item, all at once, and returns the results."""
+    with concurrent.futures.ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def interrupt(test, wait, *arguments):
+    """Presses Ctrl-C during a wait, which would else end in a TimeoutError a minute later."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    start = time.monotonic()
+    with test.assertRaises(KeyboardInterrupt):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        wait(*arguments)
+    test.assertLess(time.monotonic() - start, PATIENCE / 4)
+
+
 def announce(event):
     """With `wait_for`, orders ranks without commsvc."""
     Path(os.environ["TEST_EVENTS"], event).touch()
@@ -70,14 +93,37 @@ def launch(n, *arguments, **env):
         )
 
 
-def ranks(n, *needs, **env):
-    """Runs a test method in n processes."""
+def launch_apart(*commands, **env):
+    """Runs Python once for each list of arguments, with no launcher. Returns them as one job."""
+    with tempfile.TemporaryDirectory() as events, tempfile.TemporaryFile("a+") as output:
+        env = os.environ | {"TEST_EVENTS": events} | env
+        programs = [
+            subprocess.Popen(
+                [sys.executable, *arguments],
+                env=env | {"TEST_PROGRAM": str(number)},
+                stdout=output,
+                stderr=output,
+            )
+            for number, arguments in enumerate(commands)
+        ]
+        try:
+            codes = [program.wait(2 * PATIENCE) for program in programs]
+        finally:
+            for program in programs:
+                program.kill()
+        output.seek(0)
+        return subprocess.CompletedProcess(commands, max(codes, key=abs), output.read())
+
+
+def ranks(n, *needs, apart=False, **env):
+    """Runs a test method in n processes. Those started `apart` have a number in $TEST_PROGRAM."""
 
     def decorate(method):
         @functools.wraps(method)
         def parent(self):
             need(*needs)
-            job = launch(n, __file__, "--rank", self.id(), **env)
+            command = [__file__, "--rank", self.id()]
+            job = launch_apart(*[command] * n, **env) if apart else launch(n, *command, **env)
             self.assertEqual(job.returncode, 0, job.stdout)
             self.assertEqual(job.stdout.count("the rank has passed\n"), n, job.stdout)
             self.assertNotIn("Exception ignored", job.stdout)
@@ -94,11 +140,15 @@ def run_rank(test_id):
     print("the rank has passed")
 
 
+def sidecar_pid():
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as s:
+        s.connect(os.environ["COMMSVC_SOCKET"])
+        return struct.unpack("3i", s.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
 def stop_sidecar(path):
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as s:
-        s.connect(path)
-        pid = struct.unpack("3i", s.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        os.kill(pid, signal.SIGTERM)
+    with contextlib.suppress(OSError):
+        os.kill(sidecar_pid(), signal.SIGTERM)
         eventually(lambda: not os.path.exists(path + ".lock"))
 
 

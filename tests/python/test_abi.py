@@ -7,11 +7,38 @@ import sys
 import tempfile
 import unittest
 
+import commsvc
 from commsvc import _abi, _errors, _library
 from harness import ROOT
 
 HEADER = re.sub(r"/\*.*?\*/", "", (ROOT / "include/commsvc.h").read_text(), flags=re.S)
 CONSTANTS = {name.lower(): int(n) for name, n in re.findall(r"COMMSVC_(\w+) = (\d+)", HEADER)}
+FUNCTIONS = dict(re.findall(r"^int commsvc_(\w+)\((.*?)\);", HEADER, flags=re.S | re.M))
+STRUCTURES = {
+    "commsvc_config_t": _abi.Config,
+    "commsvc_stats_t": _abi.Stats,
+    "commsvc_status_t": _abi.Status,
+}
+TYPES = (
+    STRUCTURES
+    | dict.fromkeys(("int", "commsvc_datatype_t", "commsvc_op_t"), ctypes.c_int)
+    | dict.fromkeys(("commsvc_comm_t", "commsvc_stream_t", "commsvc_request_t"), ctypes.c_void_p)
+    | {"size_t": ctypes.c_size_t, "double": ctypes.c_double}
+)
+
+
+def split(parameters):
+    return [parameter.strip() for parameter in parameters.split(",")]
+
+
+def ctype(parameter):
+    base = parameter.removeprefix("const ").split()[0]
+    if "(" in parameter:
+        return {"int": _abi.InterruptCheck, "void": _abi.HostFunction}[base]
+    if "*" in parameter or "[" in parameter:
+        pointers = {"void": ctypes.c_void_p, "char": ctypes.c_char_p}
+        return pointers.get(base) or ctypes.POINTER(TYPES[base])
+    return TYPES[base]
 
 
 class Declarations(unittest.TestCase):
@@ -21,6 +48,8 @@ class Declarations(unittest.TestCase):
         self.assertEqual(ours, theirs)
         self.assertEqual(_errors.INTERRUPTED, CONSTANTS["err_interrupted"])
         for kind in _errors.Error.__subclasses__():
+            if kind is commsvc.RemoteError:
+                continue
             name = re.sub(r"(?<=.)([A-Z])", r"_\1", kind.__name__.removesuffix("Error")).lower()
             self.assertEqual(kind.code, CONSTANTS["err_" + name.replace("argument", "arg")])
 
@@ -32,23 +61,26 @@ class Declarations(unittest.TestCase):
 
     def test_parameters(self):
         for name, parameters in _abi.FUNCTIONS.items():
-            declared = re.search(rf"int commsvc_{name}\((.*?)\);", HEADER, flags=re.S)[1]
-            narrow = [
-                bool(re.fullmatch(r"\s*(int|commsvc_datatype_t|commsvc_op_t) \w+", parameter))
-                for parameter in declared.split(",")
-                if parameter != "void"
-            ]
-            self.assertEqual([p is ctypes.c_int for p in parameters], narrow, name)
+            declared = [ctype(p) for p in split(FUNCTIONS[name]) if p != "void"]
+            self.assertEqual(list(parameters), declared, name)
+
+    def test_every_function_is_declared(self):
+        # Python has its own sizes, names and vectors, and waits for one request as for several.
+        unused = {"get_version", "type_size", "type_extent", "type_vector", "wait"}
+        self.assertEqual(set(FUNCTIONS) - unused, set(_abi.FUNCTIONS))
+
+    def test_every_operation_is_a_method(self):
+        for name, parameters in FUNCTIONS.items():
+            if "commsvc_comm_t comm," in parameters and not name.startswith("comm_"):
+                self.assertEqual(getattr(commsvc.Communicator, name).__name__, name)
 
     def test_layouts(self):
+        macros = "BLOCKING IN_PLACE NO_TIMEOUT NO_DEVICE ANY_SOURCE ANY_TAG PROC_NULL UNDEFINED"
         facts = [
             f"(intptr_t)COMMSVC_{name} == {getattr(_abi, name):.0f}"
-            for name in ("BLOCKING", "IN_PLACE", "NO_TIMEOUT", "NO_DEVICE")
+            for name in [*macros.split(), "SPLIT_NODE", "SPLIT_DEVICE", "MAX_NAME"]
         ]
-        for name, structure in {
-            "commsvc_config_t": _abi.Config,
-            "commsvc_stats_t": _abi.Stats,
-        }.items():
+        for name, structure in STRUCTURES.items():
             facts.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
             for field, _ in structure._fields_:
                 facts.append(f"offsetof({name}, {field}) == {getattr(structure, field).offset}")

@@ -9,11 +9,7 @@ from array import array
 
 import commsvc
 from commsvc import IN_PLACE, ArgumentError
-from harness import announce, eventually, ranks, wait_for
-
-
-def ints(*values):
-    return array("i", values)
+from harness import announce, eventually, ints, ranks, wait_for
 
 
 class Collectives(unittest.TestCase):
@@ -60,6 +56,103 @@ class Collectives(unittest.TestCase):
         got = result(comm.scatter, *((mine(), IN_PLACE) if root else (None, ints(0))), root=2)
         self.assertEqual(got, [21, 22, 23] if root else [21 + r])
 
+    @ranks(3)
+    def test_scans_and_premultiplied_sums(self):
+        comm, result = commsvc.init(), self.result
+        r = comm.rank
+        self.assertEqual(result(comm.scan, ints(r + 1), ints(9)), [[1], [3], [6]][r])
+        self.assertEqual(result(comm.scan, ints(r + 2), None, "prod"), [[2], [6], [24]][r])
+        self.assertEqual(result(comm.exscan, ints(r + 1), ints(9)), [[9], [1], [3]][r])
+        self.assertEqual(result(comm.exscan, ints(r + 5), None), [[5], [5], [11]][r])
+        for scale in range(100):  # more operators than are cached
+            weighted = commsvc.PreMulSum(scale * (r + 1) / 2)
+            got = result(comm.allreduce, array("f", [r + 1]), None, weighted)
+            self.assertEqual(got, [7 * scale])
+        self.assertRaises(ArgumentError, comm.allreduce, ints(1), op=weighted)
+        self.assertRaisesRegex(ArgumentError, "real number", commsvc.PreMulSum, "2")
+
+    @ranks(3)
+    def test_uneven_blocks(self):
+        comm, result = commsvc.init(), self.result
+        r, root, counts, displs = comm.rank, comm.rank == 1, [2, 0, 1], [2, 0, 0]
+        own = [[1, 2], [], [3]][r]
+
+        def blank(length):
+            return ints(*[9] * length)
+
+        self.assertEqual(result(comm.allgatherv, ints(*own), blank(3), counts), [1, 2, 3])
+        got = result(comm.allgatherv, ints(*own), blank(5), counts, displs)
+        self.assertEqual(got, [3, 9, 1, 2, 9])
+        if root:
+            got = result(comm.gatherv, ints(*own), blank(4), counts, displs, root=1)
+            self.assertEqual(got, [3, 9, 1, 2])
+            comm.scatterv(ints(3, 9, 1, 2), ints(), counts, displs, root=1)
+        else:
+            comm.gatherv(ints(*own), root=1)
+            self.assertEqual(result(comm.scatterv, None, blank(len(own)), root=1), own)
+        got = result(comm.reduce_scatterv, ints(1, 2, 3), blank(len(own)), counts)
+        self.assertEqual(got, [3 * value for value in own])
+        # Rank i has j values for rank j.
+        src, into = ints(10 + r, 20 + r, 20 + r), [2 * r, r, 0]
+        got = result(comm.alltoallv, src, blank(3 * r), [0, 1, 2], [r] * 3, dst_displs=into)
+        self.assertEqual(got, [10 * r + i for i in (2, 1, 0) for _ in range(r)])
+
+    @ranks(2)
+    def test_uneven_blocks_in_place(self):
+        comm, result = commsvc.init(), self.result
+        r, counts = comm.rank, [1, 2]
+
+        def mine():
+            return ints(10 * r + 1, 10 * r + 2, 10 * r + 3)
+
+        self.assertEqual(result(comm.allgatherv, IN_PLACE, mine(), counts), [1, 12, 13])
+        got = result(comm.reduce_scatterv, IN_PLACE, mine(), counts)
+        self.assertEqual(got[: r + 1], [[12], [14, 16]][r])
+        got = result(comm.alltoallv, IN_PLACE, mine(), None, [[1, 2], [2, 1]][r])
+        self.assertEqual(got, [[1, 11, 12], [2, 3, 13]][r])
+        if r == 1:
+            self.assertEqual(result(comm.gatherv, IN_PLACE, mine(), counts, root=1), [7, 12, 13])
+            self.assertEqual(result(comm.scatterv, mine(), IN_PLACE, counts, root=1), [11, 12, 13])
+        else:
+            comm.gatherv(ints(7), root=1)
+            self.assertEqual(result(comm.scatterv, None, ints(0), root=1), [11])
+
+    @ranks(2)
+    def test_i_forms_match_the_plain_ones(self):
+        """One rank starts them all before it waits; the other blocks in each. Then they swap."""
+        comm, counts = commsvc.init(), [1, 1]
+        calls = {
+            "reduce": (2, 2),
+            "allreduce": (2, 2),
+            "scan": (2, 2),
+            "exscan": (2, 2),
+            "allgather": (1, 2),
+            "reduce_scatter": (2, 1),
+            "gather": (1, 2),
+            "scatter": (2, 1),
+            "alltoall": (2, 2),
+            "gatherv": (1, 2, counts),
+            "scatterv": (2, 1, counts),
+            "allgatherv": (1, 2, counts),
+            "alltoallv": (2, 2, counts, counts),
+            "reduce_scatterv": (2, 1, counts),
+        }
+
+        def run(prefix):
+            results = {"bcast": ints(comm.rank + 1)}
+            requests = [getattr(comm, prefix + "barrier")()]
+            requests.append(getattr(comm, prefix + "bcast")(results["bcast"]))
+            for name, (sent, received, *rest) in calls.items():
+                src, results[name] = ints(1 + comm.rank, 5)[:sent], ints(0, 0)[:received]
+                requests.append(getattr(comm, prefix + name)(src, results[name], *rest))
+            if prefix:
+                commsvc.waitall(requests)
+            return results
+
+        first, second = (run("i" if comm.rank == turn else "") for turn in range(2))
+        self.assertEqual(first, second)
+        self.assertEqual(first["alltoallv"], [ints(1, 2), ints(5, 5)][comm.rank])
+
     @ranks(2)
     def test_other_buffers(self):
         comm = commsvc.init()
@@ -79,7 +172,7 @@ class Collectives(unittest.TestCase):
         for message, call in {
             "src is a list, not an array": lambda: comm.allreduce([1, 2]),
             "dst is read-only": lambda: comm.allreduce(bytearray(2), b"ab"),
-            "not contiguous": lambda: comm.allreduce(memoryview(x)[::2]),
+            "not contiguous": lambda: comm.alltoall(memoryview(x)[::2]),
             "src is int32, but dst is float32": lambda: comm.allreduce(x, array("f", x)),
             "dst has 4 elements, but needs 8": lambda: comm.allgather(x, ints(*x)),
             "3 elements, which do not divide among 2": lambda: comm.alltoall(ints(1, 2, 3)),
@@ -93,6 +186,14 @@ class Collectives(unittest.TestCase):
             "'fast' is not a stream": lambda: comm.allreduce(x, stream="fast"),
             "overlap": lambda: comm.allreduce(memoryview(x)[:3], memoryview(x)[1:]),
             "only the root": lambda: comm.gather(IN_PLACE, x, root=1 - comm.rank),
+            "counts has 1 entries, but there are 2": lambda: comm.allgatherv(IN_PLACE, x, [4]),
+            "negative entry -1": lambda: comm.allgatherv(IN_PLACE, x, [1, 1], [0, -1]),
+            "an integer for each rank": lambda: comm.gatherv(IN_PLACE, x, root=comm.rank),
+            "its blocks need 5": lambda: comm.allgatherv(IN_PLACE, x, [1, 1], [0, 4]),
+            r"1 elements, but counts\[.\] is 2": lambda: comm.allgatherv(ints(1), x, [2, 2]),
+            "dst has 1 elements, but counts": lambda: comm.reduce_scatterv(x, ints(1), [2, 2]),
+            "IN_PLACE as src, not as dst": lambda: comm.allgatherv(x, IN_PLACE, [2, 2]),
+            "src has 4 elements, but its": lambda: comm.alltoallv(x, x[:], [3, 3], [2, 2]),
             "timeout must be above 0": lambda: commsvc.join("x", 0, 1, timeout=0),
             "without NUL": lambda: commsvc.join("x\0y", 0, 1),
         }.items():

@@ -5,7 +5,7 @@ import unittest
 
 import commsvc
 from commsvc import ArgumentError
-from harness import REAL_GPU, ROOT, launch, need, ranks
+from harness import ranks
 
 
 class OnlyDLPack:
@@ -75,6 +75,10 @@ class NumPy(unittest.TestCase):
             comm.bcast(x, root=1)
             self.assertEqual(x.tolist(), np.arange(4, 8).astype(dtype).tolist())
             self.assertRaisesRegex(ArgumentError, "cannot be reduced", comm.allreduce, x)
+        words = np.zeros(3, "U3")
+        comm.allgatherv(np.array(["a", "bcd"][: comm.rank], "U3"), words, [0, 1, 2], [0, 2, 0])
+        self.assertEqual(words.tolist(), ["a", "bcd", "a"])
+        self.assertEqual(comm.sendrecv(words[:2], comm.rank, np.zeros(3, "U3"), comm.rank).count, 2)
         scalar = np.array(1.5)
         comm.allreduce(scalar)
         self.assertEqual(scalar, 4.5)
@@ -85,11 +89,6 @@ class NumPy(unittest.TestCase):
 
         comm, x = commsvc.init(), np.arange(6.0).reshape(2, 3)
         for wrap in (lambda x: x, OnlyDLPack, memoryview):
-            for scrambled in (x.T, x[:, :2], x[::-1], np.broadcast_to(x[0], (2, 3))):
-                out = np.zeros(scrambled.shape)
-                self.assertRaisesRegex(
-                    ArgumentError, "contig", comm.allreduce, wrap(scrambled), out
-                )
             frozen = np.frombuffer(bytes(8))
             self.assertRaisesRegex(ArgumentError, "read-only", comm.allreduce, wrap(frozen))
         self.assertRaisesRegex(ArgumentError, "Python objects", comm.bcast, np.array([None]))
@@ -108,16 +107,8 @@ class PyTorch(unittest.TestCase):
         comm.allreduce(weight)
         self.assertEqual(weight.tolist(), [3, 3, 3])
         for message, tensor in {
-            "not contiguous": torch.ones(2, 3).t(),
             "lazy view": torch.ones(2, dtype=torch.complex64).conj(),
             "sparse": torch.ones(2).to_sparse(),
             "meta device": torch.ones(2, device="meta"),
         }.items():
             self.assertRaisesRegex(ArgumentError, message, comm.allreduce, tensor)
-
-    def test_example(self):
-        need("torch")
-        job = launch(4, ROOT / "examples/allreduce_torch.py")
-        for rank in range(4):
-            line = f"rank {rank} of 4: right, {10 if REAL_GPU else 0} all-reduces on the GPU"
-            self.assertIn(line, job.stdout)

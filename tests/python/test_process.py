@@ -1,16 +1,14 @@
 """Forks, signals and exits."""
 
 import multiprocessing
-import os
 import signal
 import threading
-import time
 import unittest
 import warnings
 from array import array
 
 import commsvc
-from harness import PATIENCE, announce, eventually, launch, ranks, wait_for
+from harness import announce, eventually, interrupt, launch, ranks, wait_for
 
 
 def join_and_sum(rank):
@@ -64,26 +62,17 @@ class Forks(unittest.TestCase):
 
 
 class CtrlC(unittest.TestCase):
-    """Without the interrupt, each wait would end in a TimeoutError a minute later."""
-
-    def interrupt(self, wait, *arguments):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        start = time.monotonic()
-        self.assertRaises(KeyboardInterrupt, wait, *arguments)
-        self.assertLess(time.monotonic() - start, PATIENCE / 4)
-
     @ranks(1)
     def test_while_joining(self):
         for _ in range(2):
-            self.interrupt(commsvc.join, "interrupted", 0, 2)
+            interrupt(self, commsvc.join, "interrupted", 0, 2)
         commsvc.join("interrupted", 0, 1).barrier()
 
     @ranks(2)
     def test_while_blocking(self):
         comm = commsvc.init()
         if comm.rank == 0:
-            self.interrupt(comm.barrier)
+            interrupt(self, comm.barrier)
             announce("interrupted")
         wait_for("interrupted")
         self.assertRaises(commsvc.AbortedError, comm.barrier)
@@ -95,11 +84,36 @@ class CtrlC(unittest.TestCase):
             wait_for("interrupted")
         comm.allreduce(x, stream=stream)
         if comm.rank == 0:
-            self.interrupt(stream.synchronize)
-            self.interrupt(comm.synchronize)
+            interrupt(self, stream.synchronize)
+            interrupt(self, comm.synchronize)
             announce("interrupted")
         stream.synchronize()
         self.assertEqual(x[0], 2)
+
+    @ranks(2)
+    def test_while_waiting_leaves_the_request_valid(self):
+        comm, x = commsvc.init(), array("i", [7])
+        if comm.rank == 0:
+            wait_for("interrupted")
+            comm.send(x, 1, tag=3)
+            return
+        request = comm.irecv(x)
+        interrupt(self, request.wait)
+        interrupt(self, commsvc.waitany, [request])
+        announce("interrupted")
+        self.assertEqual(request.wait().tag, 3)
+
+    @ranks(1)
+    def test_while_receiving_and_ending_a_group(self):
+        def in_a_group(comm):
+            with commsvc.group():
+                comm.recv(bytearray(1))
+
+        for wait in (in_a_group, commsvc.Communicator.recv_object, commsvc.Communicator.probe):
+            comm = commsvc.init().dup()
+            interrupt(self, wait, comm)
+            self.assertRaises(commsvc.AbortedError, comm.barrier)
+        commsvc.init().barrier()
 
     @ranks(2)
     def test_handler_that_does_not_raise_lets_the_wait_go_on(self):
@@ -141,6 +155,18 @@ class Exits(unittest.TestCase):
         """
         job = launch(2, "-c", script)
         self.assertEqual((job.returncode, job.stdout), (0, "sum 10\nsum 10\n"))
+
+    def test_exit_delivers_sends_and_drops_standing_receives(self):
+        script = f"""{self.START}
+        standing = comm.irecv(x, tag=1)
+        comm.irecv(bytearray(1), tag=1, stream=stream)
+        if comm.rank == 0:
+            comm.isend(b"x" * 1_000_000, 1)
+        else:
+            print(comm.recv(bytearray(1_000_000), tag=0).count)
+        """
+        job = launch(2, "-c", script, COMMSVC_TIMEOUT="off")
+        self.assertEqual((job.returncode, job.stdout), (0, "1000000\n"))
 
     def test_uncaught_exception_does_not_wait_for_peers(self):
         script = f"""{self.START}

@@ -1,4 +1,4 @@
-"""MPI's collectives, in the order of a CUDA stream.
+"""MPI's messages and collectives, in the order of a CUDA stream.
 
     comm = commsvc.init()
     comm.allreduce(tensor)  # on the tensor's current stream; returns at once
@@ -6,7 +6,8 @@
 Importing this package loads nothing, so a process may import it and then fork.
 """
 
-from ._comm import IN_PLACE, Communicator, Stats
+from ._arguments import IN_PLACE
+from ._comm import Communicator
 from ._errors import (
     AbortedError,
     ArgumentError,
@@ -15,16 +16,27 @@ from ._errors import (
     ForkedError,
     MismatchError,
     PeerLostError,
+    RemoteError,
     SidecarError,
     TimeoutError,
+    TruncateError,
     UnsupportedError,
 )
+from ._group import group
+from ._handles import PreMulSum
 from ._join import abort_join, finalize, init, join
+from ._messages import ANY_SOURCE, ANY_TAG, PROC_NULL
+from ._rank import Stats
+from ._requests import Request, waitall, waitany
+from ._status import Status
 from ._streams import BLOCKING, HostStream, synchronize
 
 __all__ = [
+    "ANY_SOURCE",
+    "ANY_TAG",
     "BLOCKING",
     "IN_PLACE",
+    "PROC_NULL",
     "AbortedError",
     "ArgumentError",
     "Communicator",
@@ -34,13 +46,21 @@ __all__ = [
     "HostStream",
     "MismatchError",
     "PeerLostError",
+    "PreMulSum",
+    "RemoteError",
+    "Request",
     "SidecarError",
     "Stats",
+    "Status",
     "TimeoutError",
+    "TruncateError",
     "UnsupportedError",
     "abort_join",
     "finalize",
+    "group",
     "init",
     "join",
     "synchronize",
+    "waitall",
+    "waitany",
 ]

@@ -3,21 +3,24 @@
 import ctypes
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from . import _dlpack
 from ._abi import DATATYPES
 from ._errors import ArgumentError
+from ._layouts import Layout, layout_of
 
 LEGACY_STREAM = 1
 
 
 class View(NamedTuple):
-    """A dense range of memory."""
+    """The memory of an array."""
 
     address: int
-    nbytes: int
+    nbytes: int  # of its elements, without the gaps between them
+    itemsize: int
+    layout: Layout | None  # None if it is contiguous in row-major order
     dtype: str  # a key of DATATYPES, or the name of a type that can only be copied
     readonly: bool
     stream: int | None  # the CUDA stream that its library is using; None for host memory
@@ -54,21 +57,6 @@ def _view(array: Any, stream: int) -> View:
     return _from_buffer(memory)
 
 
-_NOT_DENSE = (
-    "is not contiguous in row-major order (a transposed or sliced array?): "
-    "pass a copy from .contiguous() or ascontiguousarray()"
-)
-
-
-def _check_dense(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:
-    if strides is None or 0 in shape:
-        return
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if length > 1 and stride != unit:
-            raise ArgumentError(_NOT_DENSE)
-        unit *= length
-
-
 def type_name(dtype: object) -> str:
     """Translates the name of a NumPy, PyTorch or ml_dtypes type."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
@@ -81,17 +69,18 @@ def _from_torch(torch: Any, tensor: Any) -> View:
         raise ArgumentError("is a sparse, quantized or nested tensor: pass a dense one")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"is on the {tensor.device.type} device, not the CPU or a CUDA GPU")
-    if not tensor.is_contiguous():
-        raise ArgumentError(_NOT_DENSE)
     if tensor.is_conj() or tensor.is_neg():
         raise ArgumentError("is a lazy view: pass tensor.resolve_conj().resolve_neg()")
     stream = None
     if tensor.is_cuda:
         stream = torch.cuda.current_stream(tensor.device).cuda_stream or LEGACY_STREAM
-    nbytes = tensor.numel() * tensor.element_size()
+    itemsize, layout = tensor.element_size(), None
+    if not tensor.is_contiguous():
+        layout = layout_of(tensor.shape, [s * itemsize for s in tensor.stride()], itemsize)
+    nbytes, name = tensor.numel() * itemsize, type_name(tensor.dtype)
     # The storage, because a tensor can be given another one.
     owner = tensor.untyped_storage()
-    return View(tensor.data_ptr(), nbytes, type_name(tensor.dtype), False, stream, owner)
+    return View(tensor.data_ptr(), nbytes, itemsize, layout, name, False, stream, owner)
 
 
 def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
@@ -136,22 +125,27 @@ def _from_interface(array: Any, interface: Mapping[str, Any], stream: int | None
         # A typestr cannot spell bfloat16 or an 8-bit float.
         name = type_name(dtype)
     itemsize = getattr(dtype, "itemsize", None) or int(typestr[2:])
-    _check_dense(shape, interface.get("strides"), itemsize)
+    nbytes = math.prod(shape) * itemsize
+    layout = layout_of(shape, interface.get("strides"), itemsize)
     address, readonly = interface["data"]
-    return View(address or 0, math.prod(shape) * itemsize, name, readonly, stream, array)
+    return View(address or 0, nbytes, itemsize, layout, name, readonly, stream, array)
 
 
 def _from_dlpack(array: Any, stream: int) -> View:
     tensor = _dlpack.describe(array, stream)
-    _check_dense(tensor.shape, tensor.strides, 1)
-    nbytes = math.prod(tensor.shape) * tensor.itemsize
-    on = stream if tensor.on_gpu else None
-    return View(tensor.address, nbytes, tensor.dtype, tensor.readonly, on, tensor.capsule)
+    size = tensor.itemsize
+    layout = layout_of(tensor.shape, tensor.strides and [s * size for s in tensor.strides], size)
+    nbytes, on = math.prod(tensor.shape) * size, stream if tensor.on_gpu else None
+    return View(
+        tensor.address, nbytes, size, layout, tensor.dtype, tensor.readonly, on, tensor.capsule
+    )
 
 
 class _PyBuffer(ctypes.Structure):
     _fields_ = (("address", ctypes.c_void_p), ("rest", ctypes.c_void_p * 9))
 
+
+_ANY_BUFFER = 0x11C  # PyBUF_FULL_RO
 
 _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
     ("PyObject_GetBuffer", ctypes.pythonapi)
@@ -169,15 +163,18 @@ _FORMATS = (
 
 
 def _from_buffer(memory: memoryview) -> View:
-    if not memory.c_contiguous:
-        raise ArgumentError(_NOT_DENSE)
+    if memory.suboffsets:
+        raise ArgumentError("is made of pointers to its rows: pass a contiguous copy")
+    layout = layout_of(memory.shape or (), memory.strides, memory.itemsize)
     code = memory.format.lstrip("@=<")
     if code == "O":
         raise ArgumentError("holds Python objects, which mean nothing in another process")
     name = _typestr_name(f"<{_FORMATS[code]}{memory.itemsize}") if code in _FORMATS else code
     buffer = _PyBuffer()
-    _get_buffer(memory, ctypes.byref(buffer), 0)
+    _get_buffer(memory, ctypes.byref(buffer), _ANY_BUFFER)
     address = buffer.address or 0
     _release_buffer(ctypes.byref(buffer))
     # While the memoryview lives, its object cannot be resized or closed.
-    return View(address, memory.nbytes, name, memory.readonly, None, memory)
+    return View(
+        address, memory.nbytes, memory.itemsize, layout, name, memory.readonly, None, memory
+    )

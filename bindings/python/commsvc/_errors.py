@@ -1,6 +1,10 @@
 """The exceptions, by the error codes of commsvc.h."""
 
 import builtins
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._status import Status
 
 
 class Error(RuntimeError):
@@ -63,11 +67,39 @@ class UnsupportedError(Error):
     code = 11
 
 
+class TruncateError(Error):
+    """A message was longer than its receive's buffer, which holds its start. Nothing else fails.
+
+    `status` describes it, if the call that raises this would have returned that.
+    """
+
+    code = 13
+    status: "Status | None" = None
+
+
+class RemoteError(Error):
+    """Python code has failed on another rank, or on a session's worker. C has no code for this.
+
+    `rank` is that rank or worker, and `traceback` the text of its traceback, if it left one.
+    """
+
+    rank: int
+    traceback: str
+
+
+def remote(rank: int, message: str, traceback: str) -> RemoteError:
+    error = RemoteError(f"{message}\n{traceback}".rstrip())
+    error.rank, error.traceback = rank, traceback
+    return error
+
+
 INTERRUPTED = 6
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()} | {INTERRUPTED: AbortedError}
 
 
-def from_code(code: int, message: str) -> Error:
+def from_code(code: int, message: str, status: "Status | None" = None) -> Error:
     error = _BY_CODE.get(code, Error)(message)
     error.code = code
+    if isinstance(error, TruncateError):
+        error.status = status
     return error

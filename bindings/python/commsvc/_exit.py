@@ -15,7 +15,7 @@ class _Stream(Protocol):
 
 class _Communicator(_Stream, Protocol):
     def abort(self) -> None: ...
-    def _busy(self) -> bool: ...
+    def _wind_down(self) -> bool: ...
 
 
 streams: set[_Stream] = set()
@@ -24,7 +24,7 @@ communicators: set[_Communicator] = set()
 
 @atexit.register
 def _settle() -> None:
-    busy = [comm for comm in list(communicators) if comm._busy()]
+    busy = [comm for comm in list(communicators) if comm._wind_down()]
     # After an uncaught exception, the other ranks may never make the matching calls.
     if hasattr(sys, "last_value"):
         for comm in busy:

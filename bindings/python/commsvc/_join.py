@@ -7,7 +7,7 @@ import threading
 from . import _abi
 from ._comm import Communicator
 from ._errors import ArgumentError
-from ._library import c_int, call
+from ._library import c_int, c_string, call
 
 
 class _World(Communicator):
@@ -31,7 +31,7 @@ def init() -> Communicator:
         if _world is None or _world._closed:
             handle = ctypes.c_void_p()
             call("init", ctypes.byref(handle))
-            _world = _World(handle.value or 0)
+            _world = _World(handle.value)
         else:
             _world.stats()  # raises in the child of a fork
         return _world
@@ -51,25 +51,23 @@ def join(
     `timeout` is in seconds: None for $COMMSVC_TIMEOUT or else 600, and math.inf for none.
     `device` is the CUDA ordinal of this rank's GPU, for the sidecar to open ahead of its first use.
     """
-    config = _abi.Config(ctypes.sizeof(_abi.Config), 0, _abi.NO_DEVICE)
-    if timeout is not None:
-        if not isinstance(timeout, int | float) or not timeout > 0:
-            raise ArgumentError(f"timeout must be above 0 seconds, or math.inf; not {timeout!r}")
-        config.timeout = _abi.NO_TIMEOUT if math.isinf(timeout) else timeout
+    config = _abi.Config(ctypes.sizeof(_abi.Config), c_timeout(timeout), _abi.NO_DEVICE)
     if device is not None:
         config.device = c_int("device", device)
     handle = ctypes.c_void_p()
     place = c_int("rank", rank), c_int("size", size)
-    call("comm_join", _encode(name), *place, ctypes.byref(config), ctypes.byref(handle))
-    return Communicator(handle.value or 0)
+    call("comm_join", c_string("name", name), *place, ctypes.byref(config), ctypes.byref(handle))
+    return Communicator(handle.value)
+
+
+def c_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return 0
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ArgumentError(f"timeout must be above 0 seconds, or math.inf; not {timeout!r}")
+    return _abi.NO_TIMEOUT if math.isinf(timeout) else timeout
 
 
 def abort_join(name: str | None = None) -> None:
     """Ends the joins of `name` that other threads are waiting in; by default all, and `init`."""
-    call("join_abort", None if name is None else _encode(name))
-
-
-def _encode(name: str) -> bytes:
-    if not isinstance(name, str) or "\0" in name:
-        raise ArgumentError(f"a communicator's name is a string without NUL, not {name!r}")
-    return name.encode(errors="surrogateescape")
+    call("join_abort", None if name is None else c_string("name", name))

@@ -3,13 +3,11 @@
 import collections
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ._chores import Chore
 from ._errors import Error
-
-_CHECK_EVERY = 0.05
 
 
 class _Held(NamedTuple):
@@ -31,11 +29,15 @@ class KeepAlive:
         self._issuing: dict[int, object] = {}
         # Reentrant, because a signal handler or a finalizer can run while it is held.
         self._lock = threading.RLock()
-        self._watched = False
+        self._later = Chore(self._release_later)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._held or self._issuing)
 
     @contextlib.contextmanager
     def during(self, owners: object) -> Iterator[None]:
-        """Holds `owners` until the operation that is issued inside the block has retired."""
+        """Holds `owners` until the plain calls and the waits inside the block have retired."""
         self._issuing[id(owners)] = owners
         try:
             yield
@@ -46,7 +48,7 @@ class KeepAlive:
                     self._held.append(_Held(owners, issued))
                 del self._issuing[id(owners)]
                 self.release(retired)
-                self._watch()
+                self._later.schedule()
 
     def release(self, retired: int) -> None:
         """Drops the arrays of the operations up to number `retired`."""
@@ -62,20 +64,8 @@ class KeepAlive:
             _stranded.extend(self._held)
             self._held.clear()
 
-    def _watch(self) -> None:
-        with self._lock:
-            start = bool(self._held) and not self._watched
-            self._watched |= start
-        if start:
-            threading.Thread(target=self._release_later, name="commsvc", daemon=True).start()
-
     def _release_later(self) -> None:
         """Lets go of the last arrays even if no further call comes."""
-        with contextlib.suppress(Error):
-            while True:
-                time.sleep(_CHECK_EVERY)
-                self.release(self._progress()[1])
-                with self._lock:
-                    if not self._held:
-                        self._watched = False
-                        return
+        self.release(self._progress()[1])
+        if self._held:
+            self._later.schedule()

@@ -83,6 +83,12 @@ def call(name: str, *arguments: object) -> None:
         raise _errors.from_code(code, functions["last_error"]().decode(errors="replace"))
 
 
+def c_string(name: str, value: str) -> bytes:
+    if not isinstance(value, str) or "\0" in value:
+        raise _errors.ArgumentError(f"{name} must be a string without NUL, not {value!r}")
+    return value.encode(errors="surrogateescape")
+
+
 def c_int(name: str, value: int) -> int:
     """Checks an argument that ctypes would silently cut to 32 bits."""
     try:

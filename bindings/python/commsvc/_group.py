@@ -1,0 +1,74 @@
+"""Groups. Their calls are only noted, so what those calls need is held here until the end."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from ._errors import ArgumentError
+from ._keepalive import KeepAlive
+from ._library import call
+
+
+class Group:
+    def __init__(self) -> None:
+        # The arrays of plain calls on streams, which are in use beyond the end.
+        self.lasting: dict[KeepAlive, list[object]] = collections.defaultdict(list)
+        self.held: list[object] = []
+        self.afterwards: list[Callable[[], None]] = []
+        self.spoiled = False
+
+    def end(self) -> None:
+        if self.spoiled:
+            raise ArgumentError("an exception left an inner group, so this one starts nothing")
+        with contextlib.ExitStack() as stack:
+            for keep, owners in self.lasting.items():
+                stack.enter_context(keep.during(owners))
+            call("group_end")
+
+
+class _Thread(threading.local):
+    group: Group | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> Group | None:
+    return _thread.group
+
+
+def refuse(what: str) -> None:
+    if _thread.group is not None:
+        raise ArgumentError(f"{what} needs its answer at once, so it cannot be in a group")
+
+
+@contextlib.contextmanager
+def group() -> Iterator[None]:
+    """Starts this thread's operations in the block together, at its end, so they cannot deadlock.
+
+    Statuses, requests and new communicators are returned at once, but can be used only afterwards.
+    After an exception nothing starts. Groups nest, and the outermost one counts.
+    """
+    if (outer := _thread.group) is not None:
+        try:
+            yield
+        except BaseException:
+            outer.spoiled = True
+            raise
+        return
+
+    noted = Group()
+    try:
+        _thread.group = noted
+        call("group_start")
+        yield
+        _thread.group = None
+        noted.end()
+    except BaseException:
+        _thread.group = None
+        call("group_discard")
+        raise
+    finally:
+        for finish in noted.afterwards:
+            finish()

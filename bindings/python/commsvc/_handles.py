@@ -1,0 +1,70 @@
+"""Operators, and the datatypes of strided arrays. Those that have to be made are cached."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import weakref
+from typing import SupportsFloat
+
+from . import _abi
+from ._errors import ArgumentError, Error
+from ._layouts import Layout
+from ._library import call
+
+
+@dataclasses.dataclass(frozen=True)
+class PreMulSum:
+    """As `op`, for floats and complex numbers: sums each rank's values times its own `factor`."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.factor, SupportsFloat):
+            raise ArgumentError(f"factor must be a real number, not {self.factor!r}")
+        object.__setattr__(self, "factor", float(self.factor))
+
+
+Op = str | PreMulSum
+
+
+class Handle:
+    """A made datatype or operator, for ctypes. It lasts while a call or a cache has it."""
+
+    def __init__(self, make: str, free: str, *arguments: object) -> None:
+        handle = ctypes.c_int()
+        call(make, *arguments, ctypes.byref(handle))
+        self._as_parameter_ = handle.value
+        weakref.finalize(self, _free, free, handle).atexit = False  # type: ignore[misc]
+
+
+def _free(function: str, handle: ctypes.c_int) -> None:
+    with contextlib.suppress(Error):  # forked
+        call(function, ctypes.byref(handle))
+
+
+@functools.lru_cache(maxsize=256)
+def strided(layout: Layout, element: _abi.Datatype) -> int | Handle:
+    """Returns a datatype of which one element is the whole array."""
+    datatype: int | Handle = element.code
+    length = layout.run // element.size
+    for count, stride in layout.repeats:
+        datatype = Handle("type_hvector", "type_free", count, length, stride, datatype)
+        length = 1
+    return datatype
+
+
+@functools.lru_cache(maxsize=64)
+def _premul_sum(factor: str) -> Handle:
+    """The factor is in hexadecimal, because as keys 0.0 and -0.0 would be the same."""
+    return Handle("op_create_premul_sum", "op_free", float.fromhex(factor))
+
+
+def operator(op: object) -> int | Handle:
+    return _premul_sum(op.factor.hex()) if isinstance(op, PreMulSum) else built_in(op)
+
+
+def built_in(op: object) -> int:
+    if not isinstance(op, str) or op.lower() not in _abi.OPS:
+        raise ArgumentError(f"op {op!r} is not one of {', '.join(_abi.OPS)}, or a PreMulSum")
+    return _abi.OPS[op.lower()]

@@ -1,0 +1,165 @@
+"""Messages between two ranks."""
+
+import ctypes
+from typing import Final
+
+from . import _abi, _arguments, _group, _streams
+from ._arguments import Buffer, Operand
+from ._errors import TruncateError
+from ._library import c_int, call
+from ._rank import Operation, Rank, forms
+from ._requests import Request
+from ._status import Status
+
+ANY_SOURCE: Final = _abi.ANY_SOURCE
+ANY_TAG: Final = _abi.ANY_TAG
+PROC_NULL: Final = _abi.PROC_NULL
+"""As a peer: the call does nothing."""
+
+
+class Messages(Rank):
+    def _send(
+        self, buf: object, dest: int, tag: int = 0, stream: object = None, *, dtype: object = None
+    ) -> Operation:
+        """Sends `buf` to rank `dest`. A small message does not wait for its receive."""
+        (buffer,), target = _arguments.inspect([Operand("buf", buf)], stream, dtype)
+        return _outgoing(buffer, c_int("dest", dest), c_int("tag", tag), target)
+
+    def _ssend(
+        self, buf: object, dest: int, tag: int = 0, stream: object = None, *, dtype: object = None
+    ) -> Operation:
+        """A `send` that finishes only once its receive has started."""
+        return self._send(buf, dest, tag, stream, dtype=dtype)._replace(name="ssend")
+
+    send, isend = forms(_send)
+    ssend, issend = forms(_ssend)
+
+    def recv(
+        self,
+        buf: object,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Status:
+        """Receives a message into the start of `buf`. The status is known if the call blocks."""
+        return self._receive(_recv(buf, source, tag, stream, dtype))
+
+    def irecv(
+        self,
+        buf: object,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Request:
+        """Starts `recv`, but holds back neither the stream nor the caller."""
+        return self._start(_recv(buf, source, tag, stream, dtype))
+
+    def sendrecv(
+        self,
+        send_buf: object,
+        dest: int,
+        recv_buf: object,
+        source: int = ANY_SOURCE,
+        send_tag: int = 0,
+        recv_tag: int = ANY_TAG,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Status:
+        """A `send` and a `recv` at once, so that a ring of them cannot deadlock."""
+        return self._receive(
+            *_sendrecv(send_buf, dest, recv_buf, source, send_tag, recv_tag, stream, dtype)
+        )
+
+    def isendrecv(
+        self,
+        send_buf: object,
+        dest: int,
+        recv_buf: object,
+        source: int = ANY_SOURCE,
+        send_tag: int = 0,
+        recv_tag: int = ANY_TAG,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Request:
+        """Starts `sendrecv`, but holds back neither the stream nor the caller."""
+        operations = _sendrecv(send_buf, dest, recv_buf, source, send_tag, recv_tag, stream, dtype)
+        if len(operations) == 1:
+            return self._start(*operations)
+        with _group.group():
+            return self._start(*operations)
+
+    def _receive(self, receive: Operation, send: Operation | None = None) -> Status:
+        assert receive.status is not None
+        try:
+            if send is None:
+                self._run(receive)
+            else:
+                with _group.group():
+                    self._run(receive)
+                    self._run(send)
+        except TruncateError as error:
+            error.status = receive.status
+            raise
+        return receive.status
+
+    def probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Status:
+        """Waits for a message that a receive would take, and describes it without taking it."""
+        _group.refuse("probe")
+        status, wanted = Status(), (c_int("source", source), c_int("tag", tag))
+        call("probe", *wanted, self._handle, ctypes.byref(status._raw))
+        return status
+
+    def iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Status | None:
+        """Like `probe`, but returns None if there is no such message now."""
+        _group.refuse("iprobe")
+        status, wanted = Status(), (c_int("source", source), c_int("tag", tag))
+        found = ctypes.c_int()
+        call("iprobe", *wanted, self._handle, ctypes.byref(found), ctypes.byref(status._raw))
+        return status if found.value else None
+
+
+def _outgoing(buffer: Buffer, dest: int, tag: int, target: _streams.Target) -> Operation:
+    arguments = (buffer.view.address, *buffer.typed(), dest, tag)
+    return Operation("send", arguments, target, [buffer.view])
+
+
+def _incoming(buffer: Buffer, source: int, tag: int, target: _streams.Target) -> Operation:
+    status = Status()
+    status._itemsize = buffer.itemsize
+    arguments = (buffer.view.address, *buffer.typed(), source, tag)
+    return Operation("recv", arguments, target, [buffer.view], status)
+
+
+def _recv(buf: object, source: int, tag: int, stream: object, dtype: object) -> Operation:
+    (buffer,), target = _arguments.inspect([Operand("buf", buf, written=True)], stream, dtype)
+    return _incoming(buffer, c_int("source", source), c_int("tag", tag), target)
+
+
+def _sendrecv(
+    send_buf: object,
+    dest: int,
+    recv_buf: object,
+    source: int,
+    send_tag: int,
+    recv_tag: int,
+    stream: object,
+    dtype: object,
+) -> list[Operation]:
+    """Returns a sendrecv; or, since that has one datatype, a receive and a send to be grouped."""
+    operands = [Operand("send_buf", send_buf), Operand("recv_buf", recv_buf, written=True)]
+    (out, into), target = _arguments.inspect(operands, stream, dtype)
+    send = _outgoing(out, c_int("dest", dest), c_int("send_tag", send_tag), target)
+    recv = _incoming(into, c_int("source", source), c_int("recv_tag", recv_tag), target)
+    views = [out.view, into.view]
+    if (out.datatype, out.view.layout) != (into.datatype, into.view.layout):
+        # Each has both views, so that a default stream means that of the same GPU for both.
+        return [recv._replace(views=views), send._replace(views=views)]
+    address, count, _, *envelope = send.arguments
+    arguments = (address, count, *envelope, *recv.arguments)
+    return [Operation("sendrecv", arguments, target, views, recv.status)]

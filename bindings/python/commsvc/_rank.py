@@ -1,0 +1,205 @@
+"""What every part of a communicator needs: its handle, a way to issue operations, and its end."""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from . import _abi, _contexts, _exit, _group, _streams
+from ._arrays import View
+from ._errors import AbortedError, ArgumentError
+from ._keepalive import KeepAlive
+from ._library import c_int, call
+from ._pending import Ledger, Pending
+from ._requests import Request
+from ._status import Status
+
+
+class Stats(NamedTuple):
+    """What a rank's operations have done so far; see commsvc_stats_t."""
+
+    issued: int
+    retired: int
+    on_gpu: int
+    on_cpu: int
+    staged: int
+    reason: str
+
+
+class Operation(NamedTuple):
+    """A checked call, which can be made in its plain form or its `i` form."""
+
+    name: str
+    arguments: Sequence[object]  # those before the communicator
+    target: _streams.Target
+    views: list[View]
+    status: Status | None = None  # of a receive
+
+
+class Rank:
+    def __init__(self, handle: int | None) -> None:
+        """Without a handle it is unusable, until `_open` gives it one."""
+        self._opened: tuple[int, int, int] | None = None  # handle, rank and size
+        self._unusable = "the communicator is not made until its group ends"
+        self._closed = self._aborted = False
+        self._keep = KeepAlive(lambda: self.stats()[:2])
+        self._ledger = Ledger(self._keep)
+        # It and the open communicators that have been made from it, or with it.
+        self._family: set[Rank] = set()
+        if handle:
+            self._open(handle, self._family)
+
+    def _open(self, handle: int, family: set["Rank"]) -> None:
+        rank, size = ctypes.c_int(), ctypes.c_int()
+        call("comm_rank", handle, ctypes.byref(rank))
+        call("comm_size", handle, ctypes.byref(size))
+        self._opened, self._family = (handle, rank.value, size.value), family
+        family.add(self)
+        _exit.communicators.add(self)
+
+    def _facts(self) -> tuple[int, int, int]:
+        if self._opened is None:
+            raise ArgumentError(self._unusable)
+        return self._opened
+
+    @property
+    def _handle(self) -> int:
+        return self._facts()[0]
+
+    @property
+    def rank(self) -> int:
+        return self._facts()[1]
+
+    @property
+    def size(self) -> int:
+        return self._facts()[2]
+
+    def __reduce__(self) -> str:
+        raise TypeError("a commsvc.Communicator cannot be copied or pickled")
+
+    def _is_root(self, root: int) -> bool:
+        if not 0 <= c_int("root", root) < self.size:
+            raise ArgumentError(f"root {root} is not one of the ranks 0 to {self.size - 1}")
+        return root == self.rank
+
+    # ---- Issuing ----
+
+    def _run(self, operation: Operation) -> None:
+        name, first, target, views, status = operation
+        blocks = target.handle == _abi.BLOCKING
+        arguments = [*first, self._handle, target.handle]
+        if status is not None:
+            arguments.insert(-1, ctypes.byref(status._raw) if blocks else None)
+        if group := _group.current():
+            (group.held if blocks else group.lasting[self._keep]).append(operation)
+            with _contexts.current(target.context(views)):
+                call(name, *arguments)
+        elif blocks:
+            call(name, *arguments)
+        else:
+            with self._keep.during(views), _contexts.current(target.context(views)):
+                call(name, *arguments)
+
+    def _start(self, *operations: Operation) -> Request:
+        receives = operations[-1].name == "recv"
+        parts = [Pending(self._ledger, o.views, o.status or Status(), receives) for o in operations]
+        request = Request(*parts)
+        if group := _group.current():
+            group.held.append((request, operations))
+        else:
+            self._ledger.sweep_a_little()
+        for (name, first, target, views, _), part in zip(operations, parts, strict=True):
+            with _contexts.current(target.context(views)):
+                call("i" + name, *first, self._handle, target.handle, ctypes.byref(part.handle))
+        return request
+
+    # ---- Waiting, failure and the end ----
+
+    def synchronize(self) -> None:
+        """Waits for this rank's operations, requests included; raises if one has failed."""
+        try:
+            call("comm_synchronize", self._handle)
+        finally:
+            self._keep.release(self.stats().retired)
+            self._ledger.sweep()
+        self._ledger.check()
+
+    def check(self) -> None:
+        """Raises the communicator's error, if it has failed. It does not wait."""
+        call("comm_error", self._handle)
+        self._ledger.check()
+
+    def abort(self) -> None:
+        """Fails the communicator on every rank, which releases its streams and waiting callers."""
+        self._aborted = True
+        call("comm_abort", self._handle)
+
+    def stats(self) -> Stats:
+        s = _abi.Stats(size=ctypes.sizeof(_abi.Stats))
+        call("comm_stats", self._handle, ctypes.byref(s))
+        reason = s.reason.decode(errors="replace")
+        return Stats(s.issued, s.retired, s.on_gpu, s.on_cpu, s.staged, reason)
+
+    def _wind_down(self) -> bool:
+        """Cancels the receives that nobody waits for, and says whether arrays may be in use."""
+        self._ledger.cancel_receives()
+        self._keep.release(self.stats().retired)
+        return self._keep.busy or bool(self._ledger.live)
+
+    def close(self) -> None:
+        """Cancels each unmatched `irecv`, waits for the other operations, and leaves.
+
+        Closing it again does nothing.
+        """
+        if self._closed or self._opened is None:
+            return
+        _group.refuse("close")
+        with contextlib.suppress(*([AbortedError] if self._aborted else [])):
+            try:
+                # The library could wait too, but then nothing could tell which arrays are free.
+                if self._wind_down():
+                    self.synchronize()
+            except KeyboardInterrupt:
+                self.abort()
+                raise
+            finally:
+                self._keep.close()
+                self._closed = True
+                self._family.discard(self)
+                _exit.communicators.discard(self)
+                self._free()
+            self._ledger.check()
+
+    def _free(self) -> None:
+        call("comm_free", ctypes.byref(ctypes.c_void_p(self._handle)))
+
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R", bound=Rank)
+
+
+def forms(
+    describe: Callable[Concatenate[_R, _P], Operation],
+) -> tuple[Callable[Concatenate[_R, _P], None], Callable[Concatenate[_R, _P], Request]]:
+    """Makes an operation's plain method and its `i` method, from one that checks the arguments."""
+
+    def plain(self: _R, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        self._run(describe(self, *args, **kwargs))
+
+    def started(self: _R, /, *args: _P.args, **kwargs: _P.kwargs) -> Request:
+        return self._start(describe(self, *args, **kwargs))
+
+    name = describe.__name__.lstrip("_")
+    _present(plain, describe, name, None)
+    _present(started, describe, "i" + name, Request)
+    started.__doc__ = f"Starts `{name}`, but holds back neither the stream nor the caller."
+    return plain, started
+
+
+def _present(method: Any, describe: Callable[..., Operation], name: str, returns: object) -> None:
+    """Makes help() show the method as if it had been written out."""
+    functools.update_wrapper(method, describe, assigned=("__module__", "__doc__"))
+    method.__name__, method.__qualname__ = name, f"Communicator.{name}"
+    method.__signature__ = inspect.signature(describe).replace(return_annotation=returns)

@@ -1,0 +1,180 @@
+"""Requests, and the ways to wait for them."""
+
+import collections
+import contextlib
+import ctypes
+from collections.abc import Iterable
+
+from . import _abi, _contexts, _streams
+from ._arrays import View
+from ._errors import ArgumentError, Error, TruncateError
+from ._keepalive import KeepAlive
+from ._library import call
+from ._pending import Pending
+from ._status import Status
+
+
+class Request:
+    """An operation under way, from one of a communicator's `i` methods.
+
+    Its arrays belong to it until a wait or a test has completed it. If the request is dropped, the
+    operation goes on, and they stay alive until it is over.
+    """
+
+    __slots__ = ("_on_stream", "_parts")
+
+    def __init__(self, *parts: Pending) -> None:
+        # A sendrecv whose arrays need different datatypes has two: its receive, then its send.
+        self._parts = parts
+        self._on_stream = False
+
+    def __del__(self) -> None:
+        for part in self._parts:
+            part.ledger.drop(part)
+
+    def __reduce__(self) -> str:
+        raise TypeError("a commsvc.Request cannot be copied or pickled")
+
+    @property
+    def status(self) -> Status:
+        """It can be read once a test, or a wait on the host, has completed the request."""
+        return self._parts[0].status
+
+    def wait(self, stream: object = None) -> Status:
+        """Blocks until the operation is over; or, given a stream, holds that back instead."""
+        return waitall([self], stream)[0]
+
+    def test(self) -> bool:
+        """Says whether the operation is over, and if so completes the request."""
+        self._check_usable()
+        if not all(part.test() for part in self._parts):
+            return False
+        self._check_result()
+        return True
+
+    def cancel(self) -> None:
+        """Asks to take back a send or a receive. After a wait, `status.cancelled` tells."""
+        self._check_usable()
+        if len(self._parts) > 1:
+            raise ArgumentError("a sendrecv cannot be cancelled")
+        handle = self._parts[0].handle
+        try:
+            if handle:
+                call("cancel", handle)
+        except ArgumentError:
+            if handle:  # else a thread that was waiting has just completed it
+                raise
+
+    def _live(self) -> list[Pending]:
+        return [part for part in self._parts if part.handle]
+
+    def _check_usable(self) -> None:
+        if self._on_stream:
+            raise ArgumentError("a stream has taken over the request: synchronize that stream")
+
+    def _check_result(self) -> None:
+        for part in self._parts:
+            part.check()
+
+
+def waitall(requests: Iterable[Request], stream: object = None) -> list[Status]:
+    """`Request.wait` for each. It completes all even if some fail, and raises the first error."""
+    listed = _listed(requests)
+    for request in listed:
+        request._check_usable()
+    target = _streams.target_of(_streams.BLOCKING if stream is None else stream)
+    if target.handle == _abi.BLOCKING:
+        _wait_on_host([part for request in listed for part in request._live()])
+    else:
+        _wait_on_stream([request for request in listed if request._live()], target)
+    for request in listed:
+        request._check_result()
+    return [request.status for request in listed]
+
+
+def waitany(requests: Iterable[Request]) -> int | None:
+    """Blocks until one is over, completes it, and returns its index.
+
+    It passes over those that are complete already, and returns None if all are.
+    """
+    listed = _listed(requests)
+    while live := [(i, part) for i, request in enumerate(listed) for part in request._live()]:
+        index = live[_wait_for_one([part for _, part in live])][0]
+        if not listed[index]._live():
+            listed[index]._check_result()
+            return index
+    return None
+
+
+def _listed(requests: Iterable[Request]) -> list[Request]:
+    if not isinstance(requests, Iterable):
+        raise ArgumentError(f"requests must be a list of them, not {requests!r}")
+    listed = list(requests)
+    for request in listed:
+        if not isinstance(request, Request):
+            raise ArgumentError(f"{request!r} is not a request: the `i` methods return those")
+    if len(set(listed)) < len(listed):
+        raise ArgumentError("a request is in the list twice")
+    return listed
+
+
+def _handles(parts: list[Pending]) -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(parts))(*(part.handle.value for part in parts))
+
+
+def _wait_on_host(parts: list[Pending]) -> None:
+    handles, statuses, error = _handles(parts), (_abi.Status * len(parts))(), None
+    try:
+        call("waitall", len(parts), handles, statuses, _abi.BLOCKING)
+    except Error as raised:
+        if any(handles) or not any(status.error for status in statuses):
+            raise
+        error = raised
+    finally:
+        for part, handle, status in zip(parts, handles, statuses, strict=True):
+            if not handle:
+                part.complete(status, error)
+                if status.error == TruncateError.code:
+                    error = None  # its text is about that one message
+        del error
+
+
+def _wait_for_one(parts: list[Pending]) -> int:
+    handles, status, error = _handles(parts), _abi.Status(), None
+    index = ctypes.c_int(_abi.UNDEFINED)
+
+    def completed() -> bool:
+        return 0 <= index.value < len(parts) and not handles[index.value]
+
+    try:
+        call("waitany", len(parts), handles, ctypes.byref(index), ctypes.byref(status))
+    except Error as raised:
+        if not completed():
+            raise
+        error = raised
+    finally:
+        if completed():
+            parts[index.value].complete(status, error)
+        del error
+    return index.value
+
+
+def _wait_on_stream(requests: list[Request], target: _streams.Target) -> None:
+    parts = [part for request in requests for part in request._live()]
+    handles = _handles(parts)
+    views: dict[KeepAlive, list[View]] = collections.defaultdict(list)
+    for part in parts:
+        views[part.ledger.keep] += part.views
+    with contextlib.ExitStack() as stack:
+        for keep, owners in views.items():
+            stack.enter_context(keep.during(owners))
+        context = target.context([view for part in parts for view in part.views])
+        try:
+            with _contexts.current(context):
+                call("waitall", len(parts), handles, None, target.handle)
+        finally:
+            for part, handle in zip(parts, handles, strict=True):
+                if not handle:
+                    part.forget()
+            for request in requests:
+                request._on_stream = not request._live()

@@ -1,0 +1,198 @@
+"""Requests, and how long their arrays live."""
+
+import copy
+import gc
+import threading
+import unittest
+import weakref
+from unittest import mock
+
+import commsvc
+from commsvc import ArgumentError, TruncateError, _library
+from harness import announce, eventually, ints, ranks, wait_for
+
+
+def watched(*values):
+    x = ints(*values)
+    return x, weakref.ref(x)
+
+
+class Requests(unittest.TestCase):
+    @ranks(2)
+    def test_test_and_wait(self):
+        comm, x = commsvc.init(), ints(0)
+        if comm.rank == 1:
+            request = comm.issend(ints(3), 0, tag=2)
+            self.assertFalse(request.test())
+            announce("sent")
+            request.wait()
+            return
+        wait_for("sent")
+        request = comm.irecv(x)
+        self.assertRaisesRegex(ArgumentError, "not known", lambda: request.status.tag)
+        eventually(request.test)
+        self.assertEqual((x[0], request.status.tag), (3, 2))
+        self.assertIs(request.wait(), request.status)
+        self.assertTrue(request.test())
+
+    @ranks(1)
+    def test_waitany(self):
+        comm = commsvc.init()
+        requests = [comm.irecv(ints(0), tag=tag) for tag in range(3)]
+        for tag in (1, 2, 0):
+            comm.send(ints(1), 0, tag)
+            self.assertEqual(commsvc.waitany(requests), tag)
+            self.assertEqual(requests[tag].status.tag, tag)
+        self.assertIsNone(commsvc.waitany(requests))
+        self.assertEqual(commsvc.waitall([]), [])
+
+    @ranks(1)
+    def test_waitall_completes_all_when_some_fail(self):
+        comm = commsvc.init()
+        requests = [comm.irecv(ints(0)) for _ in range(3)]
+        for length in (2, 1, 3):
+            comm.send(ints(1) * length, 0, tag=length)
+        with self.assertRaises(TruncateError) as caught:
+            commsvc.waitall(iter(requests))
+        self.assertEqual(caught.exception.status.tag, 2)
+        self.assertEqual([bool(r.status.error) for r in requests], [True, False, True])
+        self.assertRaises(TruncateError, requests[2].wait)
+        self.assertRaises(TruncateError, requests[2].test)
+
+        comm.send(ints(1, 2), 0)
+        self.assertRaises(TruncateError, commsvc.waitany, [comm.irecv(ints(0))])
+        failed = [comm.irecv(ints(0)) for _ in range(2)]
+        comm.abort()
+        self.assertRaises(commsvc.AbortedError, commsvc.waitall, failed)
+        self.assertRaises(commsvc.AbortedError, failed[1].wait)
+
+    @ranks(1)
+    def test_cancel(self):
+        comm, x = commsvc.init(), ints(9)
+        for start in (lambda: comm.irecv(x), lambda: comm.issend(x, 0)):
+            request = start()
+            request.cancel()
+            self.assertTrue(request.wait().cancelled)
+        self.assertIsNone(comm.iprobe())
+        request = comm.irecv(x)
+        comm.ssend(ints(1), 0)
+        request.cancel()
+        self.assertEqual((request.wait().cancelled, x[0]), (False, 1))
+        request.cancel()
+        self.assertRaises(ArgumentError, comm.ibarrier().cancel)
+
+    @ranks(2)
+    def test_wait_on_a_stream(self):
+        comm, stream, seen = commsvc.init(), commsvc.HostStream(), []
+        (src, watch), dst = watched(comm.rank + 1), ints(0)
+        if comm.rank == 1:
+            wait_for("returned")
+        request = comm.iallreduce(src, dst)
+        request.wait(stream)
+        stream.enqueue(lambda: seen.append(dst[0]))
+        self.assertRaisesRegex(ArgumentError, "taken over", request.wait)
+        del src, request
+        if comm.rank == 0:
+            with comm._keep.during([]):  # what any later call does
+                self.assertIsNotNone(watch())
+            self.assertIsNotNone(watch())
+            announce("returned")
+        stream.synchronize()
+        self.assertEqual(seen, [3])
+        eventually(lambda: watch() is None)
+
+    @ranks(1)
+    def test_wrong_arguments(self):
+        request = commsvc.init().ibarrier()
+        self.assertRaisesRegex(ArgumentError, "a list", commsvc.waitall, request)
+        self.assertRaisesRegex(ArgumentError, "None is not a request", commsvc.waitany, [None])
+        self.assertRaisesRegex(ArgumentError, "twice", commsvc.waitall, [request] * 2)
+        self.assertRaisesRegex(ArgumentError, "not a stream", request.wait, "fast")
+        self.assertRaises(TypeError, copy.copy, request)
+        self.assertFalse(request.wait().cancelled)
+
+
+class Lifetimes(unittest.TestCase):
+    @ranks(2)
+    def test_dropped_request_goes_on(self):
+        comm = commsvc.init()
+        if comm.rank == 1:
+            wait_for("dropped")
+            comm.recv(x := ints(0))
+            self.assertEqual(x[0], 4)
+            return
+        x, watch = watched(4)
+        comm.issend(x, 1)
+        del x
+        gc.collect()
+        self.assertIsNotNone(watch())
+        announce("dropped")
+        eventually(lambda: watch() is None)  # with no further call
+
+    @ranks(1)
+    def test_error_of_a_dropped_request_is_raised_once(self):
+        comm = commsvc.init()
+        x, watch = watched(0)
+        comm.irecv(x)
+        del x
+        comm.send(ints(1, 2), 0)
+        eventually(lambda: watch() is None)
+        self.assertRaises(TruncateError, comm.synchronize)
+        comm.synchronize()
+
+    @ranks(1)
+    def test_standing_receive_keeps_nothing_else_alive(self):
+        comm, stream = commsvc.init(), commsvc.HostStream()
+        standing = comm.irecv(ints(0), tag=1)
+        comm.irecv(ints(0), tag=1)
+        kept = []
+        for use in (
+            lambda x: comm.allreduce(x, stream=stream),
+            lambda x: comm.iallreduce(x),
+            lambda x: comm.iallreduce(x).wait(stream),
+            lambda x: kept.append(comm.iallreduce(x)) or kept[-1].wait(),
+        ):
+            x, watch = watched(1)
+            use(x)
+            del x
+            eventually(lambda watch=watch: watch() is None)
+        self.assertFalse(standing.test())
+
+    @ranks(2, COMMSVC_TIMEOUT="off")
+    def test_close_cancels_standing_receives(self):
+        x, watch = watched(0)
+        with commsvc.init().dup() as comm:
+            standing, waited = comm.irecv(ints(0)), comm.irecv(ints(0))
+            waiter = threading.Thread(target=waited.wait)
+            waiter.start()
+            comm.irecv(x)
+            del x
+            barrier = comm.ibarrier()
+        waiter.join()
+        self.assertTrue(standing.wait().cancelled and waited.status.cancelled)
+        self.assertTrue(barrier.test())
+        self.assertIsNone(watch())
+
+    @ranks(1)
+    def test_work_does_not_grow_with_pending_requests(self):
+        comm, me = commsvc.init(), threading.get_ident()
+
+        def calls_into_the_library():
+            functions, count = _library._load(), [0]
+
+            def counted(function):
+                def call(*arguments):
+                    count[0] += threading.get_ident() == me
+                    return function(*arguments)
+
+                return call
+
+            with mock.patch.dict(functions, {k: counted(f) for k, f in functions.items()}):
+                comm.iallreduce(ints(1)).wait()
+            return count[0]
+
+        kept = [comm.irecv(ints(0)) for _ in range(400)]
+        for _ in range(400):
+            comm.irecv(ints(0))
+        self.assertLessEqual(calls_into_the_library(), 3)
+        self.assertFalse(kept[0].test())

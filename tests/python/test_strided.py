@@ -1,0 +1,113 @@
+"""Arrays that are not contiguous, checked against NumPy's own slicing."""
+
+import random
+import unittest
+
+import commsvc
+from commsvc import ArgumentError
+from harness import ranks
+from test_host_arrays import OnlyDLPack
+
+ALL = slice(None)
+# The six faces of a block, the inside of one, the inside of the block, and every other element.
+PARTS = [
+    *[(*[ALL] * axis, end) for axis in range(3) for end in (0, -1)],
+    (slice(1, -1), slice(1, -1), 0),
+    (slice(1, -1),) * 3,
+    (slice(None, None, 2),) * 3,
+]
+
+
+def check_strided(test, comm, convert, back, wrap=lambda x: x):
+    """`convert` makes an array of the library under test from NumPy's, and `back` undoes that."""
+    import numpy as np
+
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+    def block(rank, shape):
+        return np.arange(np.prod(shape), dtype="f4").reshape(shape) % 4099 + rank
+
+    # The faces of the second are too long to be sent without a receiver.
+    for shape in ((4, 5, 7), (131, 133, 135)):
+        ours, theirs = convert(block(comm.rank, shape)), block(left, shape)
+        for part in PARTS:
+            want = np.zeros(shape, "f4")
+            into, packed = convert(want.copy()), convert(want[part].copy())
+            want[part] = theirs[part]
+            comm.sendrecv(wrap(ours[part]), right, wrap(into[part]), left)
+            comm.sendrecv(wrap(ours[part]), right, wrap(packed), left)
+            test.assertTrue(np.array_equal(back(into), want), (shape, part))
+            test.assertTrue(np.array_equal(back(packed), want[part]), (shape, part))
+
+    # Odd ranks hold the same matrix, but by columns.
+    matrix = block(comm.rank, (3, 5))
+    x = convert(matrix.T.copy()).T if comm.rank % 2 else convert(matrix)
+    comm.allreduce(wrap(x))
+    test.assertEqual(back(x).tolist(), sum(block(r, (3, 5)) for r in range(comm.size)).tolist())
+    comm.synchronize()
+
+
+class Strided(unittest.TestCase):
+    @ranks(2, "numpy")
+    def test_numpy_dlpack_and_buffers(self):
+        import numpy as np
+
+        for wrap in (np.asarray, OnlyDLPack, memoryview):
+            check_strided(self, commsvc.init(), np.asarray, np.asarray, wrap)
+
+    @ranks(2, "torch")
+    def test_torch(self):
+        import torch
+
+        check_strided(self, commsvc.init(), torch.from_numpy, torch.Tensor.numpy)
+
+    @ranks(1, "numpy")
+    def test_random_views(self):
+        import numpy as np
+
+        comm, rng = commsvc.init(), random.Random(1)
+        for _ in range(400):  # more layouts than are cached
+            dtype, shape = rng.choice(["u1", "f8", "S3"]), [rng.randint(1, 6) for _ in range(3)]
+            part = tuple(slice(rng.randint(0, 1), None, rng.randint(1, 3)) for _ in shape)
+            order = rng.sample(range(3), 3)
+            source = np.arange(np.prod(shape)).astype(dtype).reshape(shape)
+            view = source[part].transpose(order)
+            packed, got, want = np.zeros(view.shape, dtype), *np.zeros((2, *shape), dtype)
+            self.assertEqual(comm.sendrecv(view, 0, packed).count, view.size)
+            self.assertEqual(packed.tolist(), view.tolist())
+            self.assertEqual(comm.sendrecv(packed, 0, got[part].transpose(order)).count, view.size)
+            want[part] = source[part]
+            self.assertEqual(got.tolist(), want.tolist())
+
+    @ranks(2, "numpy")
+    def test_short_messages_and_collectives(self):
+        import numpy as np
+
+        comm, x = commsvc.init(), np.zeros((3, 2), "i4")
+        comm.send(np.array([1, 2], "i4"), comm.rank)
+        self.assertEqual(comm.recv(x[:, 1]).count, 2)
+        self.assertEqual(x.tolist(), [[0, 1], [0, 2], [0, 0]])
+        comm.bcast(x[:, 0] if comm.rank else np.broadcast_to(np.int32(7), 3))
+        self.assertEqual(x[:, 0].tolist(), [7 * comm.rank] * 3)
+        y = np.zeros_like(x)
+        comm.scan(x[:, 1], y[:, 0])
+        self.assertEqual(y.T.tolist(), [[comm.rank + 1, 2 * comm.rank + 2, 0], [0, 0, 0]])
+
+    @ranks(1, "numpy")
+    def test_refusals(self):
+        import numpy as np
+
+        comm, x = commsvc.init(), np.zeros((3, 3, 3, 3), "f4")
+        same = np.lib.stride_tricks.as_strided(x, (4,), (0,))
+        for wrap in (np.asarray, OnlyDLPack, memoryview):
+            self.assertRaisesRegex(ArgumentError, "negative stride", comm.send, wrap(x[::-1]), 0)
+            self.assertRaisesRegex(ArgumentError, "needs 4 strides", comm.send, wrap(x.T), 0)
+        for message, call in {
+            "overlap": lambda: comm.irecv(same),
+            "allreduce needs arrays with the same": lambda: comm.allreduce(x[0, 0].T, x[1, 0]),
+            "gather needs contiguous": lambda: comm.gather(x[0, 0].T, x[1, 0]),
+            "allgatherv needs contiguous": lambda: comm.allgatherv(x[0, 0], x[1, 0].T, [9]),
+            "not whole float64": lambda: comm.send(x[0, 0, :2, 0], 0, dtype="float64"),
+        }.items():
+            self.assertRaisesRegex(ArgumentError, message, call)
+        self.assertEqual(comm.stats().issued, 0)
