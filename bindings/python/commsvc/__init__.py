@@ -28,6 +28,9 @@ from ._join import abort_join, finalize, init, join
 from ._messages import ANY_SOURCE, ANY_TAG, PROC_NULL
 from ._rank import Stats
 from ._requests import Request, waitall, waitany
+from ._session.controller import Session
+from ._session.refs import Ref
+from ._session.worker import Worker, current_worker
 from ._status import Status
 from ._streams import BLOCKING, HostStream, synchronize
 
@@ -47,15 +50,19 @@ __all__ = [
     "MismatchError",
     "PeerLostError",
     "PreMulSum",
+    "Ref",
     "RemoteError",
     "Request",
+    "Session",
     "SidecarError",
     "Stats",
     "Status",
     "TimeoutError",
     "TruncateError",
     "UnsupportedError",
+    "Worker",
     "abort_join",
+    "current_worker",
     "finalize",
     "group",
     "init",

@@ -1,0 +1,1 @@
+"""A single controller, which drives workers that each have a rank."""

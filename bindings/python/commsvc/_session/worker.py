@@ -1,0 +1,114 @@
+"""A worker: what it holds, and the loop that runs its commands, in a thread or in a process."""
+
+import contextlib
+import dataclasses
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from .._comm import Communicator
+from .._errors import AbortedError, ArgumentError, Error, PeerLostError
+from .._rank import Rank
+from .protocol import Command, Failure, Pickled, Reply, unwrap
+from .refs import Slot
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """What a function that runs on a session's worker can know about it."""
+
+    id: int
+    num_workers: int
+    group_id: int
+    num_groups: int
+    device: int | None  # the CUDA ordinal of its GPU
+    comm: Communicator  # all workers; its rank is `id`
+    group_comm: Communicator  # the workers of its group
+
+
+class _Thread(threading.local):
+    state: "State | None" = None
+
+
+_thread = _Thread()
+
+
+def current_worker() -> Worker:
+    """Returns the worker that is running the caller."""
+    if _thread.state is None:
+        raise ArgumentError("this is not a worker: only a function given to Session.call is on one")
+    return _thread.state.worker
+
+
+def refuse_on_worker() -> None:
+    if _thread.state is not None:
+        raise ArgumentError("a worker cannot use a session: it has current_worker().comm")
+
+
+class State:
+    worker: Worker
+    link: Communicator  # on worker 0, to the controller
+    alone: Communicator  # on the first worker of a group, for copies between its own arrays
+
+    def __init__(self, number: int, emit: Callable[[Reply | Failure], None]) -> None:
+        self.number, self._emit = number, emit
+        self.inbox: queue.SimpleQueue[Command | Pickled | None] = queue.SimpleQueue()
+        self.values: dict[Slot, Any] = {}
+        self.stream: object = None
+        self._communicators: set[Rank] = set()
+        self._halted = False
+
+    def own(self, comm: Communicator) -> Communicator:
+        """Answers for a communicator, and for those that functions will make from it."""
+        comm._family.discard(comm)
+        comm._family = self._communicators
+        self._communicators.add(comm)
+        return comm
+
+    def halt(self) -> None:
+        """Releases whoever waits for this worker, which runs no more commands. Any thread may."""
+        self._halted = True
+        for comm in self._communicators.copy():
+            with contextlib.suppress(Error):  # just closed
+                comm.abort()
+
+    def serve(self) -> None:
+        """Runs commands until it gets None."""
+        _thread.state = self
+        while self._obey(self.inbox.get()):
+            pass
+        self.values.clear()
+        if self._halted:
+            self.halt()  # the last command may have made communicators since
+        for comm in self._communicators.copy():
+            try:
+                comm.close()
+            except Error as error:
+                self._fail(error)
+
+    def _obey(self, message: Command | Pickled | None) -> bool:
+        if message is not None and not self._halted:
+            try:
+                step, arguments, ticket = unwrap(message)
+                value = step(self, *arguments)
+                if ticket is not None:
+                    self._emit(Reply(ticket, value))
+            except BaseException as error:
+                self._fail(error)
+        return message is not None
+
+    def _fail(self, error: BaseException) -> None:
+        # The report goes first, so that it is ahead of the errors that the abort causes.
+        if not self._halted:
+            text = "".join(traceback.format_exception(error))
+            secondary = isinstance(error, AbortedError | PeerLostError)
+            self._emit(Failure(self.number, f"raised {_headline(error)}", text, error, secondary))
+        self.halt()
+
+
+def _headline(error: BaseException) -> str:
+    with contextlib.suppress(Exception):
+        return f"{type(error).__name__}: {str(error).splitlines()[0]}"
+    return type(error).__name__
