@@ -27,6 +27,8 @@ type Want[R any] struct {
 	Value  R
 	number uint64
 	link   link[*Want[R]]
+	// blocked lists the patterns to review when it goes, since it comes first for their sends.
+	blocked []Pattern
 }
 
 // Matcher pairs the messages to one rank with that rank's receives. Both are added in call order.
@@ -43,7 +45,7 @@ type Matcher[S, R any] struct {
 	offers queues[*Offer[S]]
 	wants  queues[*Want[R]]
 	wanted uint64
-	// open lists the patterns that may have both.
+	// open lists the patterns that may have a pair.
 	open   []Pattern
 	isOpen map[Pattern]bool
 }
@@ -86,6 +88,7 @@ func (m *Matcher[S, R]) Withdraw(o *Offer[S]) bool {
 	for i, tag := range o.tags() {
 		m.offers.remove(Pattern{o.Source, tag}, &o.inOrder[i])
 		m.offers.remove(Pattern{AnySource, tag}, &o.atFront[i])
+		m.review(Pattern{o.Source, tag})
 	}
 	m.promote(o)
 	return true
@@ -95,6 +98,11 @@ func (m *Matcher[S, R]) Withdraw(o *Offer[S]) bool {
 func (m *Matcher[S, R]) Retract(w *Want[R]) bool {
 	queued := w.link.queued()
 	m.wants.remove(w.Pattern, &w.link)
+	for _, p := range w.blocked {
+		m.review(p)
+	}
+	w.blocked = nil
+	m.review(w.Pattern)
 	return queued
 }
 
@@ -118,14 +126,22 @@ func (m *Matcher[S, R]) review(p Pattern) {
 func (m *Matcher[S, R]) Match() (send S, receive R, ok bool) {
 	// From the end, because the latest change is the likeliest to have made a pair.
 	for i, p := range slices.Backward(m.open) {
+		m.open = m.open[:i]
+		delete(m.isOpen, p)
 		w := m.wants.first(p)
-		if w == nil || m.offers[p] == nil {
-			m.open = slices.Delete(m.open, i, i+1)
-			delete(m.isOpen, p)
-		} else if o := m.find(p, w); o != nil {
+		if w == nil {
+			continue
+		}
+		if o := m.find(p, w); o != nil {
 			m.Withdraw(o)
 			m.Retract(w)
 			return o.Value, w.Value, true
+		}
+		for o := range m.offers.all(p) {
+			blocker := m.firstWant(o)
+			if blocker.blocked = append(blocker.blocked, p); p.Source != AnySource {
+				break
+			}
 		}
 	}
 	return send, receive, false

@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -56,6 +57,11 @@ func run(works []*Work) (first error) {
 			unwaited = append(unwaited, h)
 		}
 	}
+	if waitsOnCUDA(unwaited) {
+		for _, h := range handoffs {
+			h.awaitAnnouncement()
+		}
+	}
 	awaitAll(unwaited)
 
 	var sequels []*Work
@@ -97,10 +103,33 @@ func fuse(works []*Work) (handoffs []*handoff) {
 	return handoffs
 }
 
+func waitsOnCUDA(handoffs []*handoff) bool {
+	return slices.ContainsFunc(handoffs, func(h *handoff) bool { return h.waiter.onCUDA() })
+}
+
+// awaitAnnouncement returns when the first half needs no further driver call. A host stream makes its
+// calls later, when they could queue behind a CUDA stream's wait.
+func (h *handoff) awaitAnnouncement() {
+	c := h.comm
+	for backoff := (shm.Backoff{Polled: true}); h.refusal == nil; backoff.Pause() {
+		c.p.mu.Lock()
+		over := h.announced != 0 || c.failure != nil
+		c.p.mu.Unlock()
+		if over {
+			return
+		}
+		if backoff.Ticked() {
+			c.checkInterrupt()
+		}
+	}
+}
+
 // awaitAll makes the waiters of attached hand-offs wait for them: the streams, and then the caller.
 func awaitAll(handoffs []*handoff) {
+	// One stream's wait could hold up the courier's copies for any of the others.
+	onCUDA := waitsOnCUDA(handoffs)
 	for _, h := range handoffs {
-		if h.waiter.onCUDA() {
+		if h.waiter.onCUDA() || onCUDA && h.carriesDevice() {
 			h.holdBack(h.firstWait())
 		}
 	}

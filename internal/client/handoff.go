@@ -221,7 +221,7 @@ func (h *handoff) await() {
 
 func (h *handoff) announceInline() {
 	h.inline(nil, func(q streams.Queue) {
-		if h.announce(q, 0); h.comm.siblings != nil {
+		if h.announce(q, 0); slices.ContainsFunc(h.ops, (*operation).stagesDevice) {
 			h.flushAnnouncement(q, 0)
 		}
 	}, func() { h.flags.Ready.Store(wire.All) })

@@ -37,7 +37,9 @@ type communicator struct {
 	executor *engine.Executor
 	job      engine.Job
 	running  shm.Backoff // paces the wait for a kernel
-	checked  time.Time   // for timeouts
+
+	checked   time.Time // for timeouts
+	checkCost time.Duration
 }
 
 func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, log *slog.Logger) *communicator {

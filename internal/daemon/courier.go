@@ -1,6 +1,8 @@
 package daemon
 
 import (
+	"time"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -22,7 +24,8 @@ func (o *operation) borrowCouriers() bool {
 		}
 	}
 	for p := range o.present {
-		if p.uses(wire.Carried) {
+		// The wait for its turn was no rank's fault.
+		if p.waitingSince = (time.Time{}); p.uses(wire.Carried) {
 			p.member.courier.borrower = o
 		}
 	}

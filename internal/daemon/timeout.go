@@ -19,10 +19,12 @@ func (c *communicator) checkWaits() *fault.Error {
 			return fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %s", c.left, o.first.Label())
 		}
 	}
-	if time.Since(c.checked) < shm.Tick/2 {
+	// With very many parts a check is slow, and must leave most of the time to the operations.
+	if time.Since(c.checked) < max(shm.Tick/2, 10*c.checkCost) {
 		return nil
 	}
 	c.checked = time.Now()
+	defer func() { c.checkCost = time.Since(c.checked) }()
 	for _, m := range c.members {
 		var overdue *part
 		for _, p := range m.parts {
@@ -53,13 +55,13 @@ func (p *part) unmatched() bool {
 		(p.message == nil || p.message.receiver == nil)
 }
 
-// deserter returns the departed rank that alone could match an end of a message, or nil. A receive
-// that nobody waits for may still be cancelled.
+// deserter returns the departed rank that alone could match an end of a message, or nil. A request
+// that nobody waits for may still be cancelled, and a probe has not looked until it is reached.
 func (c *communicator) deserter(p *part) *member {
 	if c.left == nil || !p.unmatched() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
 		return nil
 	}
-	if p.Message.Verb == collectives.Receives && !p.handoff.flags.Awaited.Load() {
+	if !p.handoff.flags.Awaited.Load() || p.Message.Verb == collectives.Probes && !p.reached() {
 		return nil
 	}
 	return c.members[p.Message.Peer]
