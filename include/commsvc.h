@@ -148,7 +148,8 @@ int commsvc_op_free(commsvc_op_t *op);
  *
  *   a cudaStream_t     After the stream's earlier work and before its later work. The call returns
  *                      at once. NULL is the legacy stream of the thread's current CUDA context,
- *                      and an error where there is none. The stream must not be capturing.
+ *                      and an error where there is none; for the per-thread default stream pass
+ *                      cudaStreamPerThread. If the stream is capturing, see "Recorded operations".
  *   a host stream      The same, on a queue that the library runs on the CPU.
  *   COMMSVC_BLOCKING   Now, ordered after no stream. The call returns when the result is there.
  *
@@ -275,7 +276,10 @@ int commsvc_comm_abort(commsvc_comm_t comm);
  * for other ranks to leave, and they can still receive what it has sent. If an operation failed and
  * no call has returned that error yet, this one does; the handle is freed all the same. A process
  * that exits with status 0, with nothing in flight, leaves its communicators in the same way; any
- * other end fails them. */
+ * other end fails them.
+ *
+ * Its windows and persistent operations can then only be freed. Its graphs go on working, and the
+ * rank leaves when the last is destroyed. */
 int commsvc_comm_free(commsvc_comm_t *comm);
 
 /* What a rank's operations have done so far. */
@@ -291,6 +295,51 @@ typedef struct {
 } commsvc_stats_t;
 
 int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats);
+
+/* ---- Memory ----
+ *
+ * Any memory works. The sidecar uses these directly: cudaMalloc memory; virtual memory that was
+ * created with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, such as PyTorch's expandable segments; and
+ * commsvc_alloc memory. All else is staged: copied, in pieces, through at most 256 MiB for each rank
+ * of a communicator. The sidecar lets go of memory within 2 s of the application's freeing it. */
+
+/* Allocates memory that is never staged, aligned to at least 256 bytes. Device memory comes from the
+ * thread's current CUDA context. Host memory is not pinned, is not inherited by a fork, and holds a
+ * file descriptor, so allocate few and large. For 0 bytes, *buf is NULL. */
+int commsvc_alloc(size_t bytes, int kind, void **buf);
+#define COMMSVC_MEMORY_HOST 1
+#define COMMSVC_MEMORY_DEVICE 2
+
+/* Frees it, unless it is NULL. No operation may still use it. Device memory waits as cudaFree does. */
+int commsvc_free(void *buf);
+
+/* Optional. Shares a range with the sidecar now, instead of at its first use. It also promises that
+ * the range keeps its pages until it is deregistered and the graphs captured meanwhile are
+ * destroyed, which lets those use virtual memory directly. Memory that is staged is accepted too. */
+int commsvc_register(const void *buf, size_t bytes, commsvc_comm_t comm);
+
+/* Undoes the latest commsvc_register of this address. Freeing the communicator undoes them all. */
+int commsvc_deregister(const void *buf, commsvc_comm_t comm);
+
+/* Returns once the sidecar has let go of all that this process has freed. */
+int commsvc_trim(void);
+
+/* The way that one operation's data takes on this rank. */
+typedef struct {
+    size_t size;      /* set to sizeof(commsvc_path_t) before the call */
+    int send, recv;   /* for each buffer: COMMSVC_PATH_NONE, _DIRECT or _STAGED */
+    int processor;    /* what ran it in the sidecar: COMMSVC_ON_GPU, _ON_CPU, or 0 if nothing has yet */
+    int reserved;
+    char reason[256]; /* why a buffer is staged, or why the CPU ran it on device memory; or "" */
+} commsvc_path_t;
+#define COMMSVC_PATH_NONE 0
+#define COMMSVC_PATH_DIRECT 1
+#define COMMSVC_PATH_STAGED 2
+#define COMMSVC_ON_CPU 1
+#define COMMSVC_ON_GPU 2
+
+/* Describes the operation that this rank has started or recorded last. It does not wait. */
+int commsvc_comm_last_path(commsvc_comm_t comm, commsvc_path_t *path);
 
 /* ---- Requests ----
  *
@@ -536,6 +585,139 @@ int commsvc_ialltoallv(const void *send, const size_t send_counts[], const size_
 int commsvc_ireduce_scatterv(const void *send, void *recv, const size_t counts[],
                              commsvc_datatype_t type, commsvc_op_t op, commsvc_comm_t comm,
                              commsvc_stream_t stream, commsvc_request_t *request);
+
+/* ---- Recorded operations ----
+ *
+ * An operation is recorded when it is called on a CUDA stream that is capturing a graph, or when its
+ * group ends with commsvc_group_record. It is then matched once, and runs at each replay or start.
+ *
+ * A collective takes its place in the call order when it is recorded, and every rank must record it.
+ * A rank's n-th recorded send to a peer with a tag matches that peer's n-th recorded receive from it
+ * with that tag, and nothing else. So a recorded receive has no wildcard, and a message that is too
+ * long for it is COMMSVC_ERR_MISMATCH. The ranks may mix graphs with persistent operations, and each
+ * runs its part as often as the others. One run of an operation must end before its next begins.
+ *
+ * The buffers must stay allocated for as long as the operation is run. A request that is made in a
+ * capture must be waited for on a stream of that capture, and nothing else can be waited for there.
+ * A graph gives back what it holds soon after it and its instances are destroyed. A replay makes no
+ * call, so it cannot see that pages were remapped, and stages virtual memory that is not registered.
+ *
+ * After a failure, every replay and start passes at once, and does nothing. A graph or a kernel can
+ * run on any stream, so while a communicator has graphs or device handles, it counts as having an
+ * operation on every CUDA stream of the process. See commsvc_stream_synchronize. */
+typedef struct commsvc_persistent *commsvc_persistent_t;
+#define COMMSVC_PERSISTENT_NULL ((commsvc_persistent_t)0)
+
+/* Ends this thread's group, which must not be nested, by recording its operations instead of starting
+ * them. They must be plain forms without a status, and their streams are ignored: pass
+ * COMMSVC_BLOCKING. It waits for no other rank. After an error the group is discarded. */
+int commsvc_group_record(commsvc_persistent_t *persistent);
+
+/* Starts a run after the stream's earlier work, and holds back nothing. Each start needs a wait, or
+ * a test that finds it done, before the next. These calls act at once, even inside a group. They can
+ * be captured, except for the test. */
+int commsvc_persistent_start(commsvc_persistent_t persistent, commsvc_stream_t stream);
+
+/* Holds back a stream, or the caller, until the run has finished. Without a start it does nothing. */
+int commsvc_persistent_wait(commsvc_persistent_t persistent, commsvc_stream_t stream);
+
+/* If the run has finished, does a blocking wait and sets *done to 1; else sets it to 0. */
+int commsvc_persistent_test(commsvc_persistent_t persistent, int *done);
+
+/* Sets *persistent to COMMSVC_PERSISTENT_NULL. The runs that have been enqueued or captured go on. A
+ * start that lacks its wait is an error. If it has a device handle, this waits as cudaFree does. */
+int commsvc_persistent_free(commsvc_persistent_t *persistent);
+
+/* For the functions of commsvc_device.cuh, which alone read its fields. Pass it to a kernel by value. */
+typedef struct {
+    uint32_t *idle, *ready, *knock, *done, *error, *overdue, *marks;
+    uint64_t timeout_ns;
+    uint32_t parts, reserved;
+} commsvc_device_persistent_t;
+
+/* Lets kernels in the thread's current CUDA context start it and wait for it. With
+ * commsvc_device_ready, a run starts when each of `parts` parts (1 or more) has been marked. Every
+ * call for one operation must give the same number. It must have one communicator, and no staged
+ * device memory. Kernels and streams may then share the starts and the waits, so the library can no
+ * longer check that they alternate: a wait without a start ends at the timeout. */
+int commsvc_persistent_device(commsvc_persistent_t persistent, size_t parts,
+                              commsvc_device_persistent_t *device);
+
+/* ---- One-sided operations ----
+ *
+ * A window is a range of each rank's memory that the others read and write without a call of its
+ * owner. `offset` is in bytes, and the data lies there packed: `type` describes only `buf`. An access
+ * beyond the target's range is refused. When one has finished, it is complete at the target too.
+ *
+ * Accesses to the same bytes need an order: a stream's, a signal or a fence. Only accumulates need
+ * none, since each is atomic for every element against the window's others. With the target or
+ * source COMMSVC_PROC_NULL a call does nothing. Errors belong to the window's communicator. */
+typedef struct commsvc_win *commsvc_win_t;
+#define COMMSVC_WIN_NULL ((commsvc_win_t)0)
+
+/* Collective, and waits for the other ranks. Each gives its own kind of memory and length, 0 included.
+ * A communicator has at most 256 windows at a time. */
+int commsvc_win_create(void *base, size_t bytes, commsvc_comm_t comm, commsvc_win_t *win);
+
+/* Collective, and waits for the other ranks, whose accesses must have finished. Afterwards nothing
+ * touches the memory, even if an error is returned, and *win is COMMSVC_WIN_NULL. If it has a device
+ * handle, this also waits as cudaFree does. */
+int commsvc_win_free(commsvc_win_t *win);
+
+/* Gives the length of a rank's range. */
+int commsvc_win_size(commsvc_win_t win, int rank, size_t *bytes);
+
+int commsvc_put(const void *buf, size_t count, commsvc_datatype_t type, int target, size_t offset,
+                commsvc_win_t win, commsvc_stream_t stream);
+int commsvc_get(void *buf, size_t count, commsvc_datatype_t type, int target, size_t offset,
+                commsvc_win_t win, commsvc_stream_t stream);
+
+/* Combines the target's elements with `buf`, by any built-in operator but COMMSVC_AVG. */
+int commsvc_accumulate(const void *buf, size_t count, commsvc_datatype_t type, commsvc_op_t op,
+                       int target, size_t offset, commsvc_win_t win, commsvc_stream_t stream);
+
+/* Each rank has this many counters in a window for each rank, which start at 0. */
+#define COMMSVC_SIGNALS 4
+
+/* A put, which may be empty, and then adds 1 to the target's counter `signal` for this rank. */
+int commsvc_put_signal(const void *buf, size_t count, commsvc_datatype_t type, int target,
+                       size_t offset, int signal, commsvc_win_t win, commsvc_stream_t stream);
+
+/* Finishes when this rank's counter `signal` for `source` has reached `count` (below 2^31), and takes
+ * that much off. If `source` is another rank of this process, a call that makes a CUDA stream wait
+ * returns only then. */
+int commsvc_wait_signal(int source, int signal, size_t count, commsvc_win_t win,
+                        commsvc_stream_t stream);
+
+/* A barrier that also waits for every access that has started before it or with it. */
+int commsvc_win_fence(commsvc_win_t win, commsvc_stream_t stream);
+
+int commsvc_iput(const void *buf, size_t count, commsvc_datatype_t type, int target, size_t offset,
+                 commsvc_win_t win, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_iget(void *buf, size_t count, commsvc_datatype_t type, int target, size_t offset,
+                 commsvc_win_t win, commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_iaccumulate(const void *buf, size_t count, commsvc_datatype_t type, commsvc_op_t op,
+                        int target, size_t offset, commsvc_win_t win, commsvc_stream_t stream,
+                        commsvc_request_t *request);
+int commsvc_iput_signal(const void *buf, size_t count, commsvc_datatype_t type, int target,
+                        size_t offset, int signal, commsvc_win_t win, commsvc_stream_t stream,
+                        commsvc_request_t *request);
+int commsvc_iwait_signal(int source, int signal, size_t count, commsvc_win_t win,
+                         commsvc_stream_t stream, commsvc_request_t *request);
+int commsvc_win_ifence(commsvc_win_t win, commsvc_stream_t stream, commsvc_request_t *request);
+
+/* For the functions of commsvc_device.cuh, which alone read its fields. Pass it to a kernel by value. */
+typedef struct {
+    const uint64_t *ranges;
+    uint32_t *signals, *error, *overdue;
+    uint64_t timeout_ns;
+    int32_t rank, size;
+} commsvc_device_win_t;
+
+/* Lets kernels in the thread's current CUDA context put, get and signal. It is not collective. Every
+ * range that is not empty must be device memory that this GPU can reach, and in another process it
+ * must come from cudaMalloc or commsvc_alloc; else COMMSVC_ERR_UNSUPPORTED. */
+int commsvc_win_device(commsvc_win_t win, commsvc_device_win_t *device);
 
 #ifdef __cplusplus
 }
