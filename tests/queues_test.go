@@ -2,6 +2,7 @@ package tests
 
 import (
 	"encoding/binary"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -131,8 +132,7 @@ func callsWaitForASlot(v *scene) {
 		}
 		receives = append(receives, v.start(element(in.from(1, 0), i, 1)))
 	}
-	for _, status := range v.wait(receives...) {
-		require.True(v, status == received(1, 0, 1))
-	}
+	statuses := v.wait(receives...)
+	require.Equal(v, []client.Status{received(1, 0, 1)}, slices.Compact(statuses))
 	in.holds(noise(1, messages))
 }
