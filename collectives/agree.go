@@ -16,7 +16,7 @@ func Agree(rankA int, a Call, rankB int, b Call) error {
 	switch {
 	case a.Kind != b.Kind:
 		return differ("collective", a.Kind, b.Kind)
-	case a.Kind == Barrier:
+	case a.Kind.Bare():
 		return nil
 	case a.Type != b.Type:
 		return differ("datatype", a.Type, b.Type)

@@ -38,7 +38,7 @@ func (c Call) Resolve(a Arguments, rank, size int) (_ Call, buffers [2]Buffer, e
 	}
 	count := c.Count
 	c.Count = 0
-	if err := c.Check(size); err != nil || c.Kind == Barrier {
+	if err := c.Check(size); err != nil || c.Kind.Bare() {
 		return c, buffers, err
 	}
 	if a.Type.Base == 0 {

@@ -35,10 +35,14 @@ const (
 	Allgatherv
 	Alltoallv
 	ReduceScatterv
-	// These are allgathers by which ranks agree on new communicators.
+	// These are allgathers by which ranks agree on new communicators and windows.
 	Dup
 	Split
 	CreateEndpoints
+	CreateWindow
+	// These are barriers that wait for one-sided accesses too.
+	Fence
+	FreeWindow
 )
 
 // Side tells a rank's input from its output.
@@ -94,6 +98,9 @@ var kinds = [...]struct {
 	Dup:             {"dup", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
 	Split:           {"split", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
 	CreateEndpoints: {"create_endpoints", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	CreateWindow:    {"win_create", [2]extent{{everyone, false}, {everyone, true}}, false, planAllgather},
+	Fence:           {"win_fence", [2]extent{}, false, planBarrier},
+	FreeWindow:      {"win_free", [2]extent{}, false, planBarrier},
 }
 
 // Kinds lists the collectives whose blocks have one length.
@@ -104,6 +111,12 @@ func VaryingKinds() []Kind { return span(Gatherv, ReduceScatterv) }
 
 // Varies reports whether k is one of VaryingKinds.
 func (k Kind) Varies() bool { return k >= Gatherv && k <= ReduceScatterv }
+
+// Fences reports whether k waits for one-sided accesses.
+func (k Kind) Fences() bool { return k == Fence || k == FreeWindow }
+
+// Bare reports whether k has no data.
+func (k Kind) Bare() bool { return k == Barrier || k.Fences() }
 
 func (k Kind) valid() bool { return k >= Barrier && int(k) < len(kinds) }
 
@@ -137,7 +150,7 @@ func (c Call) Check(size int) error {
 	if !c.Kind.valid() {
 		return fmt.Errorf("%v is unknown", c.Kind)
 	}
-	if c.Kind == Barrier {
+	if c.Kind.Bare() {
 		return nil
 	}
 	if err := c.Type.Check(); err != nil {
@@ -160,7 +173,7 @@ func (c Call) Check(size int) error {
 
 // BlockBytes returns the length of one block.
 func (c Call) BlockBytes() uint64 {
-	if c.Kind == Barrier {
+	if c.Kind.Bare() {
 		return 0
 	}
 	return c.Count * c.Type.Size()

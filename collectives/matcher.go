@@ -179,6 +179,9 @@ func (m *Matcher[S, R]) firstWant(o *Offer[S]) (first *Want[R]) {
 	return first
 }
 
+// Empty reports whether it holds no send and no receive.
+func (m *Matcher[S, R]) Empty() bool { return len(m.offers) == 0 && len(m.wants) == 0 }
+
 // Unmatched returns the sends of one source, in order.
 func (m *Matcher[S, R]) Unmatched(source int32) iter.Seq[*Offer[S]] {
 	return m.offers.all(Pattern{source, AnyTag})

@@ -15,7 +15,7 @@ const (
 // EagerBytes is the length of the longest message that can be sent without a receiver.
 const EagerBytes = 64 << 10
 
-// Verb says what a rank does with a message.
+// Verb says what a rank does with a message, or with a window.
 type Verb int32
 
 // The verbs.
@@ -25,22 +25,31 @@ const (
 	Receives
 	Probes
 	Peeks // a probe that does not wait
+	// These are one-sided. Their Tag is a signal, or NoSignal.
+	Puts
+	Accumulates
+	Gets
+	AwaitsSignal
+	Exposes // the rank's own range of a window, for as long as that exists; its Tag is the window's index
 )
 
 func (v Verb) String() string {
-	if v < Sends || v > Peeks {
+	if v < Sends || v > Exposes {
 		return fmt.Sprintf("verb %d", int32(v))
 	}
-	return [...]string{"send", "ssend", "recv", "probe", "iprobe"}[v-Sends]
+	return [...]string{"send", "ssend", "recv", "probe", "iprobe", "put", "accumulate", "get", "wait_signal", "window"}[v-Sends]
 }
 
-// Side returns Send for the sends, and otherwise Recv.
+// Side returns Send if the verb only reads its buffer, and otherwise Recv.
 func (v Verb) Side() Side {
-	if v <= SendsSynchronously {
+	if v <= SendsSynchronously || v == Puts || v == Accumulates {
 		return Send
 	}
 	return Recv
 }
+
+// OneSided reports whether the verb concerns a window, and so matches nothing.
+func (v Verb) OneSided() bool { return v >= Puts }
 
 // Message is one end of a message. The zero Message is none.
 type Message struct {
@@ -54,8 +63,10 @@ type Message struct {
 func (m Message) Check(size int) error {
 	receives := m.Verb.Side() == Recv
 	switch {
-	case m.Verb < Sends || m.Verb > Peeks:
+	case m.Verb < Sends || m.Verb > Exposes:
 		return fmt.Errorf("%v is unknown", m.Verb)
+	case m.Verb.OneSided():
+		return m.checkOneSided(size)
 	case (m.Peer < 0 || int(m.Peer) >= size) && (m.Peer != AnySource || !receives):
 		return fmt.Errorf("%s %d is not one of the ranks 0 to %d", [...]string{"dest", "source"}[m.Verb.Side()], m.Peer, size-1)
 	case m.Tag < 0 && (m.Tag != AnyTag || !receives):
@@ -102,6 +113,14 @@ func (m Message) Takes(send Message) bool {
 
 // Label names a rank's operation with the given number, for errors.
 func (m Message) Label(sequence uint64) string {
+	switch {
+	case m.Verb == AwaitsSignal:
+		return fmt.Sprintf("%v #%d (from rank %d, signal %d)", m.Verb, sequence, m.Peer, m.Tag)
+	case m.Verb == Exposes:
+		return "a window"
+	case m.Verb.OneSided():
+		return fmt.Sprintf("%v #%d (at rank %d)", m.Verb, sequence, m.Peer)
+	}
 	peer, tag := fmt.Sprint("rank ", m.Peer), fmt.Sprint("tag ", m.Tag)
 	if m.Peer == AnySource {
 		peer = "any rank"

@@ -2,9 +2,12 @@ package ipc
 
 import (
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 )
@@ -12,24 +15,39 @@ import (
 // sweepEvery bounds how long the sidecar holds memory that the application has freed.
 const sweepEvery = 500 * time.Millisecond
 
-// Offer is a device allocation on its way to the sidecar.
+// NoFD is the FD of an Offer that has none.
+const NoFD = -1
+
+// Offer is a region, or one piece of it, on its way to the sidecar. Pieces come in order.
 type Offer struct {
 	Region uint32
+	Size   uint64 // of the region
+	OnHost bool
 	GPU    cuda.UUID
-	Handle cuda.IPCHandle
-	Size   uint64
+	// A whole device allocation has a Handle. All else has an FD, which the receiver must not close.
+	Handle     cuda.IPCHandle
+	FD         int
+	PieceBytes uint64 // of virtual memory
 }
 
-// Export is what became of an allocation: a region of the sidecar, or the reason why not.
+// Deliver gives the sidecar an offer, and returns its reason to refuse, if any.
+type Deliver func(Offer) (refusal string, err error)
+
+// Export is what became of some memory: a region of the sidecar that begins at its Start, or the
+// reason why not.
 type Export struct {
 	Region  uint32
 	Refusal string
-	start   uintptr
+	memory  Memory
 }
 
-// Exports remembers the allocations that a process has shared with one sidecar, by buffer id,
-// because an address comes back after a free and an id never does.
+// identity names memory by buffer ids, because an address comes back after a free and an id never
+// does. The pieces of virtual memory in between are compared apart.
+type identity struct{ first, last uint64 }
+
+// Exports remembers the memory that a process has shared with one sidecar.
 type Exports struct {
+	Heap *Heap
 	// Withdraw tells the sidecar to drop a region.
 	Withdraw func(region uint32)
 
@@ -39,64 +57,73 @@ type Exports struct {
 	sweeping sync.Mutex
 
 	mu     sync.Mutex
-	known  map[uint64]Export
+	known  map[identity]Export
 	timer  *time.Timer
 	closed bool
 }
 
-// NewRegion returns a region number that has not been used.
-func (e *Exports) NewRegion() uint32 { return e.regions.Add(1) }
-
-// Share returns the region of m's allocation. The first time, it calls deliver, which returns the
-// sidecar's reason to refuse, if any.
-func (e *Exports) Share(m Memory, deliver func(Offer) (refusal string, err error)) (Export, error) {
-	switch {
-	case m.Managed:
-		return Export{Refusal: "it is managed memory"}, nil
-	case !m.Exportable:
-		return Export{Refusal: "its allocator does not support CUDA IPC (a memory pool, or virtual memory)"}, nil
+// Share returns the region of m, which it delivers the first time.
+func (e *Exports) Share(m Memory, deliver Deliver) (export Export, err error) {
+	if refusal := m.whyPrivate(); refusal != "" {
+		return Export{Refusal: refusal}, nil
 	}
+	id := identity{m.ID, m.last().ID}
 	e.mu.Lock()
-	export, ok := e.known[m.ID]
+	export, ok := e.known[id]
 	e.mu.Unlock()
-	if ok {
+	if ok && slices.Equal(export.memory.More, m.More) {
 		return export, nil
 	}
 
 	// A new allocation often follows a free, and the application may need that memory back.
-	e.sweep()
-	export = Export{start: m.Start}
-	offer, err := e.offer(m)
+	e.Sweep()
+	export = Export{Region: e.regions.Add(1), memory: m}
+	for piece := range m.pieces {
+		if export.Refusal, err = offer(export.Region, m, piece, deliver); export.Refusal != "" || err != nil {
+			e.Withdraw(export.Region)
+			export.Region = 0
+			break
+		}
+	}
 	if err != nil {
-		export.Refusal = "it cannot be exported: " + err.Error()
-	} else if export.Refusal, err = deliver(offer); err != nil {
-		e.Withdraw(offer.Region)
 		return Export{}, err
 	}
-	if export.Refusal == "" {
-		export.Region = offer.Region
-	}
-	return e.remember(m.ID, export), nil
+	return e.remember(id, export), nil
 }
 
-func (e *Exports) offer(m Memory) (Offer, error) {
-	offer := Offer{Region: e.NewRegion(), Size: m.Size}
-	err := m.Context.Do(func() (err error) {
-		if offer.GPU, err = cuda.UUIDAt(m.Ordinal); err == nil {
-			offer.Handle, err = cuda.Export(m.Start)
+func offer(region uint32, m Memory, piece cuda.Allocation, deliver Deliver) (refusal string, err error) {
+	o := Offer{Region: region, Size: uint64(m.last().End() - m.Start), FD: NoFD}
+	if m.Segment != nil {
+		o.OnHost, o.FD = true, m.Segment.FD()
+		return deliver(o)
+	}
+	err = m.Context.Do(func() (err error) {
+		switch o.GPU, err = cuda.UUIDAt(m.Ordinal); {
+		case err != nil:
+		case m.Allocator == cuda.Virtual:
+			o.PieceBytes = piece.Size
+			o.FD, err = cuda.ExportPiece(piece.Start)
+		default:
+			o.Handle, err = cuda.Export(m.Start)
 		}
 		return err
 	})
-	return offer, err
+	if err != nil {
+		return "it cannot be exported: " + err.Error(), nil //nolint:nilerr // the memory is staged instead
+	}
+	if o.FD != NoFD {
+		defer func() { _ = unix.Close(o.FD) }()
+	}
+	return deliver(o)
 }
 
-// remember returns export, or that of another thread which has shared the allocation meanwhile.
-func (e *Exports) remember(id uint64, export Export) Export {
+// remember returns export, or that of another thread which has shared the memory meanwhile.
+func (e *Exports) remember(id identity, export Export) Export {
 	e.mu.Lock()
 	earlier, raced := e.known[id]
 	if !raced {
 		if e.known == nil {
-			e.known = map[uint64]Export{}
+			e.known = map[identity]Export{}
 		}
 		e.known[id] = export
 		e.schedule()
@@ -121,7 +148,7 @@ func (e *Exports) schedule() {
 		return
 	}
 	e.timer = time.AfterFunc(sweepEvery, func() {
-		e.sweep()
+		e.Sweep()
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		e.timer = nil
@@ -129,15 +156,15 @@ func (e *Exports) schedule() {
 	})
 }
 
-// sweep withdraws the allocations that have been freed. The driver reports no free, so it asks.
-func (e *Exports) sweep() {
+// Sweep withdraws the memory that has been freed or remapped. The driver reports neither, so it asks.
+func (e *Exports) Sweep() {
 	e.sweeping.Lock()
 	defer e.sweeping.Unlock()
 	e.mu.Lock()
 	known := maps.Clone(e.known)
 	e.mu.Unlock()
 	for id, export := range known {
-		if a, ok := cuda.Lookup(export.start); ok && a.ID == id {
+		if e.Heap.live(export.memory) {
 			continue
 		}
 		e.mu.Lock()

@@ -1,11 +1,13 @@
 package ipc
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
 
 	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/shm"
 )
 
 var importedBytes atomic.Int64
@@ -22,7 +24,8 @@ type Region struct {
 	holders atomic.Int32
 	close   func()
 
-	handle cuda.IPCHandle
+	// mapInto makes device memory reachable from another context, and returns its address there.
+	mapInto func(cuda.Context) (uintptr, error)
 	mu     sync.Mutex
 	peers  map[cuda.Context]uintptr // its addresses on other GPUs
 }
@@ -36,9 +39,12 @@ func (r *Region) Release() {
 
 // ImportDevice maps an offered allocation into ctx, which must be on its GPU.
 func ImportDevice(ctx cuda.Context, offer Offer) (*Region, error) {
-	r := &Region{Size: offer.Size, Context: ctx, handle: offer.Handle}
+	r := &Region{Size: offer.Size, Context: ctx}
+	// An import belongs to the context that opened it, so each other GPU opens the handle again,
+	// which also enables peer access.
+	r.mapInto = func(ctx cuda.Context) (uintptr, error) { return open(ctx, offer) }
 	var err error
-	if r.Addr, err = r.open(ctx); err != nil {
+	if r.Addr, err = r.mapInto(ctx); err != nil {
 		return nil, err
 	}
 	importedBytes.Add(int64(r.Size))
@@ -53,10 +59,8 @@ func ImportDevice(ctx cuda.Context, offer Offer) (*Region, error) {
 }
 
 // Shift returns what to add to the region's addresses so that a kernel in ctx reaches them. The
-// caller must hold the region, which must be device memory.
-//
-// An import belongs to the context that opened it, so each other GPU opens the handle again, which
-// also enables peer access. A failure is not remembered, because its cause may pass.
+// caller must hold the region, which must be device memory. A failure is not remembered, because
+// its cause may pass.
 func (r *Region) Shift(ctx cuda.Context) (delta uintptr, err error) {
 	if ctx == r.Context {
 		return 0, nil
@@ -65,7 +69,7 @@ func (r *Region) Shift(ctx cuda.Context) (delta uintptr, err error) {
 	defer r.mu.Unlock()
 	addr, ok := r.peers[ctx]
 	if !ok {
-		if addr, err = r.open(ctx); err != nil {
+		if addr, err = r.mapInto(ctx); err != nil {
 			return 0, err
 		}
 		if r.peers == nil {
@@ -77,14 +81,14 @@ func (r *Region) Shift(ctx cuda.Context) (delta uintptr, err error) {
 }
 
 // open maps the allocation into ctx. It takes the driver's word for the size.
-func (r *Region) open(ctx cuda.Context) (addr uintptr, err error) {
+func open(ctx cuda.Context, offer Offer) (addr uintptr, err error) {
 	err = ctx.Do(func() error {
-		if addr, err = cuda.Import(r.handle); err != nil {
+		if addr, err = cuda.Import(offer.Handle); err != nil {
 			return err
 		}
 		mapped, err := cuda.MappedBytes(addr)
-		if err == nil && mapped < r.Size {
-			err = fmt.Errorf("the allocation has %d bytes, not %d", mapped, r.Size)
+		if err == nil && mapped < offer.Size {
+			err = fmt.Errorf("the allocation has %d bytes, not %d", mapped, offer.Size)
 		}
 		if err != nil {
 			_ = cuda.CloseImport(addr)
@@ -96,6 +100,15 @@ func (r *Region) open(ctx cuda.Context) (addr uintptr, err error) {
 
 func closeImport(ctx cuda.Context, addr uintptr) {
 	_ = ctx.Do(func() error { return cuda.CloseImport(addr) })
+}
+
+// ImportHost maps an offered segment.
+func ImportHost(offer Offer) (*Region, error) {
+	segment, err := shm.Map(offer.FD, int(offer.Size))
+	if err != nil {
+		return nil, err
+	}
+	return &Region{Addr: segment.Addr(), Size: offer.Size, close: segment.Close}, nil
 }
 
 // Imports holds the regions that one process has shared, by the numbers that it gave them.
@@ -127,13 +140,16 @@ func (t *Imports) Remove(id uint32) {
 	}
 }
 
+// ErrWithdrawn is Hold's error for a region that is not there.
+var ErrWithdrawn = errors.New("is not shared")
+
 // Hold returns a region for the caller to Release, after checking that the range lies within it.
 func (t *Imports) Hold(id uint32, offset, bytes uint64) (*Region, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := t.regions[id]
 	if r == nil {
-		return nil, fmt.Errorf("region %d is not shared: was the buffer freed before its operation ran?", id)
+		return nil, fmt.Errorf("region %d %w", id, ErrWithdrawn)
 	}
 	if offset > r.Size || bytes > r.Size-offset {
 		return nil, fmt.Errorf("%d bytes at offset %d do not fit a region of %d", bytes, offset, r.Size)

@@ -1,10 +1,11 @@
-// Package ipc makes one process's buffers reachable by another: it exports and imports device
-// memory, and provides the segments through which everything else is staged.
+// Package ipc makes one process's buffers reachable by another: it exports and imports memory, and
+// provides the segments through which everything else is staged.
 //
 // Like every Go package outside bindings/go, it is not a public interface.
 package ipc
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -12,30 +13,91 @@ import (
 )
 
 // Memory is what a buffer turns out to be. Its Context is 0 exactly for host memory.
-type Memory struct{ cuda.Allocation }
+type Memory struct {
+	// Allocation holds the buffer's first byte.
+	cuda.Allocation
+	// More has the further pieces of a buffer in virtual memory.
+	More []cuda.Allocation
+	// Segment is set for host memory from a Heap, which also has a Start, a Size and an ID.
+	Segment *shm.Segment
+}
 
 // OnHost reports whether the CPU must move the buffer's bytes.
 func (m Memory) OnHost() bool { return m.Context == 0 }
 
-// Inspect finds out what a buffer is, and returns an error if it is not all there.
-func Inspect(addr uintptr, bytes uint64) (Memory, error) {
-	a, onDevice := cuda.Lookup(addr)
-	if !onDevice {
-		if err := shm.Probe(addr, bytes); err != nil {
-			return Memory{}, fmt.Errorf("is not %d bytes of live host or device memory: %w", bytes, err)
-		}
-		return Memory{}, nil
+func (m Memory) last() cuda.Allocation {
+	if len(m.More) > 0 {
+		return m.More[len(m.More)-1]
 	}
-	if a.Context == 0 {
+	return m.Allocation
+}
+
+func (m Memory) pieces(yield func(cuda.Allocation) bool) {
+	for i, more := 0, yield(m.Allocation); more && i < len(m.More); i++ {
+		more = yield(m.More[i])
+	}
+}
+
+// whyPrivate returns why no other process can map the memory, or "".
+func (m Memory) whyPrivate() string {
+	switch {
+	case m.Segment != nil:
+		return ""
+	case m.OnHost():
+		return "it is host memory, and not from commsvc_alloc"
+	case m.Allocator == cuda.Managed:
+		return "it is managed memory"
+	case m.Allocator == cuda.Pooled:
+		return "it is from a memory pool (cudaMallocAsync), which does not support CUDA IPC"
+	}
+	for piece := range m.pieces {
+		switch {
+		case piece.Ordinal != m.Ordinal:
+			return "it is virtual memory that spans several GPUs"
+		case piece.Exportable:
+		case piece.Allocator == cuda.Virtual:
+			return "it is virtual memory that was created without CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"
+		default:
+			return "its allocator does not support CUDA IPC"
+		}
+	}
+	return ""
+}
+
+// ErrUnknown is Inspect's error for an address that neither the driver nor the CPU knows.
+var ErrUnknown = errors.New("live host or device memory")
+
+// Inspect finds out what a buffer is, and returns an error if it is not all there.
+func (h *Heap) Inspect(addr uintptr, bytes uint64) (Memory, error) {
+	m, found := h.find(addr)
+	if !found {
+		m.Allocation, found = cuda.Lookup(addr)
+	}
+	if !found {
+		if err := shm.Probe(addr, bytes); err != nil {
+			return m, fmt.Errorf("is not %d bytes of %w: %w", bytes, ErrUnknown, err)
+		}
+		return m, nil
+	}
+	// Each piece of virtual memory can be unmapped or replaced at any time.
+	for m.Allocator == cuda.Virtual && uint64(m.last().End()-addr) < bytes {
+		next, _ := cuda.Lookup(m.last().End())
+		if next.Allocator != cuda.Virtual || next.Start != m.last().End() {
+			break
+		}
+		m.More = append(m.More, next)
+	}
+	if have := uint64(m.last().End() - addr); have < bytes {
+		kind := map[bool]string{true: "allocation", false: "device allocation"}[m.Segment != nil]
+		return Memory{}, fmt.Errorf("needs %d bytes, but its %s ends after %d: check the count", bytes, kind, have)
+	}
+	if m.Context == 0 && m.Segment == nil {
 		var err error
-		if a.Context, err = contextFor(a.Ordinal); err != nil {
+		if m.Context, err = contextFor(m.Ordinal); err != nil {
 			return Memory{}, fmt.Errorf("cannot be reached: %w", err)
 		}
 	}
-	if have := extent(a, addr, bytes); have < bytes {
-		return Memory{}, fmt.Errorf("needs %d bytes, but its device allocation ends after %d: check the count", bytes, have)
-	}
-	return Memory{a}, nil
+	return m, nil
 }
 
 // contextFor returns a context, without starting one, for memory that belongs to none.
@@ -49,24 +111,4 @@ func contextFor(ordinal int) (cuda.Context, error) {
 		return current, nil
 	}
 	return ctx, err
-}
-
-// extent returns how many bytes from addr on are mapped, counting until it has enough.
-func extent(a cuda.Allocation, addr uintptr, enough uint64) uint64 {
-	if a.Exportable || a.Managed {
-		return uint64(a.Start) + a.Size - uint64(addr)
-	}
-	// A virtual-memory range is made of pieces, each of which can be unmapped at any time.
-	var have uint64
-	_ = a.Context.Do(func() error {
-		for have < enough {
-			piece, err := cuda.MappedBytes(addr + uintptr(have))
-			if err != nil || piece == 0 {
-				return err
-			}
-			have += piece
-		}
-		return nil
-	})
-	return have
 }

@@ -8,10 +8,6 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// ErrCapturing is ID's error for a stream that is recording a graph.
-var ErrCapturing = errors.New("the stream is capturing a graph, which commsvc does not support: " +
-	"make the call outside the capture")
-
 // Context returns the stream's context.
 func (s CUDA) Context() (cuda.Context, error) {
 	stream := cuda.Stream(s)
@@ -30,16 +26,13 @@ func (s CUDA) Context() (cuda.Context, error) {
 	return ctx, nil
 }
 
-// ID returns a number that no other stream of the process ever has. It needs the stream's context.
-func (s CUDA) ID() (uint64, error) {
-	capturing, err := cuda.Stream(s).Capturing()
-	if capturing {
-		return 0, ErrCapturing
+// Identify returns a number that no other stream of the process ever has; or else the stream's
+// capture, during which the driver gives no such number. It needs the stream's context.
+func (s CUDA) Identify() (id uint64, capture cuda.Capture, err error) {
+	if capture, err = cuda.Stream(s).Capture(); err == nil && !capture.Active() {
+		id, err = cuda.Stream(s).ID()
 	}
-	if err != nil {
-		return 0, err
-	}
-	return cuda.Stream(s).ID()
+	return id, capture, err
 }
 
 // Enqueued is the Queue that puts its steps on a CUDA stream, without a kernel and without waiting.

@@ -66,7 +66,7 @@ func (q *Inline) Post(f *shm.Flag, value uint32) {
 // Wait implements Queue.
 func (q *Inline) Wait(f *shm.Flag, value uint32) {
 	var backoff shm.Backoff
-	for seen := f.Load(); seen < value && q.err == nil; seen = f.Load() {
+	for seen := f.Load(); int32(seen-value) < 0 && q.err == nil; seen = f.Load() {
 		f.Pause(seen, &backoff, shm.Tick)
 		if backoff.Ticked() && q.OnTick != nil {
 			q.OnTick()

@@ -29,7 +29,7 @@ type Queue interface {
 	Copy(owner cuda.Context, packed, strided uintptr, box cuda.Box, pack bool)
 	// Post sets a flag.
 	Post(f *shm.Flag, value uint32)
-	// Wait holds back the later steps until a flag has at least the value.
+	// Wait holds back the later steps until a flag has at least the value, in the cyclic order of 32 bits.
 	Wait(f *shm.Flag, value uint32)
 	// Flush makes sure that the steps so far need no further call, and returns their first error.
 	Flush() error

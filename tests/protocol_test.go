@@ -97,7 +97,7 @@ func TestFaultyRequests(t *testing.T) {
 	assertRefused(t, p.ask(joinRequest("x", -1, 1), mailbox.FD()), fault.Arg, "malformed")
 	assertRefused(t, p.ask(joinRequest("x", 0, 1<<30), mailbox.FD()), fault.Arg, "malformed")
 	assertRefused(t, p.ask(&wire.Request{}, wire.NoFD), fault.Unsupported, "does not know")
-	device := &wire.Request{Body: &wire.Request_ShareDevice{ShareDevice: &wire.ShareDevice{Region: 1}}}
+	device := &wire.Request{Body: &wire.Request_Share{Share: &wire.Share{Region: 1}}}
 	assertRefused(t, p.ask(device, wire.NoFD), fault.Internal, "IPC handle")
 	assert.NotNil(t, p.ask(joinRequest("x", 0, 1), mailbox.FD()).GetJoined())
 }

@@ -117,7 +117,7 @@ const maxMirror = wire.ArenaBytes
 func (o *operation) stagingAddr(side collectives.Side) uintptr {
 	mailbox := o.handoff.comm.mailbox
 	if o.Places[side].Route == wire.Carried {
-		return shm.AddressOf(mailbox.Windows[side][:])
+		return shm.AddressOf(mailbox.Trays[side][:])
 	}
 	return shm.AddressOf(mailbox.Arena[o.Places[side].Offset:])
 }

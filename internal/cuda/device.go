@@ -124,6 +124,15 @@ func (c Context) Device() (Device, error) {
 	return Device(d), err
 }
 
+// Reach lets the current context's kernels use the memory of another context of this process.
+func (c Context) Reach() error {
+	const alreadyEnabled = 704
+	if code := C.drv_cuCtxEnablePeerAccess(C.handle(c), 0); code != alreadyEnabled {
+		return check("cuCtxEnablePeerAccess", code)
+	}
+	return nil
+}
+
 // Do runs f on one thread with c current, and then leaves the thread as it found it. Meanwhile the
 // thread's capture mode is relaxed, so that f cannot invalidate a graph that is being captured.
 func (c Context) Do(f func() error) error {

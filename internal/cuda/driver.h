@@ -33,6 +33,11 @@ typedef struct {
     size_t width, height, depth;
 } copy_3d;
 
+/* A CUmemAccessDesc. */
+typedef struct {
+    int location_type, ordinal, flags;
+} mem_access;
+
 /* X(exported name, parameters, arguments); each returns a CUresult. */
 #define DRIVER_CALLS(X) \
     X(cuInit, (unsigned flags), (flags)) \
@@ -49,6 +54,7 @@ typedef struct {
     X(cuCtxGetDevice, (int *device), (device)) \
     X(cuCtxPushCurrent_v2, (handle ctx), (ctx)) \
     X(cuCtxPopCurrent_v2, (handle *ctx), (ctx)) \
+    X(cuCtxEnablePeerAccess, (handle peer, unsigned flags), (peer, flags)) \
     X(cuThreadExchangeStreamCaptureMode, (int *mode), (mode)) \
     X(cuMemAlloc_v2, (handle *address, size_t bytes), (address, bytes)) \
     X(cuMemAllocManaged, (handle *address, size_t bytes, unsigned flags), (address, bytes, flags)) \
@@ -63,11 +69,28 @@ typedef struct {
     X(cuIpcGetMemHandle, (ipc_handle *out, handle address), (out, address)) \
     X(cuIpcOpenMemHandle_v2, (handle *address, ipc_handle in, unsigned flags), (address, in, flags)) \
     X(cuIpcCloseMemHandle, (handle address), (address)) \
+    X(cuMemRetainAllocationHandle, (uint64_t *piece, handle address), (piece, address)) \
+    X(cuMemExportToShareableHandle, (int *fd, uint64_t piece, int type, uint64_t flags), (fd, piece, type, flags)) \
+    X(cuMemImportFromShareableHandle, (uint64_t *piece, handle fd, int type), (piece, fd, type)) \
+    X(cuMemRelease, (uint64_t piece), (piece)) \
+    X(cuMemAddressReserve, (handle *address, size_t bytes, size_t alignment, handle hint, uint64_t flags), \
+      (address, bytes, alignment, hint, flags)) \
+    X(cuMemAddressFree, (handle address, size_t bytes), (address, bytes)) \
+    X(cuMemMap, (handle address, size_t bytes, size_t offset, uint64_t piece, uint64_t flags), \
+      (address, bytes, offset, piece, flags)) \
+    X(cuMemUnmap, (handle address, size_t bytes), (address, bytes)) \
+    X(cuMemSetAccess, (handle address, size_t bytes, const mem_access *list, size_t count), (address, bytes, list, count)) \
     X(cuStreamCreate, (handle *stream, unsigned flags), (stream, flags)) \
     X(cuStreamDestroy_v2, (handle stream), (stream)) \
     X(cuStreamGetCtx, (handle stream, handle *ctx), (stream, ctx)) \
     X(cuStreamGetId, (handle stream, unsigned long long *id), (stream, id)) \
-    X(cuStreamIsCapturing, (handle stream, int *status), (stream, status)) \
+    X(cuStreamGetCaptureInfo_v2, (handle stream, int *status, uint64_t *id, handle *graph, void *nodes, size_t *count), \
+      (stream, status, id, graph, nodes, count)) \
+    X(cuUserObjectCreate, (handle *object, void *data, void (*destroy)(void *), unsigned references, unsigned flags), \
+      (object, data, destroy, references, flags)) \
+    X(cuUserObjectRelease, (handle object, unsigned references), (object, references)) \
+    X(cuGraphRetainUserObject, (handle graph, handle object, unsigned references, unsigned flags), \
+      (graph, object, references, flags)) \
     X(cuStreamQuery, (handle stream), (stream)) \
     X(cuStreamSynchronize, (handle stream), (stream)) \
     X(cuStreamBatchMemOp_v2, (handle stream, unsigned count, mem_op *ops, unsigned flags), (stream, count, ops, flags)) \
@@ -87,14 +110,20 @@ DRIVER_CALLS(DECLARE)
 const char *driver_load(void);
 
 typedef struct {
-    handle context, start;
-    size_t size;
-    uint64_t buffer_id;
+    handle context, pool, start, mapping_start;
+    size_t size, mapping_size;
+    uint64_t buffer_id, handle_types;
     unsigned memory_type, managed, exportable;
     int ordinal;
 } pointer_info;
 
 int driver_pointer_info(handle address, pointer_info *info);
+
+/* Gives a watch that driver_graph_is_gone can poll. */
+int driver_watch_graph(handle graph, handle *watch);
+
+/* Reports whether the graph, its instances and their launches are all gone, and then frees the watch. */
+int driver_graph_is_gone(handle watch);
 
 /* Launches a kernel that takes one argument. */
 int driver_launch(handle function, unsigned blocks, unsigned threads, handle stream, void *argument);

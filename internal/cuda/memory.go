@@ -3,16 +3,31 @@ package cuda
 // #include "driver.h"
 import "C"
 
-// Allocation describes the device or managed memory around an address.
+// Allocator is where device memory has come from.
+type Allocator uint8
+
+// The allocators.
+const (
+	Plain   Allocator = iota + 1 // cudaMalloc
+	Managed                      // cudaMallocManaged
+	Pooled                       // cudaMallocAsync
+	Virtual                      // cuMemMap
+)
+
+// Allocation describes the device or managed memory around an address. Of virtual memory, it is one
+// mapped piece.
 type Allocation struct {
 	Start      uintptr
 	Size       uint64
-	ID         uint64  // never reused in this process, though addresses are
-	Context    Context // 0 for memory from a pool or the virtual-memory calls
+	ID         uint64  // never reused in this process, though addresses are; new at each mapping
+	Context    Context // 0 for Pooled and Virtual
 	Ordinal    int
-	Managed    bool
-	Exportable bool // by Export
+	Allocator  Allocator
+	Exportable bool // by Export, or if Virtual by ExportPiece
 }
+
+// End returns the address after the last byte.
+func (a Allocation) End() uintptr { return a.Start + uintptr(a.Size) }
 
 // Lookup returns the allocation that holds addr, or false for host memory, pinned or not. It needs
 // no context, and works where there is no driver.
@@ -25,19 +40,25 @@ func Lookup(addr uintptr) (Allocation, bool) {
 	if C.driver_pointer_info(C.handle(addr), &info) != 0 || info.memory_type != deviceMemory && info.managed == 0 {
 		return Allocation{}, false
 	}
-	return Allocation{
-		Start:      uintptr(info.start),
-		Size:       uint64(info.size),
-		ID:         uint64(info.buffer_id),
-		Context:    Context(info.context),
-		Ordinal:    int(info.ordinal),
-		Managed:    info.managed != 0,
-		Exportable: info.exportable != 0 && info.managed == 0,
-	}, true
+	a := Allocation{
+		Start: uintptr(info.start), Size: uint64(info.size), ID: uint64(info.buffer_id),
+		Context: Context(info.context), Ordinal: int(info.ordinal),
+	}
+	switch {
+	case info.managed != 0:
+		a.Allocator = Managed
+	case info.pool != 0:
+		a.Allocator = Pooled
+	case info.context == 0:
+		a.Allocator, a.Exportable = Virtual, info.handle_types&fileDescriptor != 0
+		a.Start, a.Size = uintptr(info.mapping_start), uint64(info.mapping_size)
+	default:
+		a.Allocator, a.Exportable = Plain, info.exportable != 0
+	}
+	return a, true
 }
 
-// MappedBytes returns how many bytes are mapped from addr to the end of its allocation, or of its
-// piece of a virtual-memory range.
+// MappedBytes returns how many bytes are mapped from addr to the end of its allocation.
 func MappedBytes(addr uintptr) (uint64, error) {
 	var base C.handle
 	var size C.size_t

@@ -39,13 +39,6 @@ func (s Stream) ID() (uint64, error) {
 	return uint64(id), err
 }
 
-// Capturing reports whether the stream records a graph instead of running its work.
-func (s Stream) Capturing() (bool, error) {
-	var status C.int
-	err := check("cuStreamIsCapturing", C.drv_cuStreamIsCapturing(C.handle(s), &status))
-	return status != 0, err
-}
-
 // Idle reports whether all of the stream's work is done.
 func (s Stream) Idle() (bool, error) {
 	code := C.drv_cuStreamQuery(C.handle(s))

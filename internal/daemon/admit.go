@@ -9,6 +9,7 @@ import (
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/ipc"
 	"github.com/commsvc/commsvc/shm"
 )
 
@@ -26,10 +27,20 @@ func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
 		if !ok {
 			break
 		}
-		if entry&wire.Cancel != 0 {
-			err = c.cancel(m.parts[entry&^wire.Cancel])
-		} else {
-			err = c.admit(m, entry)
+		switch index := entry &^ wire.Marks; entry & wire.Marks {
+		case wire.Cancel:
+			err = c.cancel(m.parts[index])
+		case wire.Record:
+			err = c.record(m, index)
+		case wire.Drop:
+			m.drop(index)
+		default:
+			err = c.admit(m, index, nil)
+		}
+	}
+	for _, d := range m.doors {
+		if err == nil && d.knock.Load() != 0 {
+			progress, err = true, c.answerDoor(m, d)
 		}
 	}
 	for i := range m.streams {
@@ -42,28 +53,38 @@ func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
 	return progress, err
 }
 
-// admit checks the descriptions of a hand-off, and matches them with the other ranks'.
-func (c *communicator) admit(m *member, first uint32) *fault.Error {
-	h := &handoff{}
+func (m *member) misdescribed(err error) *fault.Error {
+	return fault.New(fault.Arg, "%v described an operation wrongly: %v", m, err)
+}
+
+// admit checks the descriptions of a hand-off, or of a recording's next run, and matches them with
+// the other ranks'.
+func (c *communicator) admit(m *member, first uint32, r *recording) *fault.Error {
+	h := &handoff{recording: r}
 	for next := first + 1; next != 0; next = h.parts[len(h.parts)-1].Next {
 		p, err := c.newPart(m, h, next-1)
+		if errors.Is(err, ipc.ErrWithdrawn) {
+			return fault.New(fault.Arg, "%v has freed or remapped a buffer of %s, which was still to run", m, p.Label())
+		}
 		if err != nil {
-			return fault.New(fault.Arg, "%v described an operation wrongly: %v", m, err)
+			return m.misdescribed(err)
 		}
 		h.parts = append(h.parts, p)
 	}
 	h.flags, h.open = h.parts[0].slot, len(h.parts)
 
 	id := h.parts[0].Stream
-	if i := slices.IndexFunc(m.streams, func(s stream) bool { return s.id == id }); i >= 0 && id != 0 {
+	if i := slices.IndexFunc(m.streams, func(s stream) bool { return s.id == id }); i >= 0 && id != 0 && r == nil {
 		m.streams[i].ahead = append(m.streams[i].ahead, h)
-	} else {
+	} else if r == nil {
 		m.streams = append(m.streams, stream{id, []*handoff{h}})
 	}
 
 	for _, p := range h.parts {
 		join := c.gather
-		if p.IsMessage() {
+		if p.Message.Verb.OneSided() {
+			continue
+		} else if p.IsMessage() {
 			join = c.address
 		}
 		if err := join(p); err != nil {
@@ -77,11 +98,18 @@ func (c *communicator) admit(m *member, first uint32) *fault.Error {
 func (c *communicator) reach(h *handoff) *fault.Error {
 	h.reached = true
 	for _, p := range h.parts {
-		if !p.IsMessage() {
+		var err *fault.Error
+		switch {
+		case p.Message.Verb.OneSided():
+			err = c.reachAccess(p)
+		case p.IsMessage():
+			err = c.reachMessage(p)
+		default:
 			if p.operation.awaited--; p.operation.awaited == 0 {
 				c.activate(p.operation)
 			}
-		} else if err := c.reachMessage(p); err != nil {
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -99,14 +127,17 @@ func (c *communicator) newPart(m *member, h *handoff, index uint32) (*part, erro
 	}
 	m.parts[index] = p
 
-	sequence, err := &m.collectives, error(nil)
-	if p.IsMessage() {
-		sequence, err = &m.messages, p.Message.Check(len(c.members))
-	} else {
+	var err error
+	switch {
+	case !p.IsMessage():
 		err = p.Call.Check(len(c.members))
+	case p.Message.Verb == collectives.Exposes, (p.Pairing != 0) != (p.recorded() && !p.Message.Verb.OneSided()):
+		err = errors.New("it is recorded in one respect and not in another")
+	default:
+		err = p.Message.Check(len(c.members))
 	}
-	if *sequence++; p.Sequence != *sequence {
-		return nil, fmt.Errorf("it is numbered %d, not %d", p.Sequence, *sequence)
+	if err == nil && !p.recorded() {
+		err = m.count(&p.Description)
 	}
 	for side := collectives.Send; side <= collectives.Recv && err == nil; side++ {
 		if p.buffers[side].Blocks, err = p.readBlocks(side, len(c.members)); err == nil {
@@ -114,6 +145,18 @@ func (c *communicator) newPart(m *member, h *handoff, index uint32) (*part, erro
 		}
 	}
 	return p, err
+}
+
+// count gives an operation its place in the member's call order.
+func (m *member) count(d *wire.Description) error {
+	sequence := &m.collectives
+	if d.IsMessage() {
+		sequence = &m.messages
+	}
+	if *sequence++; d.Sequence != *sequence {
+		return fmt.Errorf("it is numbered %d, not %d", d.Sequence, *sequence)
+	}
+	return nil
 }
 
 func (p *part) readBlocks(side collectives.Side, size int) (collectives.Blocks, error) {
@@ -143,7 +186,7 @@ func (p *part) locate(side collectives.Side, size int) (err error) {
 		p.Places[side].Route = wire.Absent
 		return nil
 	case place.Route == wire.Carried:
-		b.Addr = shm.AddressOf(mailbox.Windows[side][:])
+		b.Addr = shm.AddressOf(mailbox.Trays[side][:])
 		return nil
 	case place.Route == wire.Direct:
 		return p.hold(side, extent)
@@ -192,8 +235,11 @@ func (c *communicator) gather(p *part) *fault.Error {
 		o = &operation{call: p.Call, first: p, parts: make([]*part, size), absent: size, awaited: size}
 		c.gathering[p.Sequence] = o
 	}
+	if o.parts[p.member.rank] != nil {
+		return p.member.misdescribed(fmt.Errorf("two are numbered %d", p.Sequence))
+	}
 	o.parts[p.member.rank], p.operation = p, o
-	err := collectives.Agree(o.first.member.rank, o.call, p.member.rank, p.Call)
+	err := o.first.agree(p)
 	if o.absent--; o.absent == 0 {
 		delete(c.gathering, p.Sequence)
 		if err == nil && o.call.Kind.Varies() {
@@ -204,6 +250,24 @@ func (c *communicator) gather(p *part) *fault.Error {
 	}
 	if err != nil {
 		return fault.New(fault.Mismatch, "in operation #%d %v", p.Sequence, err)
+	}
+	return nil
+}
+
+// agree returns an error if two ranks' parts are not of one collective.
+func (p *part) agree(other *part) error {
+	a, b := p.member.rank, other.member.rank
+	if err := collectives.Agree(a, p.Call, b, other.Call); err != nil {
+		return err
+	}
+	switch {
+	case p.Access.Window != other.Access.Window:
+		return fmt.Errorf("the ranks disagree on the window: rank %d has number %d, rank %d has number %d",
+			a, p.Access.Window, b, other.Access.Window)
+	case other.recorded() && !p.recorded():
+		return other.agree(p)
+	case p.recorded() && !other.recorded():
+		return fmt.Errorf("rank %d has recorded it, in a graph or as a persistent operation, and rank %d has not", a, b)
 	}
 	return nil
 }

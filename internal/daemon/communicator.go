@@ -22,6 +22,7 @@ const idleSleep = 5 * time.Second
 type communicator struct {
 	log        *slog.Logger
 	members    []*member // by rank
+	board      *shm.Segment
 	bell       *shm.Flag
 	departures chan departure
 
@@ -33,6 +34,8 @@ type communicator struct {
 	gathering map[uint64]*operation // collectives that some ranks have yet to call, by sequence number
 	active    []*operation          // those that every stream has reached, unless they are parked
 	peeks     []*part               // to be answered at the end of the next poll
+	listening []*part               // the waits for signals that their streams have reached
+	accesses  int                   // the one-sided operations that are moving data
 
 	executor *engine.Executor
 	job      engine.Job
@@ -44,7 +47,7 @@ type communicator struct {
 
 func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, log *slog.Logger) *communicator {
 	c := &communicator{
-		log: log, members: members, present: len(members), bell: &shm.View[wire.Board](board).Bell,
+		log: log, members: members, present: len(members), board: board, bell: &shm.View[wire.Board](board).Bell,
 		departures: make(chan departure, len(members)), gathering: map[uint64]*operation{},
 		running: shm.Backoff{Polled: true}, executor: executor,
 	}
@@ -76,10 +79,10 @@ func (c *communicator) run() {
 		}
 		limit := idleSleep
 		// A CPU rings the bell when it has done something, but a GPU cannot.
-		backoff.Polled = len(c.active) > 0
+		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0
 		for _, m := range c.members {
-			if len(m.parts) > 0 {
-				limit, backoff.Polled = shm.Tick, backoff.Polled || len(m.streams) > 0
+			if backoff.Polled = backoff.Polled || len(m.streams) > 0 || len(m.doors) > 0; len(m.parts) > 0 {
+				limit = shm.Tick
 			}
 		}
 		c.bell.Pause(rung, &backoff, limit)
@@ -114,6 +117,7 @@ func (c *communicator) poll() (progress bool) {
 	}
 	ran, err := c.runActive()
 	if err == nil {
+		progress = c.deliverSignals() || progress
 		err = c.checkWaits()
 	}
 	c.fail(err)
@@ -135,6 +139,7 @@ func (c *communicator) fail(err *fault.Error) {
 			p.unclaim()
 			p.releaseRegions()
 		}
+		m.closeWindows()
 		m.traffic = traffic{}
 		if !m.departed {
 			m.session.send(&wire.Reply{Member: m.id, Failure: wire.NewFailure(err)}, wire.NoFD)
@@ -143,5 +148,5 @@ func (c *communicator) fail(err *fault.Error) {
 	if busy {
 		c.log.Warn("failed", "error", err.Text)
 	}
-	c.gathering, c.active, c.peeks = nil, nil, nil
+	c.gathering, c.active, c.peeks, c.listening = nil, nil, nil, nil
 }

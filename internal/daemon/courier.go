@@ -13,6 +13,7 @@ type courier struct {
 	borrower *operation
 	parked   []*operation // those that wait to borrow it
 	asked    uint32
+	errand   [2]wire.Copy // while it is being put together
 }
 
 // borrowCouriers takes all that the operation needs; or else none, and parks it.
@@ -58,13 +59,32 @@ func (c *communicator) unpark() {
 func (o *operation) ask(side collectives.Side, next phase) {
 	o.phase = next
 	for p := range o.present {
-		if m := p.member; p.Places[side].Route == wire.Carried {
-			errand := &m.mailbox.Errand
-			errand.Piece, errand.Slot, errand.Side = o.pieces.Span(o.piece), p.index, uint32(side)
+		tray, ok := p.tray(side)
+		if !ok {
+			continue
+		}
+		piece := o.pieces.Span(o.piece)
+		if p.window != nil {
+			piece.Offset += p.Access.Offset
+		}
+		p.member.courier.errand[tray] = wire.Copy{Piece: piece, Slot: p.index, ToTray: side == collectives.Send}
+	}
+	// Both ends of an access can be one member's, and then share an errand.
+	for p := range o.present {
+		if m := p.member; m.courier.errand != [2]wire.Copy{} {
+			m.mailbox.Errand.Copies, m.courier.errand = m.courier.errand, [2]wire.Copy{}
 			m.courier.asked++
-			errand.Asked.Store(m.courier.asked)
+			m.mailbox.Errand.Asked.Store(m.courier.asked)
 		}
 	}
+}
+
+// tray returns the tray on which the part's input or output is carried, if it is.
+func (p *part) tray(side collectives.Side) (collectives.Side, bool) {
+	if p.accumulatesInto() {
+		side = collectives.Recv
+	}
+	return side, p.Places[side].Route == wire.Carried
 }
 
 // served reports whether every courier has done what it was asked.

@@ -105,7 +105,7 @@ func (s *Server) dissolveLocked(f *formation, cause *fault.Error) {
 }
 
 func (s *Server) startLocked(f *formation) {
-	board, err := shm.Create("board", shm.SizeOf[wire.Board]())
+	board, err := shm.Create("board", wire.BoardBytes(len(f.members)))
 	if err != nil {
 		s.dissolveLocked(f, fault.New(fault.System, "the sidecar %v", err))
 		return

@@ -36,6 +36,8 @@ type traffic struct {
 	collectives, messages uint64 // its last sequence numbers
 	parts                 map[uint32]*part
 	streams               []stream
+	doors                 []*door
+	windows               map[uint32]*window // by Access.Window
 	courier               courier
 	inbox
 	pool
@@ -92,6 +94,12 @@ func (c *communicator) completeDepartures() (progress bool) {
 				break
 			}
 		}
+		for _, w := range d.windows {
+			if w.users > 0 {
+				c.fail(fault.New(fault.PeerLost, "%v exited or freed the communicator while its window was being accessed", d.member))
+				break
+			}
+		}
 		if len(d.parts) > 0 {
 			return false
 		}
@@ -101,6 +109,8 @@ func (c *communicator) completeDepartures() (progress bool) {
 		d.departed, progress = true, true
 		c.present--
 		c.dropInbox(d.member)
+		d.closeWindows()
+		d.doors = nil
 		d.complete()
 		return true
 	})

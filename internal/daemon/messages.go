@@ -12,8 +12,22 @@ type want = collectives.Want[*part]
 
 // inbox holds the messages to one member, and its receives and probes, until they match.
 type inbox struct {
-	matcher collectives.Matcher[*message, *part]
-	probes  []*part // those that wait
+	// matchers is indexed by Pairing, which is 0 for all that is not recorded. So the runs of a recorded
+	// message meet only each other, in order.
+	matchers map[uint32]*matcher
+	probes   []*part // those that wait
+}
+
+type matcher = collectives.Matcher[*message, *part]
+
+func (b *inbox) matcher(pairing uint32) *matcher {
+	if b.matchers == nil {
+		b.matchers = map[uint32]*matcher{}
+	}
+	if b.matchers[pairing] == nil {
+		b.matchers[pairing] = &matcher{}
+	}
+	return b.matchers[pairing]
 }
 
 // message lasts from its send until its data has arrived.
@@ -57,14 +71,14 @@ func (c *communicator) address(p *part) *fault.Error {
 		return nil
 	case collectives.Receives:
 		p.want = &want{Pattern: p.pattern(), Value: p}
-		to.matcher.Want(p.want)
+		to.matcher(p.Pairing).Want(p.want)
 	default:
 		g := &message{sent: p.Message, from: p.member, sender: p}
 		g.sent.Peer = int32(p.member.rank)
 		g.offer.Pattern, g.offer.Value, p.message = collectives.Pattern{Source: g.sent.Peer, Tag: g.sent.Tag}, g, g
-		to.matcher.Offer(&g.offer)
+		to.matcher(p.Pairing).Offer(&g.offer)
 	}
-	return c.match(to)
+	return c.match(to, p.Pairing)
 }
 
 func (c *communicator) reachMessage(p *part) *fault.Error {
@@ -79,9 +93,9 @@ func (c *communicator) reachMessage(p *part) *fault.Error {
 	case p.Message.Verb == collectives.Probes:
 		to.probes = append(to.probes, p)
 	case p.Message.Verb != collectives.Receives:
-		to.matcher.Ready(&p.message.offer)
+		to.matcher(p.Pairing).Ready(&p.message.offer)
 	}
-	err := c.match(to)
+	err := c.match(to, p.Pairing)
 	if err == nil && p.message != nil {
 		c.move(p.message)
 	}
@@ -89,15 +103,20 @@ func (c *communicator) reachMessage(p *part) *fault.Error {
 }
 
 // match pairs all that can be paired in a member's inbox, and then answers its probes.
-func (c *communicator) match(to *member) *fault.Error {
+func (c *communicator) match(to *member, pairing uint32) *fault.Error {
+	matcher := to.matcher(pairing)
 	for {
-		g, p, ok := to.matcher.Match()
+		g, p, ok := matcher.Match()
 		if !ok {
 			break
 		}
 		if !p.Message.Takes(g.sent) {
 			return fault.New(fault.Mismatch, "the ranks disagree on the datatype of a message with tag %d: rank %d sends %v, rank %d receives %v",
 				g.sent.Tag, g.from.rank, g.sent.Type, to.rank, p.Message.Type)
+		}
+		if p.recorded() && g.sent.Bytes > p.Message.Bytes {
+			return fault.New(fault.Mismatch, "the ranks disagree on a recorded message with tag %d: rank %d sends %d bytes, rank %d has room for %d",
+				g.sent.Tag, g.from.rank, g.sent.Bytes, to.rank, p.Message.Bytes)
 		}
 		g.receiver, p.message, p.outcome.Found = p, g, g.sent
 		if g.sender == nil {
@@ -107,6 +126,9 @@ func (c *communicator) match(to *member) *fault.Error {
 			g.sender.slot.Partner.Set(to.rank, p.index)
 		}
 		c.move(g)
+	}
+	if pairing != 0 && matcher.Empty() {
+		delete(to.matchers, pairing)
 	}
 	to.probes = slices.DeleteFunc(to.probes, func(p *part) bool {
 		found := to.answer(p)
@@ -120,7 +142,7 @@ func (c *communicator) match(to *member) *fault.Error {
 
 // answer gives a probe the message that it finds now, if any.
 func (b *inbox) answer(p *part) bool {
-	g, found := b.matcher.Probe(p.pattern())
+	g, found := b.matcher(0).Probe(p.pattern())
 	if found {
 		p.outcome.Found = g.sent
 	}
@@ -160,20 +182,20 @@ func (c *communicator) moved(o *operation) {
 		return
 	}
 	if !delivered {
-		c.inboxOf(g.sender).matcher.Withdraw(&g.offer)
+		c.inboxOf(g.sender).matcher(g.sender.Pairing).Withdraw(&g.offer)
 	}
 	c.release(g)
 }
 
 // cancel takes back a send or a receive, unless it is matched, kept or finished.
 func (c *communicator) cancel(p *part) *fault.Error {
-	if p == nil || !p.IsMessage() {
+	if p == nil || !p.IsMessage() || p.Message.Verb.OneSided() {
 		return nil
 	}
 	to := c.inboxOf(p)
 	switch g := p.message; {
-	case p.want != nil && to.matcher.Retract(p.want):
-	case p.want == nil && g != nil && !g.busy && to.matcher.Withdraw(&g.offer):
+	case p.want != nil && to.matcher(p.Pairing).Retract(p.want):
+	case p.want == nil && g != nil && !g.busy && to.matcher(p.Pairing).Withdraw(&g.offer):
 		g.busy = true // for good, since it may be queued for the pool
 	default:
 		return nil
@@ -181,16 +203,18 @@ func (c *communicator) cancel(p *part) *fault.Error {
 	if p.outcome.Cancelled = true; p.reached() {
 		p.finishWithoutData()
 	}
-	return c.match(to)
+	return c.match(to, p.Pairing)
 }
 
 // dropInbox forgets the kept messages that a departed member will never receive.
 func (c *communicator) dropInbox(to *member) {
-	for _, from := range c.members {
-		for _, offer := range slices.Collect(to.matcher.Unmatched(int32(from.rank))) {
-			if g := offer.Value; g.sender == nil {
-				to.matcher.Withdraw(offer)
-				c.release(g)
+	for _, matcher := range to.matchers {
+		for _, from := range c.members {
+			for _, offer := range slices.Collect(matcher.Unmatched(int32(from.rank))) {
+				if g := offer.Value; g.sender == nil {
+					matcher.Withdraw(offer)
+					c.release(g)
+				}
 			}
 		}
 	}

@@ -22,7 +22,7 @@ const (
 )
 
 // operation moves the data of a collective, from the first rank's call until its last piece has
-// run; or of a message, as a broadcast between its two ends.
+// run; or of a message or an access, as a collective between its two ends.
 type operation struct {
 	call collectives.Call
 	// parts is indexed as the plan's ranks are. An entry is nil until that rank has called, or where
@@ -72,7 +72,7 @@ func (c *communicator) activate(o *operation) {
 func (c *communicator) runActive() (progress bool, err *fault.Error) {
 	c.unpark()
 	c.active = slices.DeleteFunc(c.active, func(o *operation) (parked bool) {
-		if o.phase == waiting && o.ready() {
+		if o.phase == waiting && o.ready() && (c.accesses == 0 || !o.call.Kind.Fences()) {
 			if progress = true; !o.borrowCouriers() {
 				return true
 			}
@@ -167,6 +167,10 @@ func (c *communicator) start(o *operation) error {
 	for p := range o.present {
 		p.outcome.OnGPU = processor == engine.GPU
 	}
+	// Jobs that run together may not write the same bytes, but accumulates may.
+	if err == nil && o.first.Message.Verb == collectives.Accumulates {
+		err = c.executor.Wait()
+	}
 	return err
 }
 
@@ -178,6 +182,9 @@ func (p *part) pieceOfBuffers(piece collectives.Span) [2]engine.Buffer {
 			b.Blocks = b.Blocks.Closed()
 		}
 	}
+	if p.accumulatesInto() {
+		buffers[collectives.Send] = buffers[collectives.Recv]
+	}
 	return buffers
 }
 
@@ -186,13 +193,18 @@ func (c *communicator) endPiece(o *operation) bool {
 	o.returnCouriers()
 	o.piece, o.phase = o.piece+1, waiting
 	last := o.piece == o.pieces.Count()
+	if last && o.first.Message.Verb.OneSided() {
+		c.endAccess(o.first)
+	}
 	for p := range o.present {
 		if last {
 			p.finish()
 			continue
 		}
 		// While the slot is claimed, so that this cannot overwrite its owner's release.
-		p.handoff.flags.Done.Store(o.piece)
+		if p.window == nil {
+			p.handoff.flags.Done.Store(o.piece)
+		}
 		p.waitingSince = time.Time{}
 		p.unclaim()
 	}

@@ -14,9 +14,11 @@ type handoff struct {
 	parts   []*part
 	open    int // the parts that have not finished
 	reached bool
+	// recording is set if this is one run of it.
+	recording *recording
 }
 
-// part is one rank's share of a collective, or its end of a message.
+// part is one rank's share of a collective, its end of a message, or either end of an access.
 type part struct {
 	wire.Description // the checked copy
 	member           *member
@@ -26,9 +28,11 @@ type part struct {
 	buffers          [2]engine.Buffer // by side, with their whole blocks
 	regions          [2]*ipc.Region
 
-	operation *operation // for a message, only while data moves
-	message   *message   // of a send, or of a matched receive
-	want      *want      // of a receive
+	operation *operation    // for a message, only while data moves
+	message   *message      // of a send, or of a matched receive
+	want      *want         // of a receive
+	window    *window       // of the target of an access, which has made no call and has no hand-off
+	counter   *wire.Counter // that an access adds to, or waits for
 	outcome   wire.Outcome
 	claimed   bool
 	// waitingSince is when the part was first seen waiting for its next piece.
@@ -37,9 +41,11 @@ type part struct {
 
 func (p *part) reached() bool { return p.handoff.reached }
 
+func (p *part) recorded() bool { return p.handoff.recording != nil }
+
 // readyFor reports whether the part's stream is ready for a piece.
 func (p *part) readyFor(piece uint32) bool {
-	return p.reached() && p.handoff.flags.Ready.Load() > piece
+	return p.window != nil || p.reached() && p.handoff.flags.Ready.Load() > piece
 }
 
 func (p *part) uses(route wire.Route) bool {
@@ -48,15 +54,23 @@ func (p *part) uses(route wire.Route) bool {
 
 // claim fails if the rank has given up. It has then also left a note, which the next poll finds.
 func (p *part) claim() bool {
-	p.claimed = p.slot.State.CompareAndSwap(wire.Posted, wire.Claimed)
+	if p.window != nil {
+		p.claimed = p.window.claim()
+	} else {
+		p.claimed = p.slot.State.CompareAndSwap(wire.Posted, wire.Claimed)
+	}
 	return p.claimed
 }
 
 func (p *part) unclaim() {
-	if p.claimed {
-		p.claimed = false
+	switch {
+	case !p.claimed:
+	case p.window != nil:
+		p.window.unclaim()
+	default:
 		p.slot.State.CompareAndSwap(wire.Claimed, wire.Posted)
 	}
+	p.claimed = false
 }
 
 func (p *part) releaseRegions() {
@@ -70,12 +84,24 @@ func (p *part) releaseRegions() {
 
 // finish ends a claimed part. Its owner may free the buffers, and reuse the slot, once it sees Done.
 func (p *part) finish() {
+	if p.window != nil {
+		p.unclaim()
+		p.window.leave()
+		return
+	}
 	p.releaseRegions()
 	delete(p.member.parts, p.index)
-	p.slot.Outcome, p.claimed = p.outcome, false
-	p.slot.State.Store(wire.Finished)
-	if p.handoff.open--; p.handoff.open == 0 {
-		p.handoff.flags.Done.Store(wire.All)
+	if p.slot.Outcome = p.outcome; p.recorded() {
+		p.unclaim()
+	} else {
+		p.claimed = false
+		p.slot.State.Store(wire.Finished)
+	}
+	h := p.handoff
+	if h.open--; h.open == 0 && p.recorded() {
+		p.member.endRun(h.recording)
+	} else if h.open == 0 {
+		h.flags.Done.Store(wire.All)
 	}
 }
 

@@ -21,6 +21,8 @@ type session struct {
 	outbox  chan outgoing
 	// slow runs the requests that call the driver, in order, while pings and joins go on.
 	slow chan func()
+	// assemblies belongs to that goroutine.
+	assemblies map[uint32]*ipc.Assembly
 	// members belongs to the goroutine of serve.
 	members map[uint64]*member
 
@@ -35,7 +37,7 @@ type outgoing struct {
 
 func newSession(server *Server, conn *wire.Conn) *session {
 	return &session{
-		server: server, conn: conn, members: map[uint64]*member{},
+		server: server, conn: conn, members: map[uint64]*member{}, assemblies: map[uint32]*ipc.Assembly{},
 		outbox: make(chan outgoing, backlog), slow: make(chan func(), backlog),
 	}
 }
@@ -76,6 +78,9 @@ func (s *session) serve() {
 	close(s.outbox)
 	close(s.slow)
 	helpers.Wait()
+	for region := range s.assemblies {
+		s.unshare(region)
+	}
 	s.imports.Close()
 }
 
@@ -117,31 +122,20 @@ func (s *session) handle(request *wire.Request, fd int) {
 			_, err := s.server.gpus.open(body.OpenGpu.GetUuid())
 			s.answer(id, err)
 		}
-	case *wire.Request_ShareDevice:
-		s.slow <- func() { s.answer(id, s.importDevice(body.ShareDevice)) }
+	case *wire.Request_Share:
+		fd := duplicate(fd)
+		s.slow <- func() {
+			defer wire.CloseFD(fd)
+			s.answer(id, s.share(body.Share, fd))
+		}
 	case *wire.Request_Unshare:
-		s.slow <- func() { s.imports.Remove(body.Unshare.GetRegion()) }
+		s.slow <- func() {
+			s.unshare(body.Unshare.GetRegion())
+			s.answer(id, nil)
+		}
 	default:
 		s.answer(id, fault.New(fault.Unsupported, "the sidecar does not know this request: upgrade it"))
 	}
-}
-
-func (s *session) importDevice(share *wire.ShareDevice) *fault.Error {
-	offer := ipc.Offer{Size: share.GetSize()}
-	if len(share.GetHandle()) != len(offer.Handle) {
-		return fault.New(fault.Internal, "an IPC handle has %d bytes", len(share.GetHandle()))
-	}
-	copy(offer.Handle[:], share.GetHandle())
-	ctx, refusal := s.server.gpus.open(share.GetUuid())
-	if refusal != nil {
-		return refusal
-	}
-	region, err := ipc.ImportDevice(ctx, offer)
-	if err != nil {
-		return fault.New(fault.CUDA, "the sidecar cannot import it: %v", err)
-	}
-	s.imports.Add(share.GetRegion(), region)
-	return nil
 }
 
 // answer replies to a request, unless it wants no reply.
@@ -163,14 +157,19 @@ func (s *session) send(reply *wire.Reply, fd int) {
 	if s.closed {
 		return
 	}
-	if fd != wire.NoFD {
-		// On failure this is NoFD, which the client reports.
-		fd, _ = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-	}
+	fd = duplicate(fd)
 	select {
 	case s.outbox <- outgoing{reply, fd}:
 	default:
 		wire.CloseFD(fd)
 		s.conn.Close()
 	}
+}
+
+// duplicate returns NoFD for NoFD and on failure, which whoever needs the descriptor reports.
+func duplicate(fd int) int {
+	if fd != wire.NoFD {
+		fd, _ = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	return fd
 }

@@ -51,14 +51,19 @@ func (p *part) waitedLongerThan(other *part) bool {
 }
 
 func (p *part) unmatched() bool {
-	return p.IsMessage() && p.Message.Verb != collectives.Peeks && p.operation == nil && !p.outcome.Cancelled &&
+	return p.IsMessage() && p.Message.Verb != collectives.Peeks && !p.Message.Verb.OneSided() && p.operation == nil && !p.outcome.Cancelled &&
 		(p.message == nil || p.message.receiver == nil)
 }
 
-// deserter returns the departed rank that alone could match an end of a message, or nil. A request
+func (p *part) awaitsSignal() bool { return p.Message.Verb == collectives.AwaitsSignal && p.reached() }
+
+// deserter returns a departed rank without which a part cannot finish, or nil. A request
 // that nobody waits for may still be cancelled, and a probe has not looked until it is reached.
 func (c *communicator) deserter(p *part) *member {
-	if c.left == nil || !p.unmatched() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
+	if c.left != nil && !p.IsMessage() && p.operation.parts[c.left.rank] == nil {
+		return c.left
+	}
+	if c.left == nil || !p.unmatched() && !p.awaitsSignal() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
 		return nil
 	}
 	if !p.handoff.flags.Awaited.Load() || p.Message.Verb == collectives.Probes && !p.reached() {
@@ -91,6 +96,11 @@ func (c *communicator) explainWait(p *part) string {
 	var absent, late, stuck ranks
 	var others []*part
 	switch {
+	case p.awaitsSignal():
+		reasons = []string{fmt.Sprintf("rank %d has not signalled often enough", p.Message.Peer)}
+	case p.unmatched() && p.recorded():
+		reasons = []string{fmt.Sprintf("rank %d has not run the %s that fits, which must be recorded too, as its number %d with this peer and tag",
+			p.Message.Peer, [...]string{"receive", "send"}[p.Message.Verb.Side()], p.Pairing)}
 	case p.unmatched() && p.Message.Peer == collectives.AnySource:
 		reasons = []string{"no rank has sent a message that fits"}
 	case p.unmatched():
@@ -101,7 +111,7 @@ func (c *communicator) explainWait(p *part) string {
 	case p.operation != nil:
 		others = p.operation.parts
 		if absent = ranksWhere(len(others), func(rank int) bool { return others[rank] == nil }); len(absent) > 0 {
-			reasons = []string{fmt.Sprintf("%v never called it", absent)}
+			reasons = c.explainAbsence(absent, p.Sequence)
 		}
 	}
 	if slices.ContainsFunc(absent, func(rank int) bool { return rank != p.member.rank && c.sharesProcess(rank) }) {
@@ -126,6 +136,17 @@ func (c *communicator) explainWait(p *part) string {
 		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", stuck, hazards))
 	}
 	return strings.Join(reasons, "; ")
+}
+
+// explainAbsence tells the ranks that have never called a collective from those that have recorded it.
+func (c *communicator) explainAbsence(absent ranks, sequence uint64) (reasons []string) {
+	for i, reason := range []string{"never called it", "recorded it, but did not start or replay it"} {
+		these := slices.DeleteFunc(slices.Clone(absent), func(rank int) bool { return (c.members[rank].collectives >= sequence) != (i == 1) })
+		if len(these) > 0 {
+			reasons = append(reasons, fmt.Sprintf("%v %s", these, reason))
+		}
+	}
+	return reasons
 }
 
 func (c *communicator) sharesProcess(rank int) bool {

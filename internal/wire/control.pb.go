@@ -35,7 +35,7 @@ type Request struct {
 	//	*Request_Join
 	//	*Request_Leave
 	//	*Request_OpenGpu
-	//	*Request_ShareDevice
+	//	*Request_Share
 	//	*Request_Unshare
 	//	*Request_Ping
 	Body          isRequest_Body `protobuf_oneof:"body"`
@@ -123,10 +123,10 @@ func (x *Request) GetOpenGpu() *OpenGPU {
 	return nil
 }
 
-func (x *Request) GetShareDevice() *ShareDevice {
+func (x *Request) GetShare() *Share {
 	if x != nil {
-		if x, ok := x.Body.(*Request_ShareDevice); ok {
-			return x.ShareDevice
+		if x, ok := x.Body.(*Request_Share); ok {
+			return x.Share
 		}
 	}
 	return nil
@@ -170,8 +170,8 @@ type Request_OpenGpu struct {
 	OpenGpu *OpenGPU `protobuf:"bytes,5,opt,name=open_gpu,json=openGpu,proto3,oneof"`
 }
 
-type Request_ShareDevice struct {
-	ShareDevice *ShareDevice `protobuf:"bytes,6,opt,name=share_device,json=shareDevice,proto3,oneof"`
+type Request_Share struct {
+	Share *Share `protobuf:"bytes,6,opt,name=share,proto3,oneof"`
 }
 
 type Request_Unshare struct {
@@ -190,7 +190,7 @@ func (*Request_Leave) isRequest_Body() {}
 
 func (*Request_OpenGpu) isRequest_Body() {}
 
-func (*Request_ShareDevice) isRequest_Body() {}
+func (*Request_Share) isRequest_Body() {}
 
 func (*Request_Unshare) isRequest_Body() {}
 
@@ -607,31 +607,36 @@ func (x *OpenGPU) GetUuid() []byte {
 	return nil
 }
 
-// Offers a device allocation. A failure means that the rank must stage it.
-type ShareDevice struct {
+// Offers memory. A failure means that the rank must stage it. It is one of:
+//
+//	a device allocation        with `uuid` and `handle`
+//	a piece of virtual memory  with `uuid`, `piece_bytes` and a descriptor; the pieces come in order
+//	a sealed host segment      with only a descriptor
+type Share struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Region        uint32                 `protobuf:"varint,1,opt,name=region,proto3" json:"region,omitempty"` // chosen by the process; not 0
 	Uuid          []byte                 `protobuf:"bytes,2,opt,name=uuid,proto3" json:"uuid,omitempty"`
 	Handle        []byte                 `protobuf:"bytes,3,opt,name=handle,proto3" json:"handle,omitempty"`
-	Size          uint64                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+	Size          uint64                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"` // of the region
+	PieceBytes    uint64                 `protobuf:"varint,5,opt,name=piece_bytes,json=pieceBytes,proto3" json:"piece_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *ShareDevice) Reset() {
-	*x = ShareDevice{}
+func (x *Share) Reset() {
+	*x = Share{}
 	mi := &file_internal_wire_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *ShareDevice) String() string {
+func (x *Share) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*ShareDevice) ProtoMessage() {}
+func (*Share) ProtoMessage() {}
 
-func (x *ShareDevice) ProtoReflect() protoreflect.Message {
+func (x *Share) ProtoReflect() protoreflect.Message {
 	mi := &file_internal_wire_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -643,40 +648,48 @@ func (x *ShareDevice) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use ShareDevice.ProtoReflect.Descriptor instead.
-func (*ShareDevice) Descriptor() ([]byte, []int) {
+// Deprecated: Use Share.ProtoReflect.Descriptor instead.
+func (*Share) Descriptor() ([]byte, []int) {
 	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *ShareDevice) GetRegion() uint32 {
+func (x *Share) GetRegion() uint32 {
 	if x != nil {
 		return x.Region
 	}
 	return 0
 }
 
-func (x *ShareDevice) GetUuid() []byte {
+func (x *Share) GetUuid() []byte {
 	if x != nil {
 		return x.Uuid
 	}
 	return nil
 }
 
-func (x *ShareDevice) GetHandle() []byte {
+func (x *Share) GetHandle() []byte {
 	if x != nil {
 		return x.Handle
 	}
 	return nil
 }
 
-func (x *ShareDevice) GetSize() uint64 {
+func (x *Share) GetSize() uint64 {
 	if x != nil {
 		return x.Size
 	}
 	return 0
 }
 
-// Takes a region back. The sidecar closes it once no operation uses it.
+func (x *Share) GetPieceBytes() uint64 {
+	if x != nil {
+		return x.PieceBytes
+	}
+	return 0
+}
+
+// Takes a region back. The sidecar closes it once no operation uses it. It is answered after
+// all earlier ones, so region 0 only waits for those.
 type Unshare struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Region        uint32                 `protobuf:"varint,1,opt,name=region,proto3" json:"region,omitempty"`
@@ -830,14 +843,14 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\xd3\x02\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\xc0\x02\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
 	"\x04join\x18\x03 \x01(\v2\r.commsvc.JoinH\x00R\x04join\x12&\n" +
 	"\x05leave\x18\x04 \x01(\v2\x0e.commsvc.LeaveH\x00R\x05leave\x12-\n" +
-	"\bopen_gpu\x18\x05 \x01(\v2\x10.commsvc.OpenGPUH\x00R\aopenGpu\x129\n" +
-	"\fshare_device\x18\x06 \x01(\v2\x14.commsvc.ShareDeviceH\x00R\vshareDevice\x12,\n" +
+	"\bopen_gpu\x18\x05 \x01(\v2\x10.commsvc.OpenGPUH\x00R\aopenGpu\x12&\n" +
+	"\x05share\x18\x06 \x01(\v2\x0e.commsvc.ShareH\x00R\x05share\x12,\n" +
 	"\aunshare\x18\a \x01(\v2\x10.commsvc.UnshareH\x00R\aunshare\x12#\n" +
 	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04pingB\x06\n" +
 	"\x04body\"\xad\x01\n" +
@@ -868,12 +881,14 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05Leave\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\"\x1d\n" +
 	"\aOpenGPU\x12\x12\n" +
-	"\x04uuid\x18\x01 \x01(\fR\x04uuid\"e\n" +
-	"\vShareDevice\x12\x16\n" +
+	"\x04uuid\x18\x01 \x01(\fR\x04uuid\"\x80\x01\n" +
+	"\x05Share\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\fR\x04uuid\x12\x16\n" +
 	"\x06handle\x18\x03 \x01(\fR\x06handle\x12\x12\n" +
-	"\x04size\x18\x04 \x01(\x04R\x04size\"!\n" +
+	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x1f\n" +
+	"\vpiece_bytes\x18\x05 \x01(\x04R\n" +
+	"pieceBytes\"!\n" +
 	"\aUnshare\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\"\x06\n" +
 	"\x04Ping\"\x85\x01\n" +
@@ -897,25 +912,25 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 
 var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_internal_wire_control_proto_goTypes = []any{
-	(*Request)(nil),     // 0: commsvc.Request
-	(*Reply)(nil),       // 1: commsvc.Reply
-	(*Failure)(nil),     // 2: commsvc.Failure
-	(*Hello)(nil),       // 3: commsvc.Hello
-	(*Join)(nil),        // 4: commsvc.Join
-	(*Joined)(nil),      // 5: commsvc.Joined
-	(*Leave)(nil),       // 6: commsvc.Leave
-	(*OpenGPU)(nil),     // 7: commsvc.OpenGPU
-	(*ShareDevice)(nil), // 8: commsvc.ShareDevice
-	(*Unshare)(nil),     // 9: commsvc.Unshare
-	(*Ping)(nil),        // 10: commsvc.Ping
-	(*Status)(nil),      // 11: commsvc.Status
+	(*Request)(nil), // 0: commsvc.Request
+	(*Reply)(nil),   // 1: commsvc.Reply
+	(*Failure)(nil), // 2: commsvc.Failure
+	(*Hello)(nil),   // 3: commsvc.Hello
+	(*Join)(nil),    // 4: commsvc.Join
+	(*Joined)(nil),  // 5: commsvc.Joined
+	(*Leave)(nil),   // 6: commsvc.Leave
+	(*OpenGPU)(nil), // 7: commsvc.OpenGPU
+	(*Share)(nil),   // 8: commsvc.Share
+	(*Unshare)(nil), // 9: commsvc.Unshare
+	(*Ping)(nil),    // 10: commsvc.Ping
+	(*Status)(nil),  // 11: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
 	4,  // 1: commsvc.Request.join:type_name -> commsvc.Join
 	6,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
 	7,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
-	8,  // 4: commsvc.Request.share_device:type_name -> commsvc.ShareDevice
+	8,  // 4: commsvc.Request.share:type_name -> commsvc.Share
 	9,  // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
 	10, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
 	2,  // 7: commsvc.Reply.failure:type_name -> commsvc.Failure
@@ -938,7 +953,7 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Join)(nil),
 		(*Request_Leave)(nil),
 		(*Request_OpenGpu)(nil),
-		(*Request_ShareDevice)(nil),
+		(*Request_Share)(nil),
 		(*Request_Unshare)(nil),
 		(*Request_Ping)(nil),
 	}

@@ -16,9 +16,10 @@ const Version = 1
 
 const (
 	// Slots is how many operations one rank can have in flight on one communicator. The ring holds up
-	// to three entries for each: a cancellation that came too late, a new operation, and its cancellation.
+	// to three entries for each: a cancellation that came too late, a new operation, and its
+	// cancellation or its drop.
 	Slots = shm.RingSize / 4
-	// ArenaBytes and the Windows bound a rank's staging memory at 256 MiB.
+	// ArenaBytes and the Trays bound a rank's staging memory at 256 MiB.
 	ArenaBytes = 256<<20 - 2*collectives.PieceBytes
 	// MaxName is the length of the longest communicator name.
 	MaxName = 255
@@ -27,21 +28,15 @@ const (
 	All = 1<<31 - 1
 )
 
-// Board is the segment that the sidecar shares with all ranks of a communicator.
-type Board struct {
-	// Bell is rung by a rank whose CPU has changed its Mailbox.
-	Bell shm.Flag
-}
-
 // Mailbox is the segment that one rank shares with the sidecar. Only the pages in use take memory.
 type Mailbox struct {
 	// Arena holds staged buffers and tables of blocks, wherever the rank puts them.
 	Arena [ArenaBytes]byte
-	// Windows holds, by side, the piece that the rank's courier carries.
-	Windows [2][collectives.PieceBytes]byte
-	Slots   [Slots]Slot
+	// Trays holds, by side, the piece that the rank's courier carries.
+	Trays [2][collectives.PieceBytes]byte
+	Slots [Slots]Slot
 
-	// Posted holds, in call order, the first Slot of each hand-off; or Cancel plus the number of a Slot.
+	// Posted holds, in call order, the first Slot of each hand-off, or a mark plus the number of a Slot.
 	Posted  shm.Ring
 	Errand  Errand
 	Failure FailureNote
@@ -50,8 +45,16 @@ type Mailbox struct {
 	Exiting atomic.Bool
 }
 
-// Cancel marks an entry of Mailbox.Posted that takes back a message.
-const Cancel = 1 << 31
+// The marks of an entry of Mailbox.Posted.
+const (
+	Cancel = 1 << 30 // take back a message
+	Record = 2 << 30 // a hand-off that runs whenever it becomes ready, or the exposure of a window
+	Drop   = 3 << 30 // forget that, once it is not in use
+	Marks  = 3 << 30
+)
+
+// Knock returns the flag of a Slot's door.
+func (m *Mailbox) Knock(slot uint32) *shm.Flag { return &m.Slots[slot/Door*Door].Knock }
 
 // Table returns the memory of a table with a block for each rank, or nil if it is not in the arena.
 func (m *Mailbox) Table(offset uint64, ranks int) []collectives.Span {
@@ -64,15 +67,20 @@ func (m *Mailbox) Table(offset uint64, ranks int) []collectives.Span {
 // TableBytes returns the size of such a table.
 func TableBytes(ranks int) uint64 { return uint64(ranks * shm.SizeOf[collectives.Span]()) }
 
-// Errand is what the sidecar asks of a rank's courier: to copy a piece of an input into its window,
+// Errand is what the sidecar asks of a rank's courier: to copy a piece of an input into its tray,
 // or of an output out of it. It asks only once the operation's other ranks are ready, and for one
-// thing at a time, so a waiting operation holds no staging memory and delays no other.
+// operation at a time, so a waiting one holds no staging memory and delays no other.
 type Errand struct {
 	// Asked counts the errands, and publishes the latest. Served follows it.
 	Asked, Served shm.Flag
-	Piece         collectives.Span
-	Slot          uint32
-	Side          uint32
+	Copies        [2]Copy // by side
+}
+
+// Copy is the part of an Errand that uses one tray. With an empty Piece it is none.
+type Copy struct {
+	Piece  collectives.Span
+	Slot   uint32
+	ToTray bool
 }
 
 // FailureNote is how a rank says that it has given up on the communicator.

@@ -14,14 +14,22 @@ import (
 const (
 	Posted    uint32 = iota // the sidecar may claim it, or the owner cancel it
 	Claimed                 // the sidecar runs a piece; then Posted again, or Finished
-	Finished                // every piece has succeeded
+	Finished                // every piece has succeeded; never for a recorded operation
 	Cancelled               // the sidecar will not touch it again
 )
 
-// Slot is one operation in flight.
+// Slot is one operation in flight, or one that is recorded.
 //
 // Operations reach the sidecar in hand-offs: one or more that a stream starts together. A hand-off
 // uses the flags of its first Slot, and its owner reuses none of its Slots until all are over.
+//
+// A recorded hand-off runs any number of times, on steps that a graph can replay:
+//
+//	start    wait for Passed; clear it; stage inputs; set Ready; set Knock
+//	sidecar  run it; clear Ready; set Done
+//	wait     wait for Done; stage outputs; clear Done; set Passed
+//
+// commsvc_device.cuh takes the same steps.
 type Slot struct {
 	Description Description
 	Outcome     Outcome // set before Finished
@@ -30,7 +38,11 @@ type Slot struct {
 	Awaited atomic.Bool
 	// Partner says what a message has been matched with.
 	Partner Partner
-	_       [72]byte
+	// Runs counts a recorded hand-off's finished runs.
+	Runs atomic.Uint32
+	// Dropped answers an entry with Drop.
+	Dropped atomic.Bool
+	_       [104]byte
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag
@@ -39,7 +51,24 @@ type Slot struct {
 	Done shm.Flag
 	// Passed becomes 1 when the stream that waits for Done has gone on.
 	Passed shm.Flag
+	// Knock counts only in the first Slot of each Door. It says that one of those may have become ready.
+	Knock shm.Flag
+
+	// The sidecar does not use the rest, which is for recorded hand-offs.
+
+	// Turn counts the starts and waits that streams have passed, outside graphs and kernels.
+	Turn shm.Flag
+	// Starting and Waiting are 1 while a stream is held in a start, or in a wait.
+	Starting, Waiting shm.Flag
+	// Error is the code of the communicator's failure, for kernels.
+	Error shm.Flag
+	// Overdue is set by a kernel that has waited for longer than the timeout.
+	Overdue shm.Flag
+	_       [64]byte
 }
+
+// Door is how many Slots share a Knock, so that a poll need not read every recorded hand-off.
+const Door = 64
 
 // Description says what a rank has called. The sidecar copies it once, and then checks the copy.
 type Description struct {
@@ -49,17 +78,21 @@ type Description struct {
 	Stream uint64
 	// Next is 1 plus the number of the hand-off's next Slot, or 0.
 	Next uint32
+	// Pairing counts from 1 the rank's recorded messages that have this side, peer and tag.
+	Pairing uint32
 
 	// One of these two is zero.
 	Call    collectives.Call
 	Message collectives.Message
+	// Access completes a one-sided Message. A collective on a window has its Window.
+	Access collectives.Access
 
 	Factor float64            // for PremulSum
 	Places [2]Place           // by side
 	Layout collectives.Layout // of a message's Direct buffer
 }
 
-// IsMessage tells a message from a collective.
+// IsMessage tells a message, or a one-sided operation, from a collective.
 func (d *Description) IsMessage() bool { return d.Message.Verb != 0 }
 
 // Label names the operation, for errors.
@@ -89,7 +122,7 @@ const (
 	Direct                // the buffer itself, in a shared region
 	Mirrored              // a copy in the arena, made by the rank's stream
 	Relayed               // the same, but only the current piece
-	Carried               // the current piece in a window, copied by the courier on request
+	Carried               // the current piece in a tray, copied by the courier on request
 )
 
 // Place says where the sidecar finds one of a rank's buffers.
