@@ -21,6 +21,8 @@ bool initialized() { return visible > 0; }
 
 Context *current_context() { return depth ? stack[depth - 1] : nullptr; }
 
+Context *context_of(int ordinal) { return ordinal >= 0 && ordinal < visible ? &contexts[ordinal] : nullptr; }
+
 int setting(const char *name, int otherwise) {
     const char *value = getenv(name);
     return value ? atoi(value) : otherwise;
@@ -72,7 +74,8 @@ API cuGetErrorName(Result code, const char **name) {
     switch (code) {
         NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NOT_INITIALIZED) NAME(NO_DEVICE) NAME(INVALID_DEVICE)
         NAME(INVALID_CONTEXT) NAME(INVALID_HANDLE) NAME(NOT_FOUND) NAME(ILLEGAL_ADDRESS)
-        NAME(PEER_ACCESS_UNSUPPORTED) NAME(TOO_MANY_PEERS)
+        NAME(PEER_ACCESS_UNSUPPORTED) NAME(TOO_MANY_PEERS) NAME(PEER_ACCESS_ALREADY_ENABLED) NAME(NOT_SUPPORTED)
+        NAME(ILLEGAL_STATE) NAME(STREAM_CAPTURE_UNSUPPORTED) NAME(STREAM_CAPTURE_INVALIDATED)
     default: return INVALID_VALUE;
     }
 }
@@ -155,8 +158,12 @@ API cuCtxPopCurrent_v2(Context **ctx) {
     return SUCCESS;
 }
 
-API cuThreadExchangeStreamCaptureMode(int *mode) {
-    static thread_local int current;
-    std::swap(*mode, current);
-    return SUCCESS;
+API cuCtxEnablePeerAccess(Context *peer, unsigned flags) {
+    NEED_CONTEXT();
+    if (flags) return INVALID_VALUE;
+    if (peer < contexts || peer >= contexts + visible || peer->holders <= 0) return INVALID_CONTEXT;
+    if (!peers(ctx->physical, peer->physical)) return PEER_ACCESS_UNSUPPORTED;
+    if (setting("FAKE_CUDA_NO_PEER_MAPPING", 0)) return TOO_MANY_PEERS;
+    uint32_t bit = 1u << peer->ordinal;
+    return ctx->enabled_peers.fetch_or(bit) & bit ? PEER_ACCESS_ALREADY_ENABLED : SUCCESS;
 }

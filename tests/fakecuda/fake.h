@@ -1,17 +1,18 @@
 // A stand-in for libcuda.so.1, for tests on machines without a GPU. It proves nothing about one.
 //
-// It has several devices, IPC between processes and asynchronous streams, and it runs the
+// It has several devices, IPC between processes, virtual memory, streams and graphs, and it runs the
 // project's own kernel source on the CPU. It is strict where the driver is: the CPU cannot touch
 // device memory, a kernel that strays breaks its context, flags must be pinned, and kernels reach an
 // import only in the context that opened it. It also has the driver's hazards: see streams.cpp.
 //
 //   FAKE_CUDA_DEVICES=N        how many devices there are (default 4)
 //   CUDA_VISIBLE_DEVICES       as in the driver, by ordinals
-//   CUDA_DEVICE_MAX_CONNECTIONS  as in the driver
+//   CUDA_DEVICE_MAX_CONNECTIONS, CUDA_LAUNCH_BLOCKING  as in the driver
 //   FAKE_CUDA_NO_CONTEXT=1     no context can be started
 //   FAKE_CUDA_LAUNCH_MS=N      each kernel first takes this long
 //   FAKE_CUDA_PEER_GROUP=N     devices reach each other in groups of N, so 1 is no peer access (default: all)
 //   FAKE_CUDA_NO_PEER_MAPPING=1  opening another device's handle fails, although the two are peers
+//   FAKE_CUDA_NO_IPC=N         no handle of device N's memory can be opened or imported, as with a MIG slice
 //   FAKE_CUDA_TRACE=FILE       every process appends lines to it:
 //                                kernel DEVICE STREAM BYTES    a kernel moved BYTES over links between devices
 //                                open DEVICE, close DEVICE     it mapped or unmapped another device's memory
@@ -33,12 +34,20 @@ enum Result {
     INVALID_CONTEXT = 201,
     PEER_ACCESS_UNSUPPORTED = 217,
     INVALID_HANDLE = 400,
+    ILLEGAL_STATE = 401,
     NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
+    PEER_ACCESS_ALREADY_ENABLED = 704,
     TOO_MANY_PEERS = 711,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
+    NOT_SUPPORTED = 801,
+    STREAM_CAPTURE_UNSUPPORTED = 900,
+    STREAM_CAPTURE_INVALIDATED = 901,
+    STREAM_CAPTURE_UNMATCHED = 903,
+    STREAM_CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
 };
 
 #define API extern "C" __attribute__((visibility("default"))) Result
@@ -47,6 +56,7 @@ struct Context {
     int ordinal = 0, physical = 0;
     std::atomic<int> holders{0};
     std::atomic<Result> error{SUCCESS};  // sticky
+    std::atomic<uint32_t> enabled_peers{0};  // a bit for each ordinal
 };
 
 // Returns from the calling function unless the thread has a working context, which it names `ctx`.
@@ -59,20 +69,46 @@ struct Context {
 // devices.cpp
 bool initialized();
 Context *current_context();
+Context *context_of(int ordinal);  // null if there is no such device
 int setting(const char *name, int otherwise);
 bool peers(int physical, int other);
 void trace(const std::string &line);
 
 // memory.cpp
 struct Range {
-    char *bytes = nullptr;  // where the CPU reaches it; null if it is not all within one allocation
+    char *bytes = nullptr;  // where the CPU reaches it; null unless one allocation or adjacent pieces hold it all
     bool known = false;     // whether its start is device, managed or pinned memory
-    Context *ctx = nullptr; // the one whose kernels reach it; null if all do
-    int physical = -1;      // the device that holds it, if ctx is set
+    uint32_t reach = 0;     // a bit for each ordinal whose kernels reach it
+    int physical = -1;      // the device that holds it, if one does
+
+    bool reached_by(const Context *ctx) const { return bytes && reach >> ctx->ordinal & 1; }
 };
 Range resolve(uintptr_t address, size_t bytes);
+uint64_t new_buffer_id();
+
+// What the driver tells about a pointer. It is all zeros for one that it does not know.
+struct Attributes {
+    Context *ctx;
+    unsigned type, managed, legacy_ipc;
+    int ordinal;
+    uint64_t id, handle_types;
+    void *pool;
+    uintptr_t range_start, mapping_start;
+    size_t range_size, mapping_size;
+};
+
+// virtual.cpp
+Range resolve_virtual(uintptr_t address, size_t bytes);
+Attributes describe_virtual(uintptr_t address);
 
 // streams.cpp
 struct Stream;
-Result enqueue(Stream *stream, std::function<void()> work);
+using Work = std::function<void()>;
+Result enqueue(Stream *stream, Work work);  // or records it, if the stream is being captured
+Result enqueue_and_wait(Stream *stream, Work work);
+Result launch(Stream *stream, Work work);  // waits only under CUDA_LAUNCH_BLOCKING
+bool capturing(Stream *stream);
 void wait_for_all_streams();
+
+// graphs.cpp
+Result refuse_during_capture();  // for the calls that a capture forbids, unless the thread's mode is relaxed

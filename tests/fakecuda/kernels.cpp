@@ -31,8 +31,8 @@ struct Launch {
 // fails where a GPU would fault.
 bool translate(uint64_t &address, uint64_t extent, uint64_t bytes, Launch &launch) {
     Range range = resolve(address, extent);
-    if (!range.bytes || (range.ctx && range.ctx != launch.ctx)) return false;
-    if (range.ctx && range.physical != launch.ctx->physical) launch.crossed += bytes;
+    if (!range.reached_by(launch.ctx)) return false;
+    if (range.physical >= 0 && range.physical != launch.ctx->physical) launch.crossed += bytes;
     address = (uintptr_t)range.bytes;
     return true;
 }
@@ -80,7 +80,7 @@ struct Function {
 
 template <class Argument> Function *function_of(void (*entry)(const Argument &)) {
     return new Function{[=](const void *argument, Launch launch) {
-        return enqueue(launch.stream, [=, p = *(const Argument *)argument] { run(entry, p, launch); });
+        return ::launch(launch.stream, [=, p = *(const Argument *)argument] { run(entry, p, launch); });
     }};
 }
 

@@ -17,7 +17,7 @@
 
 namespace {
 
-enum Kind { DEVICE, IMPORTED, MANAGED, POOLED, PINNED };
+enum Kind { DEVICE, IMPORTED, MANAGED, POOLED, PINNED, IN_GRAPH };
 
 struct Allocation {
     Kind kind;
@@ -42,7 +42,6 @@ static_assert(sizeof(Handle) == 64);
 
 std::mutex &lock = *new std::mutex;  // threads may still use these while the process exits
 auto &allocations = *new std::map<uintptr_t, Allocation>;
-uint64_t last_id;
 
 using Guard = std::lock_guard<std::mutex>;
 using Entry = std::pair<const uintptr_t, Allocation>;
@@ -61,7 +60,7 @@ Result map(uintptr_t *address, Kind kind, int fd, size_t size, Context *ctx) {
     struct stat info;
     if (bytes == MAP_FAILED || face == MAP_FAILED || fstat(fd, &info)) return close(fd), OUT_OF_MEMORY;
     *address = (uintptr_t)face;
-    allocations.insert_or_assign(*address, Allocation{kind, size, (char *)bytes, ctx, fd, info.st_ino, ++last_id});
+    allocations.insert_or_assign(*address, Allocation{kind, size, (char *)bytes, ctx, fd, info.st_ino, new_buffer_id()});
     return SUCCESS;
 }
 
@@ -81,27 +80,34 @@ Result allocate(uintptr_t *address, size_t size, Kind kind) {
     return map(address, kind, fd, size, ctx);
 }
 
-}  // namespace
-
-Range resolve(uintptr_t address, size_t bytes) {
-    Guard guard(lock);
-    Entry *entry = find(address);
-    if (!entry) return {};
-    const Allocation &a = entry->second;
-    size_t offset = address - entry->first;
-    return {bytes <= a.size - offset ? a.bytes + offset : nullptr, true,
-            a.kind == PINNED || a.kind == MANAGED ? nullptr : a.ctx, a.physical};
+uint32_t reach_of(const Allocation &a) {
+    if (a.kind == PINNED || a.kind == MANAGED) return ~0u;
+    uint32_t owner = 1u << a.ctx->ordinal, reach = owner;
+    for (int ordinal = 0; a.kind == DEVICE && context_of(ordinal); ordinal++)
+        if (context_of(ordinal)->enabled_peers & owner) reach |= 1u << ordinal;
+    return reach;
 }
 
-API cuMemAlloc_v2(uintptr_t *address, size_t size) { return allocate(address, size, DEVICE); }
+Attributes describe(uintptr_t address) {
+    Guard guard(lock);
+    Entry *entry = find(address);
+    if (!entry) return describe_virtual(address);
+    const Allocation &a = entry->second;
+    Attributes found = {};
+    if (a.kind == IN_GRAPH) return found;
+    found.ctx = a.kind == POOLED ? nullptr : a.ctx;
+    found.pool = a.kind == POOLED ? a.ctx : nullptr;
+    found.type = a.kind == PINNED ? 1 : 2;
+    found.managed = a.kind == MANAGED;
+    found.legacy_ipc = a.kind == DEVICE;
+    found.ordinal = a.ctx->ordinal;
+    found.id = a.id;
+    found.range_start = found.mapping_start = entry->first;
+    found.range_size = found.mapping_size = a.size;
+    return found;
+}
 
-API cuMemAllocManaged(uintptr_t *address, size_t size, unsigned) { return allocate(address, size, MANAGED); }
-
-API cuMemAllocAsync(uintptr_t *address, size_t size, Stream *) { return allocate(address, size, POOLED); }
-
-API cuMemFree_v2(uintptr_t address) {
-    NEED_CONTEXT();
-    wait_for_all_streams();
+Result release(uintptr_t address) {
     Guard guard(lock);
     Entry *entry = find(address);
     if (!entry || entry->first != address || entry->second.kind == IMPORTED || entry->second.kind == PINNED)
@@ -110,13 +116,55 @@ API cuMemFree_v2(uintptr_t address) {
     return SUCCESS;
 }
 
-API cuMemGetAddressRange_v2(uintptr_t *base, size_t *size, uintptr_t address) {
-    NEED_CONTEXT();
+}  // namespace
+
+uint64_t new_buffer_id() {
+    static std::atomic<uint64_t> last;
+    return ++last;
+}
+
+Range resolve(uintptr_t address, size_t bytes) {
     Guard guard(lock);
     Entry *entry = find(address);
-    if (!entry) return NOT_FOUND;
-    *base = entry->first;
-    *size = entry->second.size;
+    if (!entry) return resolve_virtual(address, bytes);
+    const Allocation &a = entry->second;
+    size_t offset = address - entry->first;
+    return {bytes <= a.size - offset ? a.bytes + offset : nullptr, true, reach_of(a),
+            a.kind == PINNED || a.kind == MANAGED ? -1 : a.physical};
+}
+
+API cuMemAlloc_v2(uintptr_t *address, size_t size) {
+    if (Result refused = refuse_during_capture()) return refused;
+    return allocate(address, size, DEVICE);
+}
+
+API cuMemAllocManaged(uintptr_t *address, size_t size, unsigned) {
+    if (Result refused = refuse_during_capture()) return refused;
+    return allocate(address, size, MANAGED);
+}
+
+API cuMemAllocAsync(uintptr_t *address, size_t size, Stream *stream) {
+    return allocate(address, size, capturing(stream) ? IN_GRAPH : POOLED);
+}
+
+// What a graph allocates and frees stays for the life of the process, because every replay uses it.
+API cuMemFreeAsync(uintptr_t address, Stream *stream) {
+    return capturing(stream) ? SUCCESS : enqueue(stream, [=] { release(address); });
+}
+
+API cuMemFree_v2(uintptr_t address) {
+    NEED_CONTEXT();
+    if (Result refused = refuse_during_capture()) return refused;
+    wait_for_all_streams();
+    return release(address);
+}
+
+API cuMemGetAddressRange_v2(uintptr_t *base, size_t *size, uintptr_t address) {
+    NEED_CONTEXT();
+    Attributes found = describe(address);
+    if (!found.type) return NOT_FOUND;
+    if (base) *base = found.mapping_start;
+    if (size) *size = found.mapping_size;
     return SUCCESS;
 }
 
@@ -124,12 +172,13 @@ API cuMemHostRegister_v2(uintptr_t address, size_t size, unsigned) {
     NEED_CONTEXT();
     Guard guard(lock);
     if (find(address) || find(address + size - 1)) return ALREADY_REGISTERED;
-    allocations.insert_or_assign(address, Allocation{PINNED, size, (char *)address, ctx, -1, 0, ++last_id});
+    allocations.insert_or_assign(address, Allocation{PINNED, size, (char *)address, ctx, -1, 0, new_buffer_id()});
     return SUCCESS;
 }
 
 API cuMemHostUnregister(uintptr_t address) {
     NEED_CONTEXT();
+    if (Result refused = refuse_during_capture()) return refused;
     wait_for_all_streams();
     Guard guard(lock);
     Entry *entry = find(address);
@@ -149,19 +198,21 @@ API cuMemHostGetDevicePointer_v2(uintptr_t *device, uintptr_t host, unsigned) {
 
 API cuPointerGetAttributes(unsigned count, const int *names, void **values, uintptr_t address) {
     if (!initialized()) return NOT_INITIALIZED;
-    Guard guard(lock);
-    Entry *entry = find(address);
-    for (unsigned i = 0; entry && i < count; i++) {
-        const Allocation &a = entry->second;
+    Attributes a = describe(address);
+    for (unsigned i = 0; i < count; i++) {
         switch (names[i]) {
-        case 1: *(Context **)values[i] = a.kind == POOLED ? nullptr : a.ctx; break;
-        case 2: *(unsigned *)values[i] = a.kind == PINNED ? 1 : 2; break;
+        case 1: *(Context **)values[i] = a.ctx; break;
+        case 2: *(unsigned *)values[i] = a.type; break;
         case 7: *(uint64_t *)values[i] = a.id; break;
-        case 8: *(unsigned *)values[i] = a.kind == MANAGED; break;
-        case 9: *(int *)values[i] = a.ctx->ordinal; break;
-        case 10: *(unsigned *)values[i] = a.kind == DEVICE; break;
-        case 11: *(uintptr_t *)values[i] = entry->first; break;
-        case 12: *(size_t *)values[i] = a.size; break;
+        case 8: *(unsigned *)values[i] = a.managed; break;
+        case 9: *(int *)values[i] = a.ordinal; break;
+        case 10: *(unsigned *)values[i] = a.legacy_ipc; break;
+        case 11: *(uintptr_t *)values[i] = a.range_start; break;
+        case 12: *(size_t *)values[i] = a.range_size; break;
+        case 14: *(unsigned *)values[i] = (unsigned)a.handle_types; break;
+        case 17: *(void **)values[i] = a.pool; break;
+        case 18: *(size_t *)values[i] = a.mapping_size; break;
+        case 19: *(uintptr_t *)values[i] = a.mapping_start; break;
         default: return INVALID_VALUE;
         }
     }
@@ -182,6 +233,7 @@ API cuIpcOpenMemHandle_v2(uintptr_t *address, Handle handle, unsigned flags) {
     enum { LAZY_PEER_ACCESS = 1 };
     NEED_CONTEXT();
     if (handle.pid == getpid()) return INVALID_CONTEXT;
+    if (handle.physical == setting("FAKE_CUDA_NO_IPC", -1)) return NOT_SUPPORTED;
     bool remote = handle.physical != ctx->physical;
     if (remote && (flags != LAZY_PEER_ACCESS || !peers(ctx->physical, handle.physical))) return PEER_ACCESS_UNSUPPORTED;
     if (remote && setting("FAKE_CUDA_NO_PEER_MAPPING", 0)) return TOO_MANY_PEERS;

@@ -1,0 +1,159 @@
+// Stream capture, graphs and user objects.
+#include <condition_variable>
+#include <set>
+#include <utility>
+
+#include "streams.h"
+
+// Graphs, their executables and their launches share one. The last to let go has another thread destroy it.
+struct UserObject {
+    void *data;
+    void (*destroy)(void *);
+
+    ~UserObject() { std::thread(destroy, data).detach(); }
+};
+
+namespace {
+
+enum Mode { GLOBAL, THREAD_LOCAL, RELAXED };
+
+thread_local int thread_mode = GLOBAL;
+auto &captures = *new std::set<Capture *>;
+uint64_t last_capture;
+
+// The references to a user object that no graph has taken.
+struct References {
+    std::shared_ptr<UserObject> object;
+    unsigned count;
+};
+
+// Its launches run one at a time, in order, whatever their streams.
+struct Executable {
+    Graph graph;
+    std::mutex lock = {};
+    std::condition_variable turned = {};
+    std::atomic<uint64_t> launched{0};
+    uint64_t finished = 0;
+
+    void run(uint64_t turn, Context *ctx) {
+        Lock held(lock);
+        turned.wait(held, [&] { return finished == turn; });
+        for (const Work &node : graph.nodes)
+            if (!ctx->error) node();
+        finished++;
+        turned.notify_all();
+    }
+};
+
+using ExecutableHandle = std::shared_ptr<Executable>;
+
+}  // namespace
+
+Result Capture::record(Work work) {
+    if (invalid) return STREAM_CAPTURE_INVALIDATED;
+    graph->nodes.push_back(std::move(work));
+    return SUCCESS;
+}
+
+Result refuse_during_capture() {
+    if (thread_mode == RELAXED) return SUCCESS;
+    Lock lock(streams_lock);
+    Result result = SUCCESS;
+    for (Capture *capture : captures) {
+        bool own = capture->thread == std::this_thread::get_id();
+        if (own ? capture->mode != RELAXED : capture->mode == GLOBAL && thread_mode == GLOBAL) result = capture->invalidate();
+    }
+    return result;
+}
+
+API cuThreadExchangeStreamCaptureMode(int *mode) {
+    std::swap(*mode, thread_mode);
+    return SUCCESS;
+}
+
+API cuStreamBeginCapture_v2(Stream *stream, int mode) {
+    if ((uintptr_t)stream < 2) return STREAM_CAPTURE_UNSUPPORTED;
+    NEED_STREAM(stream);
+    if (stream->capture) return ILLEGAL_STATE;
+    stream->capture.reset(new Capture{++last_capture, mode, stream});
+    captures.insert(stream->capture.get());
+    return SUCCESS;
+}
+
+API cuStreamEndCapture(Stream *stream, Graph **graph) {
+    NEED_STREAM(stream);
+    std::shared_ptr<Capture> capture = stream->capture;
+    if (!capture) return ILLEGAL_STATE;
+    if (capture->origin != stream) return STREAM_CAPTURE_UNMATCHED;
+    for (Stream *member : capture->streams) member->capture = nullptr;
+    captures.erase(capture.get());
+    *graph = capture->graph;
+    if (!capture->invalid) return SUCCESS;
+    delete std::exchange(*graph, nullptr);
+    return STREAM_CAPTURE_INVALIDATED;
+}
+
+API cuStreamGetCaptureInfo_v2(Stream *stream, int *status, uint64_t *id, Graph **graph, void **dependencies, size_t *count) {
+    NEED_STREAM(stream);
+    *status = !stream->capture ? 0 : stream->capture->invalid ? 2 : 1;
+    if (*status != 1) return SUCCESS;
+    if (id) *id = stream->capture->id;
+    if (graph) *graph = stream->capture->graph;
+    if (dependencies) *dependencies = nullptr;
+    if (count) *count = 0;
+    return SUCCESS;
+}
+
+API cuStreamIsCapturing(Stream *stream, int *status) {
+    return cuStreamGetCaptureInfo_v2(stream, status, nullptr, nullptr, nullptr, nullptr);
+}
+
+API cuGraphDestroy(Graph *graph) {
+    if (!graph) return INVALID_VALUE;
+    delete graph;
+    return SUCCESS;
+}
+
+API cuGraphInstantiateWithFlags(ExecutableHandle **executable, Graph *graph, unsigned long long) {
+    NEED_CONTEXT();
+    if (!graph) return INVALID_VALUE;
+    *executable = new ExecutableHandle(new Executable{*graph});
+    return SUCCESS;
+}
+
+API cuGraphExecDestroy(ExecutableHandle *executable) {
+    if (!executable) return INVALID_VALUE;
+    delete executable;
+    return SUCCESS;
+}
+
+API cuGraphLaunch(ExecutableHandle *handle, Stream *stream) {
+    NEED_CONTEXT();
+    if (!handle) return INVALID_VALUE;
+    if (capturing(stream)) return STREAM_CAPTURE_UNSUPPORTED;
+    return launch(stream, [ctx, executable = *handle, turn = (*handle)->launched++] { executable->run(turn, ctx); });
+}
+
+API cuUserObjectCreate(References **references, void *data, void (*destroy)(void *), unsigned count, unsigned flags) {
+    enum { NO_DESTRUCTOR_SYNC = 1 };
+    if (!initialized()) return NOT_INITIALIZED;
+    if (!destroy || !count || flags != NO_DESTRUCTOR_SYNC) return INVALID_VALUE;
+    *references = new References{std::shared_ptr<UserObject>(new UserObject{data, destroy}), count};
+    return SUCCESS;
+}
+
+API cuUserObjectRelease(References *references, unsigned count) {
+    Lock lock(streams_lock);
+    if (!count || count > references->count) return INVALID_VALUE;
+    if (!(references->count -= count)) delete references;
+    return SUCCESS;
+}
+
+API cuGraphRetainUserObject(Graph *graph, References *references, unsigned count, unsigned flags) {
+    enum { MOVE = 1 };
+    Lock lock(streams_lock);
+    if (!graph || !count || flags > MOVE || (flags == MOVE && count > references->count)) return INVALID_VALUE;
+    graph->objects.push_back(references->object);
+    lock.unlock();
+    return flags == MOVE ? cuUserObjectRelease(references, count) : SUCCESS;
+}

@@ -1,0 +1,48 @@
+// What streams, events and graphs share. One lock guards all of it.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "fake.h"
+
+struct UserObject;
+
+// Its nodes run one after another, in the order of their capture, which is one that the driver may choose too.
+struct Graph {
+    std::vector<Work> nodes;
+    std::vector<std::shared_ptr<UserObject>> objects;
+};
+
+struct Capture {
+    uint64_t id;
+    int mode;
+    Stream *origin;
+    std::thread::id thread = std::this_thread::get_id();
+    Graph *graph = new Graph;
+    std::vector<Stream *> streams = {origin};
+    bool invalid = false;
+
+    Result record(Work work);
+    Result invalidate() { return invalid = true, STREAM_CAPTURE_UNSUPPORTED; }
+};
+
+struct Stream {
+    Context *ctx;
+    uint64_t id;
+    int queue;
+    uint64_t enqueued = 0, finished = 0;
+    std::shared_ptr<Capture> capture = nullptr;
+};
+
+extern std::mutex &streams_lock;
+using Lock = std::unique_lock<std::mutex>;
+
+// Checks a handle, and replaces that of a default stream. Needs the lock.
+Result lookup(Stream *&stream);
+
+#define NEED_STREAM(stream)  \
+    Lock lock(streams_lock); \
+    if (Result refused = lookup(stream)) return refused
