@@ -30,6 +30,10 @@ func TestCPrograms(t *testing.T) {
 		{"opposite_orders", 2, true},
 	} {
 		for language, compiler := range languages {
+			// The language changes nothing on the GPU, where each process costs a context.
+			if realGPU && language != "c99" {
+				continue
+			}
 			t.Run(program.command+" "+language, func(t *testing.T) {
 				if program.gpu {
 					needGPU(t)

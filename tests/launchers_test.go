@@ -23,7 +23,7 @@ func TestLaunchers(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			path := needTool(t, launcher.programs...)
-			s := newSite(t, "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
+			s := newSite(t, openMPI...)
 			program := s.compile(languages["c99"], "examples/allreduce.c")
 			var jobs sync.WaitGroup
 			for _, n := range []int{2, 3} {

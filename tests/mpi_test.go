@@ -14,6 +14,8 @@ import (
 
 var openMPI = []string{
 	"OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+	// Every rank is local, but Open MPI 4 and 5 each refuse to start unless they find ssh or a stand-in.
+	"OMPI_MCA_plm_rsh_agent=false", "PRTE_MCA_plm_ssh_agent=false",
 	// conda's mpicc names a compiler that is not installed with it.
 	"OMPI_CC=cc",
 	"OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,vader", "OMPI_MCA_mpi_yield_when_idle=1",
