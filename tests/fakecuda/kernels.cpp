@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
+#include <set>
 #include <string>
 
 #include "fake.h"
@@ -123,4 +125,14 @@ API cuLaunchKernel(Kernel *kernel, unsigned blocks, unsigned, unsigned, unsigned
     if (kernel->ctx != ctx) return INVALID_HANDLE;
     if (!kernel->function->loaded.exchange(true)) wait_for_all_streams();
     return kernel->function->enqueue(arguments[0], {ctx, stream, blocks, threads});
+}
+
+// Launches a program's own kernel, which was compiled for the CPU. `grid` runs all of its threads.
+API fakeLaunchCompiled(const void *kernel, Stream *stream, const Work &grid) {
+    static std::mutex lock;
+    static std::set<const void *> loaded;
+    const char *loading = getenv("CUDA_MODULE_LOADING");
+    bool first = (std::lock_guard<std::mutex>(lock), loaded.insert(kernel).second);
+    if (first && !(loading && std::string(loading) == "EAGER")) wait_for_all_streams();
+    return launch(stream, grid);
 }

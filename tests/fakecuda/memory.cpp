@@ -56,7 +56,8 @@ Entry *find(uintptr_t address) {
 // Takes over fd. Needs the lock.
 Result map(uintptr_t *address, Kind kind, int fd, size_t size, Context *ctx) {
     void *bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    void *face = mmap(nullptr, size, kind == MANAGED ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_SHARED, fd, 0);
+    bool open = kind == MANAGED || setting("FAKE_CUDA_OPEN_MEMORY", 0);
+    void *face = mmap(nullptr, size, open ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_SHARED, fd, 0);
     struct stat info;
     if (bytes == MAP_FAILED || face == MAP_FAILED || fstat(fd, &info)) return close(fd), OUT_OF_MEMORY;
     *address = (uintptr_t)face;
@@ -75,7 +76,7 @@ Result allocate(uintptr_t *address, size_t size, Kind kind) {
     NEED_CONTEXT();
     if (!size) return INVALID_VALUE;
     int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
-    if (fd < 0 || ftruncate(fd, (off_t)size)) return OUT_OF_MEMORY;
+    if (fd < 0 || ftruncate(fd, (off_t)size)) return close(fd), OUT_OF_MEMORY;
     Guard guard(lock);
     return map(address, kind, fd, size, ctx);
 }
