@@ -11,6 +11,7 @@ inline void check(int code) {
 }
 
 #ifdef __CUDACC__
+#include <commsvc_device.cuh>
 #include <cuda_runtime.h>
 #define BOTH __host__ __device__
 #define IN_LOOP __device__
@@ -25,7 +26,7 @@ inline commsvc_stream_t new_stream(int rank) {
     cudaStream_t stream;
     check(cudaGetDeviceCount(&devices));
     check(cudaSetDevice(rank % devices));
-    check(cudaStreamCreate(&stream));
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     return stream;
 }
 
@@ -36,9 +37,10 @@ inline float *zeros(int count, commsvc_stream_t stream) {
     return array;
 }
 
-inline std::vector<float> to_host(const float *array, int count) {
+inline std::vector<float> to_host(const float *array, int count, commsvc_stream_t stream) {
     std::vector<float> copy(count);
-    check(cudaMemcpy(copy.data(), array, count * sizeof(float), cudaMemcpyDeviceToHost));
+    check(cudaMemcpyAsync(copy.data(), array, count * sizeof(float), cudaMemcpyDeviceToHost, stream));
+    check(cudaStreamSynchronize(stream));
     return copy;
 }
 
@@ -46,6 +48,18 @@ inline void release(float *array) { check(cudaFree(array)); }
 
 // Floats that are not negative have the order of their bits.
 IN_LOOP inline void raise_to(float *most, float value) { atomicMax(reinterpret_cast<int *>(most), __float_as_int(value)); }
+
+inline int blocks_for(int count) { return (count + 255) / 256; }
+
+// Launches at least `count` threads.
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, int count, commsvc_stream_t stream, Arguments... arguments) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = blocks_for(count);
+    config.blockDim = 256;
+    config.stream = stream;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
 
 template <class Body>
 __global__ void loop(int count, Body body) {
@@ -55,8 +69,7 @@ __global__ void loop(int count, Body body) {
 
 template <class Body>
 void for_each(int count, Body body, commsvc_stream_t stream) {
-    loop<<<count / 256 + 1, 256, 0, stream>>>(count, body);
-    check(cudaGetLastError());
+    launch(loop<Body>, count, stream, count, body);
 }
 
 #else
@@ -70,7 +83,7 @@ inline commsvc_stream_t new_stream(int) {
 }
 
 inline float *zeros(int count, commsvc_stream_t) { return new float[count](); }
-inline std::vector<float> to_host(const float *array, int count) { return {array, array + count}; }
+inline std::vector<float> to_host(const float *array, int count, commsvc_stream_t) { return {array, array + count}; }
 inline void release(float *array) { delete[] array; }
 inline void raise_to(float *most, float value) { *most = std::max(*most, value); }
 

@@ -17,17 +17,26 @@ func TestCUDAExample(t *testing.T) {
 }
 
 func TestJacobiExample(t *testing.T) {
-	solve := func(s *site, compiler []string) {
-		program := s.compile(compiler, "examples/jacobi.cu")
-		// Seven boxes are uneven, and eight have a neighbour along every axis.
-		for _, n := range []int{7, 8} {
-			assertEachRank(s.t, s.launch(n, program), n, fmt.Sprintf("rank %%d of %d: right", n))
+	solve := func(s *site, program string, counts []int, versions ...string) {
+		for _, n := range counts {
+			output := s.launch(n, program, "20")
+			assertEachRank(s.t, output, n, fmt.Sprintf("rank %%d of %d: right, last change 1.33459\n", n))
+			for _, version := range versions {
+				assert.Regexp(s.t, `(?m)^`+version+` +[\d.]+ us a step$`, output)
+			}
 		}
 	}
-	t.Run("host", func(t *testing.T) { solve(newSite(t), languages["c++17"]) })
+	// Seven boxes are uneven, and eight have a neighbour along every axis.
+	t.Run("host", func(t *testing.T) {
+		s := newSite(t)
+		solve(s, s.compile(languages["c++17"], "examples/jacobi.cu"), []int{7, 8}, "calls", "persistent")
+	})
 	t.Run("cuda", func(t *testing.T) {
-		needRealGPU(t)
-		solve(newSite(t), nvcc)
+		s, counts := newSite(t), []int{1, 7, 8}
+		if realGPU {
+			counts = []int{8}
+		}
+		solve(s, s.compileCUDA("examples/jacobi.cu"), counts, "calls", "persistent", "graph", "kernel")
 	})
 }
 
