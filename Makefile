@@ -87,7 +87,7 @@ lint: tools
 	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c capi/operations.c
 	for source in examples/*.cu tests/programs/*.cu bench/*.cu; do \
-		$(NVCC) -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
+		$(NVCC) -arch=sm_70 -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
 
 NVCC = nvcc -std=c++17 -I$(wildcard $(TOOLS)/targets/*/include)
 GENERATED := internal/cuda/kernels/kernels.ptx internal/wire/control.pb.go

@@ -71,11 +71,19 @@ int main(void) {
     expect_sum(plain, own);
     expect_sum(pooled, own);
 
-    /* A capture is refused, and stays valid. */
+    /* A call that blocks is no part of a capture, and does not break it. */
+    void *instance;
+    fill(plain, own);
+    fill(pooled, own);
+    OK(commsvc_stream_synchronize(own));
     CU(cuStreamBeginCapture_v2, own, 0, 0, 0);
-    FAILS(sum(plain, own), COMMSVC_ERR_UNSUPPORTED, "capturing");
+    OK(sum(plain, own));
     OK(sum(pooled, COMMSVC_BLOCKING));
     CU(cuStreamEndCapture, own, &graph, 0, 0);
+    expect_sum(pooled, own);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0, 0);
+    CU(cuGraphLaunch, instance, own, 0, 0);
+    expect_sum(plain, own);
 
     return passed(rank);
 }

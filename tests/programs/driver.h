@@ -6,16 +6,22 @@
 #include "check.h"
 
 /* Calls the driver, whose parameters all fit a pointer-sized integer. */
-static inline void cu(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
-    int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
+static inline int cu_result(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e) {
+    int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     EXPECT(driver != NULL);
     void *symbol = dlsym(driver, name);
     memcpy(&function, &symbol, sizeof function);
-    int result = symbol ? function(a, b, c, d) : -1;
-    if (result) printf("%s returned %d\n", name, result), exit(1);
+    return symbol ? function(a, b, c, d, e) : -1;
 }
-#define CU(name, a, b, c, d) cu(#name, (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d))
+
+static inline void cu(const char *file, int line, const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e) {
+    int result = cu_result(name, a, b, c, d, e);
+    if (result) printf("%s:%d: %s returned %d\n", file, line, name, result), exit(1);
+}
+#define CU5(name, a, b, c, d, e) \
+    cu(__FILE__, __LINE__, #name, (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d), (uintptr_t)(e))
+#define CU(name, a, b, c, d) CU5(name, a, b, c, d, 0)
 
 static inline int device_count(void) {
     int count;
