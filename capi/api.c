@@ -119,3 +119,37 @@ int commsvc_test(commsvc_request_t *request, int *done, commsvc_status_t *status
 }
 
 int commsvc_cancel(commsvc_request_t request) { return GO(goCancel(N(request))); }
+
+int commsvc_alloc(size_t bytes, int kind, void **buf) { return GO(goAlloc(bytes, kind, (uintptr_t *)buf)); }
+
+int commsvc_free(void *buf) { return GO(goFree(N(buf))); }
+
+int commsvc_register(const void *buf, size_t bytes, commsvc_comm_t comm) { return GO(goRegister(N(buf), bytes, N(comm))); }
+
+int commsvc_deregister(const void *buf, commsvc_comm_t comm) { return GO(goDeregister(N(buf), N(comm))); }
+
+int commsvc_trim(void) { return GO(goTrim()); }
+
+int commsvc_comm_last_path(commsvc_comm_t comm, commsvc_path_t *path) { return GO(goCommLastPath(N(comm), path)); }
+
+int commsvc_persistent_start(commsvc_persistent_t persistent, commsvc_stream_t stream) {
+    return GO(goPersistentStep(N(persistent), 0, N(stream)));
+}
+
+int commsvc_persistent_wait(commsvc_persistent_t persistent, commsvc_stream_t stream) {
+    return GO(goPersistentStep(N(persistent), 1, N(stream)));
+}
+
+int commsvc_persistent_test(commsvc_persistent_t persistent, int *done) { return GO(goPersistentTest(N(persistent), done)); }
+
+int commsvc_persistent_free(commsvc_persistent_t *persistent) { return GO(goPersistentFree((uintptr_t *)persistent)); }
+
+int commsvc_persistent_device(commsvc_persistent_t persistent, size_t parts, commsvc_device_persistent_t *device) {
+    return GO(goPersistentDevice(N(persistent), parts, (shim_device_persistent *)device));
+}
+
+int commsvc_win_size(commsvc_win_t win, int rank, size_t *bytes) { return GO(goWinSize(N(win), rank, bytes)); }
+
+int commsvc_win_device(commsvc_win_t win, commsvc_device_win_t *device) {
+    return GO(goWinDevice(N(win), (shim_device_win *)device));
+}

@@ -22,8 +22,16 @@ int commsvc_group_end(void) { return GO(group.depth > 1 ? (group.depth--, COMMSV
 
 int commsvc_group_discard(void) { return GO(group.depth ? close_group(1) : COMMSVC_SUCCESS); }
 
-#define PLAIN(comm, stream) (shim_how){N(comm), N(stream), group.handle, 0, NULL}
-#define DETACHED (shim_how){N(comm), N(stream), group.handle, 1, (uintptr_t *)request}
+int commsvc_group_record(commsvc_persistent_t *persistent) {
+    if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
+    uintptr_t handle = group.handle;
+    unsigned depth = group.depth;
+    group.handle = group.depth = 0;
+    return goGroupRecord(handle, depth, (uintptr_t *)persistent);
+}
+
+#define PLAIN(on, stream) (shim_how){N(on), N(stream), group.handle, 0, NULL}
+#define DETACHED(on) (shim_how){N(on), N(stream), group.handle, 1, (uintptr_t *)request}
 
 /* ---- Communicators ---- */
 
@@ -46,7 +54,7 @@ int commsvc_comm_create_endpoints(commsvc_comm_t parent, int count, commsvc_comm
 /* ---- Messages ---- */
 
 /* The values of collectives.Verb. */
-enum { SEND = 1, SSEND, RECV, PROBE, IPROBE };
+enum { SEND = 1, SSEND, RECV, PROBE, IPROBE, PUT, ACCUMULATE, GET, WAIT_SIGNAL };
 
 #define END(verb, buf, count, peer, tag) (shim_end){verb, N(buf), count, peer, tag}
 #define NO_END END(0, NULL, 0, 0, 0)
@@ -58,7 +66,7 @@ enum { SEND = 1, SSEND, RECV, PROBE, IPROBE };
     }                                                                                                     \
     int commsvc_i##name(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,        \
                         commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {       \
-        return GO(goMessages(DETACHED, END(verb, buf, count, dest, tag), NO_END, type, NULL));            \
+        return GO(goMessages(DETACHED(comm), END(verb, buf, count, dest, tag), NO_END, type, NULL));      \
     }
 SEND_FORMS(send, SEND)
 SEND_FORMS(ssend, SSEND)
@@ -70,7 +78,7 @@ int commsvc_recv(void *buf, size_t count, commsvc_datatype_t type, int source, i
 
 int commsvc_irecv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
                   commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {
-    return GO(goMessages(DETACHED, END(RECV, buf, count, source, tag), NO_END, type, NULL));
+    return GO(goMessages(DETACHED(comm), END(RECV, buf, count, source, tag), NO_END, type, NULL));
 }
 
 #define BOTH_ENDS END(SEND, send, send_count, dest, send_tag), END(RECV, recv, recv_count, source, recv_tag)
@@ -84,7 +92,7 @@ int commsvc_sendrecv(const void *send, size_t send_count, int dest, int send_tag
 int commsvc_isendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
                       size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
                       commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {
-    return GO(goMessages(DETACHED, BOTH_ENDS, type, NULL));
+    return GO(goMessages(DETACHED(comm), BOTH_ENDS, type, NULL));
 }
 
 int commsvc_probe(int source, int tag, commsvc_comm_t comm, commsvc_status_t *status) {
@@ -112,7 +120,7 @@ enum {
     }                                                                                                 \
     int commsvc_i##name(OPEN parameters commsvc_comm_t comm, commsvc_stream_t stream,                 \
                         commsvc_request_t *request) {                                                 \
-        return GO(goCollective(DETACHED, (shim_collective){__VA_ARGS__}));                            \
+        return GO(goCollective(DETACHED(comm), (shim_collective){__VA_ARGS__}));                      \
     }
 
 #define EVEN const void *send, void *recv, size_t count, commsvc_datatype_t type
@@ -146,3 +154,37 @@ COLLECTIVE(alltoallv, (SEND_BLOCKS, RECV_BLOCKS, commsvc_datatype_t type,), DATA
 COLLECTIVE(reduce_scatterv,
            (const void *send, void *recv, const size_t counts[], commsvc_datatype_t type, commsvc_op_t op,),
            DATA(REDUCE_SCATTERV), .counts[0] = N(counts), .op = op)
+
+/* ---- One-sided operations ---- */
+
+int commsvc_win_create(void *base, size_t bytes, commsvc_comm_t comm, commsvc_win_t *win) {
+    return GO(goWinCreate(PLAIN(comm, COMMSVC_BLOCKING), N(base), bytes, (uintptr_t *)win));
+}
+
+int commsvc_win_free(commsvc_win_t *win) { return GO(goWinFree(PLAIN(0, COMMSVC_BLOCKING), (uintptr_t *)win)); }
+
+int commsvc_win_fence(commsvc_win_t win, commsvc_stream_t stream) { return GO(goWinFence(PLAIN(win, stream))); }
+
+int commsvc_win_ifence(commsvc_win_t win, commsvc_stream_t stream, commsvc_request_t *request) {
+    return GO(goWinFence(DETACHED(win)));
+}
+
+/* Both forms of an access, from its parameters before `win` and the fields that they fill. */
+#define ACCESS(name, parameters, ...)                                                                 \
+    int commsvc_##name(OPEN parameters commsvc_win_t win, commsvc_stream_t stream) {                  \
+        return GO(goAccess(PLAIN(win, stream), (shim_access){__VA_ARGS__}));                          \
+    }                                                                                                 \
+    int commsvc_i##name(OPEN parameters commsvc_win_t win, commsvc_stream_t stream,                   \
+                        commsvc_request_t *request) {                                                 \
+        return GO(goAccess(DETACHED(win), (shim_access){__VA_ARGS__}));                               \
+    }
+
+#define ELEMENTS size_t count, commsvc_datatype_t type
+#define MOVES(which) .verb = which, .buf = N(buf), .count = count, .datatype = type, .peer = target, .offset = offset
+
+ACCESS(put, (const void *buf, ELEMENTS, int target, size_t offset,), MOVES(PUT))
+ACCESS(get, (void *buf, ELEMENTS, int target, size_t offset,), MOVES(GET))
+ACCESS(accumulate, (const void *buf, ELEMENTS, commsvc_op_t op, int target, size_t offset,), MOVES(ACCUMULATE), .op = op)
+ACCESS(put_signal, (const void *buf, ELEMENTS, int target, size_t offset, int signal,), MOVES(PUT), .signals = 1, .signal = signal)
+ACCESS(wait_signal, (int source, int signal, size_t count,),
+       .verb = WAIT_SIGNAL, .datatype = COMMSVC_BYTE, .peer = source, .offset = count, .signals = 1, .signal = signal)

@@ -13,6 +13,11 @@ import (
 // submit is the body of every operation. It has `check` make the work, and then runs that or adds it
 // to the thread's group.
 func submit(how C.shim_how, check func(*client.Comm, streams.Stream) (*client.Work, error)) C.int {
+	return submitOn(commOf, how, check)
+}
+
+// submitOn is submit for any kind of handle.
+func submitOn[T any](find func(C.uintptr_t) (*T, error), how C.shim_how, check func(*T, streams.Stream) (*client.Work, error)) C.int {
 	return guard(func() error {
 		if how.detached != 0 {
 			if how.request == nil {
@@ -20,7 +25,7 @@ func submit(how C.shim_how, check func(*client.Comm, streams.Stream) (*client.Wo
 			}
 			*how.request = 0
 		}
-		c, err := commOf(how.comm)
+		c, err := find(how.handle)
 		if err != nil {
 			return err
 		}

@@ -7,7 +7,8 @@
 /* How an operation is called. Handles and buffers cross as integers, since Go must not mistake them
  * for its own pointers. */
 typedef struct {
-    uintptr_t comm, stream;
+    uintptr_t handle; /* of its communicator or window */
+    uintptr_t stream;
     uintptr_t group; /* the thread's, or 0 */
     int detached;    /* it is an `i` form */
     uintptr_t *request;
@@ -28,6 +29,29 @@ typedef struct {
     size_t count;
     int peer, tag;
 } shim_end;
+
+/* A one-sided operation. For a wait for a signal, `offset` is the count. */
+typedef struct {
+    int verb, datatype, op, peer;
+    int signals, signal;
+    uintptr_t buf;
+    size_t count, offset;
+} shim_access;
+
+/* The device handles of commsvc.h, with integers for their pointers. */
+typedef struct {
+    uintptr_t idle, ready, knock, done, error, overdue, marks;
+    uint64_t timeout_ns;
+    uint32_t parts, reserved;
+} shim_device_persistent;
+_Static_assert(sizeof(shim_device_persistent) == sizeof(commsvc_device_persistent_t), "they differ");
+
+typedef struct {
+    uintptr_t ranges, signals, error, overdue;
+    uint64_t timeout_ns;
+    int32_t rank, size;
+} shim_device_win;
+_Static_assert(sizeof(shim_device_win) == sizeof(commsvc_device_win_t), "they differ");
 
 /* These two make a function of commsvc.h: it enters Go, unless this process is the child of a fork. */
 #define GO(call) (shim_refuse_if_forked() ? COMMSVC_ERR_FORKED : (call))

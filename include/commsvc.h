@@ -278,8 +278,8 @@ int commsvc_comm_abort(commsvc_comm_t comm);
  * that exits with status 0, with nothing in flight, leaves its communicators in the same way; any
  * other end fails them.
  *
- * Its windows and persistent operations can then only be freed. Its graphs go on working, and the
- * rank leaves when the last is destroyed. */
+ * Its windows and persistent operations can then only be freed. Its graphs and device handles go on
+ * working, and the rank leaves when the last is gone. */
 int commsvc_comm_free(commsvc_comm_t *comm);
 
 /* What a rank's operations have done so far. */
@@ -314,8 +314,8 @@ int commsvc_alloc(size_t bytes, int kind, void **buf);
 int commsvc_free(void *buf);
 
 /* Optional. Shares a range with the sidecar now, instead of at its first use. It also promises that
- * the range keeps its pages until it is deregistered and the graphs captured meanwhile are
- * destroyed, which lets those use virtual memory directly. Memory that is staged is accepted too. */
+ * the range keeps its pages until it is deregistered and the operations recorded meanwhile are gone,
+ * which lets those use virtual memory directly. Memory that is staged is accepted too. */
 int commsvc_register(const void *buf, size_t bytes, commsvc_comm_t comm);
 
 /* Undoes the latest commsvc_register of this address. Freeing the communicator undoes them all. */
@@ -600,7 +600,8 @@ int commsvc_ireduce_scatterv(const void *send, void *recv, const size_t counts[]
  * The buffers must stay allocated for as long as the operation is run. A request that is made in a
  * capture must be waited for on a stream of that capture, and nothing else can be waited for there.
  * A graph gives back what it holds soon after it and its instances are destroyed. A replay makes no
- * call, so it cannot see that pages were remapped, and stages virtual memory that is not registered.
+ * call and cannot see that pages were remapped, so all that is recorded stages virtual memory that is
+ * not registered. It keeps its staging memory; if there is no room, the communicator fails.
  *
  * After a failure, every replay and start passes at once, and does nothing. A graph or a kernel can
  * run on any stream, so while a communicator has graphs or device handles, it counts as having an
@@ -615,7 +616,7 @@ int commsvc_group_record(commsvc_persistent_t *persistent);
 
 /* Starts a run after the stream's earlier work, and holds back nothing. Each start needs a wait, or
  * a test that finds it done, before the next. These calls act at once, even inside a group. They can
- * be captured, except for the test. */
+ * be captured, except for the test; a start and its wait must then be in the same capture. */
 int commsvc_persistent_start(commsvc_persistent_t persistent, commsvc_stream_t stream);
 
 /* Holds back a stream, or the caller, until the run has finished. Without a start it does nothing. */
@@ -656,7 +657,7 @@ typedef struct commsvc_win *commsvc_win_t;
 #define COMMSVC_WIN_NULL ((commsvc_win_t)0)
 
 /* Collective, and waits for the other ranks. Each gives its own kind of memory and length, 0 included.
- * A communicator has at most 256 windows at a time. */
+ * The range must keep its pages until it is freed. A communicator has at most 256 windows at a time. */
 int commsvc_win_create(void *base, size_t bytes, commsvc_comm_t comm, commsvc_win_t *win);
 
 /* Collective, and waits for the other ranks, whose accesses must have finished. Afterwards nothing

@@ -11,8 +11,10 @@ import (
 type Inline struct {
 	// Bell is rung after each Post, to wake whoever watches the flag.
 	Bell *shm.Flag
-	// OnTick, if set, is called every shm.Tick of a Wait. It can end the wait only by having the flag set.
+	// OnTick, if set, is called every shm.Tick of a Wait.
 	OnTick func()
+	// Polled says that a GPU may set the flags, which wakes nobody.
+	Polled bool
 
 	// Copies of device memory go on a stream of their own, which orders them after nothing of the
 	// application's. It lasts until the next Flush.
@@ -65,7 +67,7 @@ func (q *Inline) Post(f *shm.Flag, value uint32) {
 
 // Wait implements Queue.
 func (q *Inline) Wait(f *shm.Flag, value uint32) {
-	var backoff shm.Backoff
+	backoff := shm.Backoff{Polled: q.Polled}
 	for seen := f.Load(); int32(seen-value) < 0 && q.err == nil; seen = f.Load() {
 		f.Pause(seen, &backoff, shm.Tick)
 		if backoff.Ticked() && q.OnTick != nil {
@@ -73,6 +75,9 @@ func (q *Inline) Wait(f *shm.Flag, value uint32) {
 		}
 	}
 }
+
+// Quit ends a Wait, from OnTick, as a step that has failed.
+func (q *Inline) Quit(err error) { q.err = err }
 
 // Flush implements Queue.
 func (q *Inline) Flush() error {

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
@@ -48,10 +49,17 @@ type Comm struct {
 	truncation *failure // the first on a stream that no call has returned
 	// The hand-offs in flight: with a waiter, in the order of their marks; and without.
 	waited, loose         list.List
+	recorded              list.List // the hand-offs that run any number of times
 	sweepAt               int
 	collectives, messages uint64                // the last sequence numbers
 	slots                 []*operation          // all that have ever been used
 	bySequence            map[uint64]*operation // the collectives in flight, if it has siblings
+	pairings              map[pairing]uint32    // the last number of each series
+	paired                map[pairing]*operation
+	windows               [collectives.MaxWindows]bool // which indices are in use
+	lastWindow            uint32
+	registered            []collectives.Span
+	last                  *operation
 	freeSlots             []uint32
 	arena                 ipc.Arena
 	courier               courier
@@ -61,6 +69,10 @@ type Comm struct {
 	users                 int // the handle, and each goroutine that may still touch the mailbox
 	joined                bool
 	freed                 bool
+	// lingers says that it is freed, and leaves when its graphs and device handles are gone.
+	lingers, left bool
+	// struckEveryStream says that its failure has released a graph or a kernel.
+	struckEveryStream bool
 	// tainted says that the sidecar or a broken stream may yet write to the mailbox.
 	tainted bool
 }
@@ -180,19 +192,32 @@ func (c *Comm) Free() error {
 		f = c.truncation
 	}
 	c.p.forgetLocked(c)
+	c.p.forgetGraphsLocked()
+	lingers := c.blindLocked()
+	c.lingers = lingers
 	c.p.mu.Unlock()
-	c.leave()
+	if !lingers {
+		c.leave()
+	}
 	return f.report()
 }
 
 // leave tells the sidecar, and gives up the handle's hold on the mailbox.
 func (c *Comm) leave() {
 	request := &wire.Request{Body: &wire.Request_Leave{Leave: &wire.Leave{Member: c.member}}}
-	if c.session != nil && !c.session.askWithin(request, leaveLimit) {
-		c.p.mu.Lock()
-		c.tainted = true
-		c.p.mu.Unlock()
+	answered := c.session == nil || c.session.askWithin(request, leaveLimit)
+	c.p.mu.Lock()
+	if c.left, c.tainted = answered, c.tainted || !answered; !answered && c.recorded.Len() > 0 {
+		// Only a failure takes a window back without the sidecar's help.
+		c.failLocked(fault.New(fault.Timeout, "the sidecar (pid %d) did not answer when the rank left", c.session.conn.PID))
 	}
+	for h := range c.recordingsLocked {
+		if !answered {
+			h.letGoLocked()
+		}
+		c.retireIfOverLocked(h)
+	}
+	c.p.mu.Unlock()
 	c.dismissCourier()
 	c.exit()
 }
@@ -200,7 +225,7 @@ func (c *Comm) leave() {
 // closeIfUnusedLocked gives back what a freed communicator holds, once nothing uses it.
 func (c *Comm) closeIfUnusedLocked() {
 	p := c.p
-	if c.users > 0 || c.countInflightLocked() > 0 || p.comms[c.member] != c {
+	if c.users > 0 || c.countInflightLocked()+c.recorded.Len() > 0 || p.comms[c.member] != c {
 		return
 	}
 	delete(p.comms, c.member)

@@ -52,23 +52,32 @@ func (c *Comm) runErrands() {
 func (c *Comm) keepCourier() bool {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
-	c.courier.running = c.courier.customers > 0
+	c.courier.running = c.courier.customers > 0 && !c.courier.dismissed
 	return c.courier.running
 }
 
 // carry does an errand, unless the communicator has failed.
 func (c *Comm) carry(errand *wire.Errand) bool {
+	for tray, job := range errand.Copies {
+		if job.Piece.Bytes > 0 && !c.copyTray(collectives.Side(tray), job) {
+			return false
+		}
+	}
+	return true
+}
+
+func (c *Comm) copyTray(tray collectives.Side, job wire.Copy) bool {
 	c.p.mu.Lock()
-	if c.failure != nil || c.courier.dismissed {
+	if c.failure != nil || c.courier.dismissed || c.left {
 		c.p.mu.Unlock()
 		return false
 	}
-	o, side := c.slots[errand.Slot], collectives.Side(errand.Side)
+	o := c.slots[job.Slot]
 	c.courier.inside = o.handoff
 	c.p.mu.Unlock()
 
 	q := &streams.Inline{}
-	o.copyPiece(q, side, errand.Piece, side == collectives.Send)
+	o.copyPiece(q, tray, job.Piece, job.ToTray)
 	err := q.Flush()
 
 	c.p.mu.Lock()

@@ -104,7 +104,10 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		return nil, err
 	}
 	thread := unix.Gettid()
-	w.sequel = func() error {
+	w.sequel = func(err error) error {
+		if err != nil {
+			return err
+		}
 		first, size := placeAmong(wishes, c.rank)
 		if size > collectives.MaxRanks {
 			return c.refuse(kind.String(), fmt.Errorf("the ranks ask for %d in all, but a communicator has at most %d", size, collectives.MaxRanks))

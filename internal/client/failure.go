@@ -106,9 +106,11 @@ func (c *Comm) failLocked(cause *fault.Error) { c.p.failAllLocked([]*Comm{c}, ca
 
 // unseenLocked returns a sticky failure on the stream that no call has returned yet, or nil.
 func (p *Process) unseenLocked(stream uint64) *failure {
-	for _, f := range p.streamFailures[stream] {
-		if !f.seen && f.sticky() {
-			return f
+	for _, id := range [2]uint64{stream, everyStream} {
+		for _, f := range p.streamFailures[id] {
+			if overlaps(id, stream) && !f.seen && f.sticky() {
+				return f
+			}
 		}
 	}
 	return nil

@@ -45,6 +45,11 @@ func (g *Group) Discard() {
 
 // run announces every hand-off before it waits for any, so that none can hold back another.
 func run(works []*Work) (first error) {
+	for _, w := range works {
+		if w.prelude != nil {
+			w.prelude()
+		}
+	}
 	handoffs := fuse(works)
 	for _, h := range handoffs {
 		if h.start(len(handoffs) == 1); h.refusal == nil {
@@ -64,7 +69,7 @@ func run(works []*Work) (first error) {
 	}
 	awaitAll(unwaited)
 
-	var sequels []*Work
+	var sequels []sequel
 	for _, w := range works {
 		var err error
 		switch {
@@ -79,8 +84,10 @@ func run(works []*Work) (first error) {
 		if w.request != nil {
 			w.request.started.Store(true)
 		}
-		if first = cmp.Or(first, err); err == nil && w.sequel != nil {
-			sequels = append(sequels, w)
+		if w.sequel != nil {
+			sequels = append(sequels, sequel{w, err})
+		} else {
+			first = cmp.Or(first, err)
 		}
 	}
 	return cmp.Or(first, runSequels(sequels))
@@ -96,6 +103,9 @@ func fuse(works []*Work) (handoffs []*handoff) {
 		}
 		if last == nil || w.request != nil || last.isRequest || last.comm != w.comm || last.on != w.on {
 			last = &handoff{comm: w.comm, on: w.on, isRequest: w.request != nil}
+			if w.on.capture.Active() {
+				last.recording = &recording{}
+			}
 			handoffs = append(handoffs, last)
 		}
 		w.handoff, last.ops = last, append(last.ops, w.ops...)
@@ -104,7 +114,7 @@ func fuse(works []*Work) (handoffs []*handoff) {
 }
 
 func waitsOnCUDA(handoffs []*handoff) bool {
-	return slices.ContainsFunc(handoffs, func(h *handoff) bool { return h.waiter.onCUDA() })
+	return slices.ContainsFunc(handoffs, func(h *handoff) bool { return h.waiter.onCUDA() && h.recording == nil })
 }
 
 // awaitAnnouncement returns when the first half needs no further driver call. A host stream makes its
@@ -113,7 +123,7 @@ func (h *handoff) awaitAnnouncement() {
 	c := h.comm
 	for backoff := (shm.Backoff{Polled: true}); h.refusal == nil; backoff.Pause() {
 		c.p.mu.Lock()
-		over := h.announced != 0 || c.failure != nil
+		over := h.announced != 0 || h.recording != nil || c.failure != nil
 		c.p.mu.Unlock()
 		if over {
 			return
@@ -129,7 +139,7 @@ func awaitAll(handoffs []*handoff) {
 	// One stream's wait could hold up the courier's copies for any of the others.
 	onCUDA := waitsOnCUDA(handoffs)
 	for _, h := range handoffs {
-		if h.waiter.onCUDA() || onCUDA && h.carriesDevice() {
+		if h.recording == nil && (h.waiter.onCUDA() || onCUDA && h.carriesDevice()) {
 			h.holdBack(h.firstWait())
 		}
 	}
@@ -142,8 +152,14 @@ func awaitAll(handoffs []*handoff) {
 	}
 }
 
+// sequel is work that has one, with its error so far.
+type sequel struct {
+	*Work
+	err error
+}
+
 // runSequels runs them at once, because those of one thread's endpoints wait for each other.
-func runSequels(works []*Work) error {
+func runSequels(works []sequel) error {
 	if len(works) == 0 {
 		return nil
 	}
@@ -151,7 +167,7 @@ func runSequels(works []*Work) error {
 	go func() {
 		var all sync.WaitGroup
 		for i, w := range works {
-			all.Go(func() { errs[i] = w.sequel() })
+			all.Go(func() { errs[i] = w.sequel(w.err) })
 		}
 		all.Wait()
 		close(finished)

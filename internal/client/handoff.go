@@ -24,6 +24,9 @@ type handoff struct {
 	ops       []*operation
 	on        target
 	isRequest bool
+	// recording is set if it runs any number of times, and graph if it was made in a capture.
+	recording *recording
+	graph     *graph
 
 	// Set while it starts.
 	refusal error // why it was not posted
@@ -40,7 +43,7 @@ type handoff struct {
 	waitTicket uint64
 	mark       uint64 // what Stats.Retired stays below while it is in flight
 	attached   bool
-	place      *list.Element // in c.waited or c.loose
+	place      *list.Element // in c.waited, c.loose or c.recorded
 	watchers   int           // callers that read its flags, and keep it from retiring
 	announced  uint32        // the pieces whose "ready" needs no further driver call
 	cancelling bool
@@ -50,7 +53,7 @@ type handoff struct {
 	retired    bool
 
 	waitingSince time.Time
-	waitingFor   uint32
+	waitingFor   [2]uint32 // which run and piece
 }
 
 // err returns the hand-off's failure, if it has had one so far.
@@ -74,7 +77,14 @@ func (h *handoff) start(alone bool) {
 	}
 	switch stream := h.on.stream.(type) {
 	case streams.CUDA:
-		if err := h.on.context.Do(func() error { h.startOnCUDA(alone); return nil }); err != nil {
+		var err error
+		if h.on.capture.Active() {
+			h.graph, err = c.p.graphOf(h.on)
+		}
+		if err == nil {
+			err = h.on.context.Do(func() error { h.startOnCUDA(alone); return nil })
+		}
+		if err != nil {
 			h.refusal = h.commit(fault.From(err, fault.CUDA), nil)
 		}
 	case *streams.Host:
@@ -110,19 +120,26 @@ func (h *handoff) startOnCUDA(alone bool) {
 	if h.refusal = h.post(alone, nil); h.refusal != nil {
 		return
 	}
-	h.enqueue(h.on, func(q streams.Queue) {
-		h.announce(q, 0)
-		if alone && h.needsWait && c.siblings == nil && !h.carriesDevice() {
+	err := h.enqueue(h.on, func(q streams.Queue) {
+		if h.recording == nil {
+			h.announce(q, 0)
+		} else {
+			h.startRun(q, h.isRequest)
+		}
+		if alone && h.needsWait && (h.recording != nil || c.siblings == nil && !h.carriesDevice()) {
 			h.needsWait = false
 			h.conclude(q)
 			return
 		}
 		h.flushAnnouncement(q, 0)
 	})
+	if err != nil {
+		h.orphan(fault.From(err, fault.CUDA))
+	}
 }
 
 // enqueue puts steps on a CUDA stream, whose context must be current.
-func (h *handoff) enqueue(on target, steps func(streams.Queue)) {
+func (h *handoff) enqueue(on target, steps func(streams.Queue)) error {
 	shift, err := h.comm.segment.Pin(h.flags.Ready.Addr(), 1, flagChunk)
 	if err == nil {
 		q := &streams.Enqueued{Stream: on.stream.(streams.CUDA), Shift: shift}
@@ -130,8 +147,9 @@ func (h *handoff) enqueue(on target, steps func(streams.Queue)) {
 		err = q.Flush()
 	}
 	if err != nil {
-		h.orphan(fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err))
+		return fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err)
 	}
+	return nil
 }
 
 // through returns the value of a flag that covers the pieces up to k.
@@ -147,7 +165,7 @@ func (h *handoff) firstWait() uint32 { return h.through(0) }
 func (h *handoff) announce(q streams.Queue, k uint32) {
 	for _, o := range h.ops {
 		o.stage(q, collectives.Send, h.pieces.Span(k), true)
-		if o.IsMessage() && h.copiesBackAll() {
+		if o.Message.Verb == collectives.Receives && h.copiesBackAll() {
 			o.stage(q, collectives.Recv, h.pieces.Span(k), true)
 		}
 	}
@@ -156,7 +174,7 @@ func (h *handoff) announce(q streams.Queue, k uint32) {
 
 // copiesBackAll reports whether a CUDA stream may do the second half. It cannot know a message's
 // length, so the staged copy must start with the buffer's bytes, of which a short one changes few.
-func (h *handoff) copiesBackAll() bool { return h.on.onCUDA() || h.isRequest }
+func (h *handoff) copiesBackAll() bool { return h.on.onCUDA() || h.isRequest || h.recording != nil }
 
 func (h *handoff) flushAnnouncement(q streams.Queue, k uint32) {
 	_ = q.Flush() // its error is kept
@@ -167,29 +185,40 @@ func (h *handoff) flushAnnouncement(q streams.Queue, k uint32) {
 	p.announcements.Ring()
 }
 
-// conclude follows the first announcement. If the hand-off is relayed, it makes the later ones.
+// conclude is the second half.
 func (h *handoff) conclude(q streams.Queue) {
+	if h.recording != nil {
+		h.endRun(q, false)
+		return
+	}
+	h.takePieces(q)
+	q.Post(&h.flags.Passed, 1)
+}
+
+// takePieces follows the first announcement. If the hand-off is relayed, it makes the later ones.
+func (h *handoff) takePieces(q streams.Queue) {
 	for k := range h.pieces.Count() {
 		if k > 0 {
-			h.announce(q, k)
-			h.flushAnnouncement(q, k)
-			h.holdBack(h.through(k))
+			if h.announce(q, k); h.recording == nil {
+				h.flushAnnouncement(q, k)
+				h.holdBack(h.through(k))
+			}
 		}
 		q.Wait(&h.flags.Done, h.through(k))
-		if h.cancelled() {
+		// A recorded hand-off is cancelled for its later runs, though this one may have succeeded.
+		if h.recording == nil && h.cancelled() {
 			// The sidecar may still be using another buffer of the hand-off.
 			q.Wait(&h.flags.Done, wire.All)
-			break
+			return
 		}
 		for _, o := range h.ops {
 			piece := h.pieces.Span(k)
-			if o.IsMessage() && !h.copiesBackAll() && o.Places[collectives.Recv].Route == wire.Mirrored {
+			if o.Message.Verb == collectives.Receives && !h.copiesBackAll() && o.Places[collectives.Recv].Route == wire.Mirrored {
 				piece.Bytes = o.slot.Outcome.Found.Bytes
 			}
 			o.stage(q, collectives.Recv, piece, false)
 		}
 	}
-	q.Post(&h.flags.Passed, 1)
 }
 
 func (h *handoff) cancelled() bool {
@@ -203,7 +232,7 @@ func (h *handoff) await() {
 	c := h.comm
 	switch stream := h.waiter.stream.(type) {
 	case streams.CUDA:
-		if err := h.waiter.context.Do(func() error { h.enqueue(h.waiter, h.conclude); return nil }); err != nil {
+		if err := h.waiter.context.Do(func() error { return h.enqueue(h.waiter, h.conclude) }); err != nil {
 			h.orphan(fault.From(err, fault.CUDA))
 		}
 	case *streams.Host:
@@ -254,4 +283,4 @@ func copyFailure(err error) *fault.Error {
 }
 
 // flagChunk is how much of the slots is pinned at a time.
-var flagChunk = uint64(512 * shm.SizeOf[wire.Slot]())
+var flagChunk = uint64(256 * shm.SizeOf[wire.Slot]())

@@ -120,7 +120,7 @@ func (c *Comm) enrol(request *wire.Join) error {
 	if reply.GetFailure() != nil {
 		return reply.GetFailure().Err()
 	}
-	board, err := shm.Map(reply.fd, shm.SizeOf[wire.Board]())
+	board, err := shm.Map(reply.fd, wire.BoardBytes(c.size))
 	if err != nil {
 		return fmt.Errorf("%w (is the process out of descriptors?)", err)
 	}

@@ -16,7 +16,7 @@ const (
 	stuckLimit = time.Minute
 )
 
-// monitorLocked starts the monitor unless it runs. It ends when nothing is in flight.
+// monitorLocked starts the monitor unless it runs. It ends when nothing is in flight or recorded.
 func (p *Process) monitorLocked() {
 	if p.monitoring {
 		return
@@ -39,14 +39,26 @@ func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	stalls, now := map[*Comm]time.Duration{}, time.Now()
+	p.forgetGraphsLocked()
 	for _, c := range p.comms {
 		c.retireLocked()
+		for h := range c.recordingsLocked {
+			if !c.retireIfOverLocked(h) && c.failure == nil {
+				stalls[c] = max(stalls[c], h.stalledLocked(now))
+				h.checkHeldLocked(now)
+			}
+		}
+		if c.lingers && !c.blindLocked() {
+			c.lingers = false
+			go c.leave()
+		}
 		c.closeIfUnusedLocked()
 		for h := range c.inflightLocked {
 			stalls[c] = max(stalls[c], h.stalledLocked(now))
 		}
+		busy = busy || c.lingers || c.recorded.Len() > 0
 	}
-	p.monitoring = len(stalls) > 0
+	p.monitoring = busy || len(stalls) > 0 || len(p.graphs) > 0
 	return stalls, p.monitoring
 }
 
@@ -57,8 +69,8 @@ func (h *handoff) stalledLocked(now time.Time) time.Duration {
 		h.waitingSince = time.Time{}
 		return 0
 	}
-	if h.waitingSince.IsZero() || done != h.waitingFor {
-		h.waitingSince, h.waitingFor = now, done
+	if progress := [2]uint32{h.flags.Runs.Load(), done}; h.waitingSince.IsZero() || progress != h.waitingFor {
+		h.waitingSince, h.waitingFor = now, progress
 	}
 	return now.Sub(h.waitingSince)
 }

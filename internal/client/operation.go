@@ -1,10 +1,12 @@
 package client
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
@@ -24,6 +26,7 @@ type operation struct {
 
 	// outcome is copied from the slot when the hand-off retires.
 	outcome wire.Outcome
+	ran     bool
 }
 
 // buffer is one side of an operation.
@@ -33,6 +36,7 @@ type buffer struct {
 	// whyStaged is empty if the sidecar uses the buffer itself, or there is none.
 	whyStaged    string
 	copy, listed ipc.Lease // in the arena: its staged copy, and its table of blocks
+	scratch      *scratch  // if the copy is part of that
 }
 
 // name returns what the operation is called before it has a number.
@@ -51,13 +55,17 @@ func (o *operation) bufferName(side collectives.Side) string {
 }
 
 // inspect finds out what memory the buffers are.
-func (o *operation) inspect(buffers [2]collectives.Buffer) (err error) {
+func (o *operation) inspect(c *Comm, buffers [2]collectives.Buffer, on target) (err error) {
 	for side, described := range buffers {
 		b := &o.buffers[side]
 		if b.Buffer = described; b.Extent == 0 {
 			continue
 		}
-		if b.Memory, err = ipc.Inspect(b.Addr, b.Extent); err != nil {
+		b.Memory, err = c.p.heap.Inspect(b.Addr, b.Extent)
+		if errors.Is(err, ipc.ErrUnknown) && on.capture.Active() {
+			// What a graph allocates has an address, but no memory until it is launched.
+			b.Memory = ipc.Memory{Allocation: cuda.Allocation{Context: on.context, Allocator: cuda.Pooled}}
+		} else if err != nil {
 			return fmt.Errorf("%s (%#x) %w", o.bufferName(collectives.Side(side)), b.Addr, err)
 		}
 	}

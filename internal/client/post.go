@@ -36,9 +36,16 @@ func (h *handoff) reserve(alone bool) error {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.retireSomeLocked()
-	for len(h.ops) > wire.Slots-len(c.slots)+len(c.freeSlots) || !h.takeTablesLocked() {
+	for len(h.ops) > wire.Slots-len(c.slots)+len(c.freeSlots) || !h.takeTablesLocked() || h.recording != nil && !h.routeRecordingLocked(alone) {
 		if c.failure != nil {
 			return c.failure.cause
+		}
+		// What is recorded does not finish. But a graph that has just been destroyed takes a moment to go.
+		if c.p.forgetGraphsLocked(); c.countInflightLocked() == 0 && backoff.Waited() > grace {
+			return errNoRoom
+		}
+		for other := range c.recordingsLocked {
+			c.retireIfOverLocked(other)
 		}
 		c.p.mu.Unlock()
 		backoff.Pause()
@@ -61,9 +68,14 @@ func (h *handoff) reserve(alone bool) error {
 		o.slot = &c.mailbox.Slots[o.index]
 	}
 	h.flags = h.ops[0].slot
-	h.routeLocked(alone)
+	if h.recording == nil {
+		h.routeLocked(alone)
+	}
 	return nil
 }
+
+var errNoRoom = fault.New(fault.Unsupported, "there is no room to record it: the rank's graphs and persistent operations can have %d operations, "+
+	"and keep %d MiB for staging device memory; destroy some, or use memory that is not staged", wire.Slots, recordedMirrorLimit>>20)
 
 // takeTablesLocked writes the tables of listed blocks into the arena, and reports whether all fit.
 func (h *handoff) takeTablesLocked() bool {
@@ -110,7 +122,11 @@ func (h *handoff) commit(err error, then func()) error {
 		return f.report()
 	}
 
-	h.publishLocked()
+	if h.recording != nil {
+		h.recordLocked()
+	} else {
+		h.publishLocked()
+	}
 	if then != nil {
 		then()
 	}
@@ -147,7 +163,15 @@ func (h *handoff) publishLocked() {
 		h.needsWait = !h.buffered
 	}
 	c.stats.Issued += uint64(len(h.ops) - 1)
+	for _, o := range h.ops {
+		c.countStagingLocked(o)
+	}
+	h.describeLocked(0)
+}
 
+// describeLocked numbers the operations, and gives them to the sidecar with a mark.
+func (h *handoff) describeLocked(mark uint32) {
+	c := h.comm
 	for i, o := range h.ops {
 		counter := c.counterLocked(o)
 		*counter++
@@ -164,9 +188,11 @@ func (h *handoff) publishLocked() {
 		if o.uses(wire.Carried) {
 			c.hireCourierLocked()
 		}
-		c.countStagingLocked(o)
+		if verb := o.Message.Verb; verb != collectives.Probes && verb != collectives.Peeks {
+			c.last = o
+		}
 	}
-	c.mailbox.Posted.Push(h.ops[0].index)
+	c.mailbox.Posted.Push(mark | h.ops[0].index)
 }
 
 // attachLocked gives the hand-off its waiter, which must then do the second half.

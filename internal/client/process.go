@@ -4,6 +4,7 @@
 // Locks, in the order in which they may be taken:
 //
 //	Comm.order   one call at a time posts and announces on a CUDA stream; may be held while blocked
+//	Process.watching, Persistent.mu, Window.mu
 //	Process.mu   all bookkeeping; never held during a driver call or a wait, so abort always works
 package client
 
@@ -32,6 +33,9 @@ type Env struct {
 type Process struct {
 	env       Env
 	mailboxes ipc.Pool
+	heap      ipc.Heap
+	// watching is held while a graph is added.
+	watching sync.Mutex
 	// announcements is rung when a hand-off that others may wait for has been announced.
 	announcements shm.Flag
 	// connecting has room for one: the thread that looks for the sidecar.
@@ -44,6 +48,7 @@ type Process struct {
 	tickets uint64 // the last handoff.ticket
 	// streamFailures lists what has failed on each stream since it was last synchronised.
 	streamFailures map[uint64][]*failure
+	graphs         map[uint64]*graph // by capture
 	monitoring     bool
 }
 
@@ -55,6 +60,7 @@ func NewProcess(env Env) *Process {
 		connecting:     make(chan struct{}, 1),
 		comms:          map[uint64]*Comm{},
 		streamFailures: map[uint64][]*failure{},
+		graphs:         map[uint64]*graph{},
 	}
 }
 

@@ -30,6 +30,16 @@ func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
 			c.users++
 			go c.releaseWhenSafe()
 		}
+		for h := range c.recordingsLocked {
+			h.cancelLocked(false)
+		}
+	}
+	for _, c := range comms {
+		if c.recorded.Len() > 0 {
+			c.users++
+			c.releaseRecordingsLocked(false)
+			go c.keepReleasing()
+		}
 	}
 	p.releaseLocked(ended)
 }
@@ -71,7 +81,7 @@ func (h *handoff) cancelLocked(sidecarGone bool) (free bool) {
 func (p *Process) releaseLocked(ended []*handoff) {
 	for _, h := range ended {
 		if h.spoiled != nil {
-			h.recordFailureLocked()
+			h.comm.failure.strikeStreamLocked(h.spoiled, h.waiter.id)
 		}
 	}
 	// Behind any of them, and the first on each stream has the most behind it.
@@ -80,7 +90,7 @@ func (p *Process) releaseLocked(ended []*handoff) {
 	for _, h := range ended {
 		if h.spoiled != nil && !poisoned[h.waiter.id] {
 			poisoned[h.waiter.id] = true
-			p.failBehindLocked(h)
+			h.comm.failure.spreadLocked(h.waiter.id, h.waitTicket)
 		}
 	}
 	for _, h := range ended {
@@ -88,30 +98,44 @@ func (p *Process) releaseLocked(ended []*handoff) {
 	}
 }
 
-func (h *handoff) recordFailureLocked() {
-	p, f := h.comm.p, h.comm.failure
-	f.strikeLocked(h.spoiled.Label())
-	if stream := h.waiter.id; stream != 0 && !slices.Contains(p.streamFailures[stream], f) {
+// strikeStreamLocked records that the failure has cost an operation that a stream waits for.
+func (f *failure) strikeStreamLocked(o *operation, stream uint64) {
+	p := f.comm.p
+	if f.strikeLocked(o.Label()); stream != 0 && !slices.Contains(p.streamFailures[stream], f) {
 		p.streamFailures[stream] = append(p.streamFailures[stream], f)
 	}
 }
 
-// failBehindLocked fails the communicators that start an operation on h's waiter after h, which
-// would otherwise take h's garbage for input.
-func (p *Process) failBehindLocked(h *handoff) {
-	if h.waiter.id == 0 {
+// spreadLocked fails the communicators that start an operation on a stream after a ticket, which
+// would otherwise take garbage for input.
+func (f *failure) spreadLocked(stream, ticket uint64) {
+	if stream == 0 {
 		return
 	}
 	var behind []*Comm
-	for _, c := range p.comms {
-		for other := range c.inflightLocked {
-			if other.on.id == h.waiter.id && other.ticket > h.waitTicket {
-				behind = append(behind, c)
-				break
-			}
+	for _, c := range f.comm.p.comms {
+		if c.failure == nil && c.startsBehindLocked(stream, ticket) {
+			behind = append(behind, c)
 		}
 	}
-	p.failAllLocked(behind, h.comm.failure.consequenceLocked())
+	f.comm.p.failAllLocked(behind, f.consequenceLocked())
+}
+
+func (c *Comm) startsBehindLocked(stream, ticket uint64) bool {
+	for h := range c.inflightLocked {
+		if overlaps(h.on.id, stream) && h.ticket > ticket && !h.doneLocked() {
+			return true
+		}
+	}
+	for h := range c.recordingsLocked {
+		h.passStepsLocked()
+		if h.recording.blind() && isCUDA(stream) || slices.ContainsFunc(h.recording.steps, func(s step) bool {
+			return !s.waits && overlaps(s.on.id, stream) && s.ticket > ticket
+		}) {
+			return true
+		}
+	}
+	return false
 }
 
 // consequenceLocked returns the cause for which an operation behind the failure fails.
@@ -127,8 +151,8 @@ func (h *handoff) spoil(cause *fault.Error) {
 	defer c.p.mu.Unlock()
 	c.failLocked(cause)
 	h.spoiled = cmp.Or(h.spoiled, h.ops[0])
-	h.recordFailureLocked()
-	c.p.failBehindLocked(h)
+	c.failure.strikeStreamLocked(h.spoiled, h.waiter.id)
+	c.failure.spreadLocked(h.waiter.id, h.waitTicket)
 }
 
 // orphan fails a hand-off whose stream is broken.

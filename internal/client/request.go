@@ -26,8 +26,9 @@ func (w *Work) Detach() *Request {
 }
 
 var (
-	errUnstarted = fault.New(fault.Arg, "the request has not started, because its group has not ended")
-	errTaken     = fault.New(fault.Arg, "the request is given twice, or another call is waiting for it or has completed it")
+	errUnstarted    = fault.New(fault.Arg, "the request has not started, because its group has not ended")
+	errOtherCapture = fault.New(fault.Arg, "a request and its wait must be on streams of the same capture, or both outside any")
+	errTaken        = fault.New(fault.Arg, "the request is given twice, or another call is waiting for it or has completed it")
 )
 
 // take reserves the requests that are not nil: all, or none.
@@ -44,6 +45,20 @@ func take(requests []*Request) error {
 		if err != nil {
 			giveUp(requests[:i])
 			return err
+		}
+	}
+	return nil
+}
+
+// takeFor is take for a waiter, which must be in the capture that each request was made in, if any.
+func takeFor(requests []*Request, waiter target) error {
+	if err := take(requests); err != nil {
+		return err
+	}
+	for _, r := range requests {
+		if h := r.posted(); h != nil && h.on.capture.ID != waiter.capture.ID {
+			giveUp(requests)
+			return errOtherCapture
 		}
 	}
 	return nil
@@ -104,8 +119,11 @@ func (h *handoff) tryAttachLocked(waiter target) bool {
 		return false
 	}
 	h.comm.users++
-	h.comm.p.tickets++
-	h.attachLocked(waiter)
+	if h.comm.p.tickets++; h.recording != nil {
+		h.waiter, h.attached = waiter, true
+	} else {
+		h.attachLocked(waiter)
+	}
 	return true
 }
 
@@ -147,7 +165,7 @@ func (p *Process) Wait(requests []*Request, stream streams.Stream) ([]Status, er
 	if err != nil {
 		return nil, refusal(err)
 	}
-	if err := take(requests); err != nil {
+	if err := takeFor(requests, waiter); err != nil {
 		return nil, err
 	}
 	statuses := make([]Status, len(requests))
@@ -202,7 +220,7 @@ func (p *Process) WaitAny(requests []*Request) (index int, _ Status, _ error) {
 	if !slices.ContainsFunc(requests, func(r *Request) bool { return r != nil }) {
 		return -1, EmptyStatus(), nil
 	}
-	if err := take(requests); err != nil {
+	if err := takeFor(requests, target{}); err != nil {
 		return -1, EmptyStatus(), err
 	}
 	index = p.firstDone(requests)
@@ -221,15 +239,25 @@ func (p *Process) firstDone(requests []*Request) int {
 		p.mu.Lock()
 		index := slices.IndexFunc(requests, func(r *Request) bool { return r != nil && r.doneLocked() })
 		p.mu.Unlock()
-		if index >= 0 || backoff.Ticked() && p.env.Interrupted() {
+		if index >= 0 {
 			return index
+		}
+		if !backoff.Ticked() {
+			continue
+		}
+		if p.env.Interrupted() {
+			return -1
+		}
+		// With several, any other could still end the wait.
+		if live := slices.DeleteFunc(slices.Clone(requests), func(r *Request) bool { return r == nil }); len(live) == 1 {
+			live[0].posted().checkForgottenGroup(backoff.Waited())
 		}
 	}
 }
 
 // Test completes a request, which may be nil, if it is done.
 func (p *Process) Test(r *Request) (done bool, _ Status, _ error) {
-	if err := take([]*Request{r}); err != nil {
+	if err := takeFor([]*Request{r}, target{}); err != nil {
 		return false, EmptyStatus(), err
 	}
 	p.mu.Lock()
@@ -249,8 +277,8 @@ func (r *Request) Cancel() error {
 		return errUnstarted
 	}
 	w := r.work
-	if len(w.ops) > 1 || len(w.ops) == 1 && !w.ops[0].IsMessage() {
-		return fault.New(fault.Arg, "only a send or a receive can be cancelled")
+	if len(w.ops) > 1 || len(w.ops) == 1 && (!w.ops[0].pairs() || w.on.capture.Active()) {
+		return fault.New(fault.Arg, "only a send or a receive can be cancelled, and not one that has been captured")
 	}
 	c := w.comm
 	c.p.mu.Lock()

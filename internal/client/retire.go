@@ -10,14 +10,18 @@ import (
 
 // inflightLocked yields the hand-offs that have not retired. The loop may retire the one that it has.
 func (c *Comm) inflightLocked(yield func(*handoff) bool) {
-	for _, l := range []*list.List{&c.waited, &c.loose} {
-		for e := l.Front(); e != nil; {
-			h := e.Value.(*handoff)
-			if e = e.Next(); !yield(h) {
-				return
-			}
+	_ = each(&c.waited, yield) && each(&c.loose, yield)
+}
+
+// each reports whether it has yielded the whole list.
+func each(l *list.List, yield func(*handoff) bool) bool {
+	for e := l.Front(); e != nil; {
+		h := e.Value.(*handoff)
+		if e = e.Next(); !yield(h) {
+			return false
 		}
 	}
+	return true
 }
 
 func (c *Comm) countInflightLocked() int { return c.waited.Len() + c.loose.Len() }
@@ -28,6 +32,8 @@ func (h *handoff) doneLocked() bool { return h.retired || h.flags.Done.Load() ==
 // overLocked reports whether nothing will touch the hand-off's slots or buffers again.
 func (h *handoff) overLocked() bool {
 	switch {
+	case h.recording != nil:
+		return h.dropLocked()
 	case h.watchers > 0:
 		return false
 	case h.orphaned:
@@ -84,6 +90,7 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 	// A list ignores an element of another.
 	c.waited.Remove(h.place)
 	c.loose.Remove(h.place)
+	c.recorded.Remove(h.place)
 	h.retired = true
 	for _, o := range h.ops {
 		c.slots[o.index] = nil
@@ -93,16 +100,19 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 		if o.uses(wire.Carried) {
 			c.courier.customers--
 		}
-		if h.spoiled != nil {
+		if o.Pairing != 0 {
+			delete(c.paired, o.pairing())
+		}
+		if o.readOutcome(); h.spoiled != nil || h.recording != nil {
 			continue
 		}
-		if o.outcome = o.slot.Outcome; o.outcome.OnGPU {
+		if o.outcome.OnGPU {
 			c.stats.OnGPU++
 		} else {
 			c.stats.OnCPU++
 		}
 	}
-	if h.attached {
+	if h.attached && h.spoiled == nil {
 		h.recordTruncationLocked(h.waiter)
 	}
 	h.giveBackLocked()
@@ -115,12 +125,12 @@ func (h *handoff) giveBackLocked() {
 	if c.tainted = c.tainted || h.orphaned; h.orphaned {
 		return
 	}
+	h.returnCopiesLocked()
 	for _, o := range h.ops {
 		if o.slot != nil {
 			c.freeSlots = append(c.freeSlots, o.index)
 		}
 		for side := range o.buffers {
-			c.arena.Return(o.buffers[side].copy)
 			c.arena.Return(o.buffers[side].listed)
 		}
 	}

@@ -16,7 +16,9 @@ const (
 	hostMirrorLimit = 16 << 20
 	// Without a mirror or a relay, device memory is carried, and its call must wait for that.
 	deviceMirrorLimit = wire.ArenaBytes - 8<<20
-	tableLimit        = wire.ArenaBytes
+	// What is recorded keeps its memory, and must leave some to the calls in between.
+	recordedMirrorLimit = deviceMirrorLimit - 16<<20
+	tableLimit          = wire.ArenaBytes
 )
 
 // copyChunk is how much staging memory is pinned at a time.
@@ -32,12 +34,14 @@ func (o *operation) share(c *Comm) error {
 			if b.Blocks.Count == 0 {
 				o.Places[side].Route = wire.Omitted
 			}
-		case b.OnHost():
-			b.whyStaged = "it is host memory"
 		case c.forceStaging:
 			b.whyStaged = "COMMSVC_STAGING is always"
 		case !b.Layout.Dense() && !o.IsMessage():
 			b.whyStaged = "it is strided, in a collective"
+		case !b.Layout.Dense() && o.Message.Verb == collectives.Accumulates:
+			b.whyStaged = "it is strided, in an accumulate"
+		case b.Allocator == cuda.Virtual && b.Exportable && o.replayed() && !c.isRegistered(b.Buffer):
+			b.whyStaged = "it is virtual memory that is not registered, and its pages could be remapped after it is recorded"
 		case shifts && collectives.Side(side) == collectives.Send:
 			b.whyStaged = "the result, in place, is longer than the first block"
 		default:
@@ -54,10 +58,16 @@ func (o *operation) share(c *Comm) error {
 	return nil
 }
 
+func (o *operation) replayed() bool {
+	return o.handoff.recording != nil && o.Message.Verb != collectives.Exposes
+}
+
 func (c *Comm) offer(offer ipc.Offer) (refusal string, err error) {
-	reply, err := c.call(&wire.Request{Body: &wire.Request_ShareDevice{ShareDevice: &wire.ShareDevice{
-		Region: offer.Region, Uuid: offer.GPU[:], Handle: offer.Handle[:], Size: offer.Size,
-	}}}, wire.NoFD)
+	share := &wire.Share{Region: offer.Region, Size: offer.Size, PieceBytes: offer.PieceBytes}
+	if !offer.OnHost {
+		share.Uuid, share.Handle = offer.GPU[:], offer.Handle[:]
+	}
+	reply, err := c.call(&wire.Request{Body: &wire.Request_Share{Share: share}}, offer.FD)
 	if err != nil {
 		return "", err
 	}
@@ -107,6 +117,67 @@ func (h *handoff) routeLocked(alone bool) {
 	}
 	if first.uses(wire.Relayed) {
 		h.pieces = pieces
+	}
+}
+
+// routeRecordingLocked is routeLocked for a recorded hand-off, and reports whether there was room.
+// Device memory is never carried: no call could hold back the wait that may block the courier.
+func (h *handoff) routeRecordingLocked(alone bool) bool {
+	first := h.ops[0]
+	pieces := first.pieces(h.comm.size)
+	relayable := len(h.ops) == 1 && pieces.Count() > 1 && first.stagesDevice()
+	// Nothing comes between the two halves of such a call, so others can use its memory after it.
+	inTurn := alone && len(h.ops) == 1 && h.graph != nil && !h.isRequest
+	return (!inTurn || !relayable) && h.leaseLocked(wire.Mirrored, collectives.Whole(maxMirror), inTurn) ||
+		relayable && h.leaseLocked(wire.Relayed, pieces, inTurn)
+}
+
+// leaseLocked gives every staged device buffer of a recorded hand-off a route, or none of them.
+func (h *handoff) leaseLocked(route wire.Route, pieces collectives.Pieces, inTurn bool) bool {
+	c := h.comm
+	h.pieces = collectives.Whole(maxMirror)
+	for _, o := range h.ops {
+		for side := range o.buffers {
+			b, ok := &o.buffers[side], false
+			bytes, _, _ := b.Blocks.Measure()
+			if route == wire.Relayed {
+				bytes, _, _ = b.Blocks.Cut(pieces.Span(0)).Measure()
+			}
+			switch {
+			case b.whyStaged == "":
+				continue
+			case b.OnHost() || !o.replayed():
+				o.Places[side].Route = wire.Carried
+				continue
+			case !inTurn:
+				b.copy, ok = c.arena.Take(bytes, recordedMirrorLimit)
+			default:
+				if b.scratch = h.scratchLocked(collectives.Side(side), bytes); b.scratch != nil {
+					b.copy, ok = b.scratch.Lease, true
+				}
+			}
+			if !ok {
+				h.returnCopiesLocked()
+				return false
+			}
+			o.Places[side].Route, o.Places[side].Offset, h.pieces = route, b.copy.Offset, pieces
+		}
+	}
+	return true
+}
+
+func (h *handoff) returnCopiesLocked() {
+	for _, o := range h.ops {
+		for side := range o.buffers {
+			b := &o.buffers[side]
+			if b.scratch != nil {
+				b.scratch.users--
+			}
+			if b.scratch == nil || b.scratch.users == 0 {
+				h.comm.arena.Return(b.copy)
+			}
+			b.copy, b.scratch = ipc.Lease{}, nil
+		}
 	}
 }
 

@@ -51,6 +51,7 @@ func newSession(p *Process, conn *wire.Conn) *session {
 		gone: make(chan struct{}), closed: make(chan struct{}),
 		siblings: map[uint64]*siblings{}, waiting: map[uint64]chan answer{},
 	}
+	s.exports.Heap = &p.heap
 	s.exports.Withdraw = func(region uint32) {
 		_ = conn.Send(&wire.Request{Body: &wire.Request_Unshare{Unshare: &wire.Unshare{Region: region}}}, wire.NoFD)
 	}
@@ -80,6 +81,15 @@ func (s *session) listen() {
 	case <-s.closed:
 	}
 	close(s.gone)
+}
+
+func (s *session) isGone() bool {
+	select {
+	case <-s.gone:
+		return true
+	default:
+		return false
+	}
 }
 
 func (s *session) deliver(a answer) {

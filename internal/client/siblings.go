@@ -51,6 +51,11 @@ func (c *Comm) leaveSiblingsLocked() {
 	}
 }
 
+// isLocal reports whether a rank is in this process.
+func (c *Comm) isLocal(rank int32) bool {
+	return int(rank) == c.rank || c.siblings != nil && slices.Contains(c.siblings.ranks, rank)
+}
+
 func (s *siblings) noteThread() {
 	if s != nil && s.thread.Load() != 0 && s.thread.Load() != int64(unix.Gettid()) {
 		s.thread.Store(0)
@@ -71,7 +76,7 @@ func (h *handoff) holdBack(pieces uint32) {
 			unsafe = unsafe[1:]
 		}
 		p.mu.Unlock()
-		if len(unsafe) == 0 || h.flags.Done.Load() >= pieces {
+		if len(unsafe) == 0 || h.recording == nil && h.flags.Done.Load() >= pieces {
 			return
 		}
 		// The sidecar's news wakes nobody here, but mostly follows an announcement closely.
@@ -97,7 +102,7 @@ func (o *operation) needsProcessLocked(pieces uint32) bool {
 		return false
 	case o.carriesDevice() || o.missingSiblingLocked() != noRank:
 		return true
-	case c.siblings == nil || o.Message.Eager():
+	case c.siblings == nil || o.Message.Eager() || o.handoff.recording != nil:
 		return false
 	case !o.IsMessage():
 		return slices.ContainsFunc(c.siblings.ranks, func(rank int32) bool {
@@ -119,22 +124,50 @@ const noRank = -1
 func (o *operation) missingSiblingLocked() int {
 	c := o.handoff.comm
 	s := c.siblings
-	if s == nil {
+	if s == nil || o.handoff.recording != nil && o.handoff.recording.uncounted {
 		return noRank
 	}
 	if !o.IsMessage() {
 		for _, rank := range s.ranks {
-			if sibling := s.members[int(rank)]; sibling == nil || sibling.collectives < o.Sequence {
+			if sibling := s.members[int(rank)]; sibling == nil || sibling.collectives < o.Sequence || o.aheadOfLocked(sibling.bySequence[o.Sequence]) {
 				return int(rank)
 			}
 		}
 		return noRank
 	}
-	_, _, matched := o.slot.Partner.Get()
-	if _, local := slices.BinarySearch(s.ranks, o.Message.Peer); !local || matched || o.Message.Eager() || int(o.Message.Peer) == c.rank {
+	peer := int(o.Message.Peer)
+	if peer == c.rank || !c.isLocal(o.Message.Peer) || o.Message.Eager() || o.metLocked(s.members[peer]) {
 		return noRank
 	}
-	return int(o.Message.Peer)
+	return peer
+}
+
+// metLocked reports whether a message or an access needs no further call of its peer, which may be nil.
+func (o *operation) metLocked(peer *Comm) bool {
+	switch h := o.handoff; {
+	case o.Message.Verb == collectives.AwaitsSignal:
+		return h.recording != nil && h.succeededLocked(h.recording.starts)
+	case !o.pairs():
+		return true
+	case h.recording == nil:
+		_, _, matched := o.slot.Partner.Get()
+		return matched
+	case peer == nil:
+		return false
+	}
+	other := pairing{side: 1 - o.Message.Verb.Side(), peer: int32(o.handoff.comm.rank), tag: o.Message.Tag}
+	recorded := peer.pairings[other] >= o.Pairing
+	other.number = o.Pairing
+	return recorded && !o.aheadOfLocked(peer.paired[other])
+}
+
+// aheadOfLocked reports whether both operations are persistent, and the other has been started less often.
+func (o *operation) aheadOfLocked(other *operation) bool {
+	if other == nil {
+		return false
+	}
+	mine, its := o.handoff.recording, other.handoff.recording
+	return mine != nil && its != nil && !its.uncounted && int32(mine.starts-its.starts) > 0
 }
 
 // lonePatience is how long a thread waits for ranks that only it has ever used. Another thread
@@ -149,6 +182,9 @@ func (h *handoff) checkForgottenGroup(waited time.Duration) {
 	}
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
+	if h.retired {
+		return
+	}
 	for _, o := range h.ops {
 		if rank := o.missingSiblingLocked(); rank != noRank && o.slot.State.Load() == wire.Posted {
 			c.failLocked(fault.New(fault.Timeout, "this thread has waited %v for rank %d, which is in this process and which no other "+

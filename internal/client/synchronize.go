@@ -22,6 +22,9 @@ func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) 
 	if err != nil {
 		return false, refusal(err)
 	}
+	if t.capture.Active() {
+		return false, fault.New(fault.Arg, "the stream is capturing a graph, so it has nothing to wait for: end the capture first")
+	}
 	switch s := stream.(type) {
 	case *streams.Host:
 		err = p.awaitHost(s)
@@ -38,6 +41,12 @@ func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) 
 	}
 	failures := slices.DeleteFunc(p.streamFailures[t.id], func(f *failure) bool { return f.seen && !f.sticky() })
 	delete(p.streamFailures, t.id)
+	if blind := p.streamFailures[everyStream]; t.onCUDA() && len(blind) > 0 {
+		// These stay for as long as a later replay can fail.
+		p.forgetGraphsLocked()
+		blind = slices.DeleteFunc(p.streamFailures[everyStream], func(f *failure) bool { return f.seen && (f.comm.freed || !f.comm.blindLocked()) })
+		failures, p.streamFailures[everyStream] = append(failures, blind...), blind
+	}
 	p.mu.Unlock()
 	for _, f := range failures {
 		err = cmp.Or(err, f.report())
@@ -90,6 +99,13 @@ func (p *Process) orphanContext(ctx cuda.Context, err error) *fault.Error {
 				stranded = append(stranded, h)
 			}
 		}
+		inContext := func(s step) bool { return s.on.context == ctx }
+		for h := range c.recordingsLocked {
+			if h.passStepsLocked(); h.on.context == ctx || slices.ContainsFunc(h.recording.steps, inContext) {
+				c.failLocked(cause)
+				h.abandonStepsLocked(inContext)
+			}
+		}
 	}
 	p.mu.Unlock()
 	for _, h := range stranded {
@@ -126,12 +142,14 @@ func (c *Comm) drain(limit time.Duration) bool {
 	for _, h := range remaining {
 		h.flags.Awaited.Store(true)
 	}
+	remaining = slices.AppendSeq(remaining, c.recordingsLocked)
 	c.p.mu.Unlock()
 
 	var sinceFailure, ticks shm.Backoff
+	var turn uint32
 	for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
 		c.p.mu.Lock()
-		for len(remaining) > 0 && c.retireIfOverLocked(remaining[0]) {
+		for len(remaining) > 0 && remaining[0].settledLocked() {
 			remaining = remaining[1:]
 			backoff.Reset()
 		}
@@ -141,7 +159,14 @@ func (c *Comm) drain(limit time.Duration) bool {
 		}
 		oldest := remaining[0]
 		failed, reached := c.failure != nil, oldest.flags.Ready.Load() > 0
-		uncollected := !oldest.attached && oldest.spoiled == nil && oldest.doneLocked()
+		uncollected := oldest.recording == nil && !oldest.attached && oldest.spoiled == nil && oldest.doneLocked()
+		on := oldest.on
+		if r := oldest.recording; r != nil && len(r.steps) > 0 {
+			if on = r.steps[0].on; turn != r.steps[0].turn {
+				turn = r.steps[0].turn
+				backoff.Reset()
+			}
+		}
 		c.p.mu.Unlock()
 
 		switch {
@@ -156,10 +181,19 @@ func (c *Comm) drain(limit time.Duration) bool {
 			return false
 		case limit != 0 && !reached && backoff.Waited() > limit+grace:
 			c.fail(fault.New(fault.Timeout, "its stream had not reached it %v after the communicator was freed", limit))
-		case oldest.on.onCUDA():
-			if err := oldest.on.context.Check(); err != nil {
-				_ = c.p.orphanContext(oldest.on.context, err)
+		case on.onCUDA():
+			if err := on.context.Check(); err != nil {
+				_ = c.p.orphanContext(on.context, err)
 			}
 		}
 	}
+}
+
+// settledLocked reports whether all that calls have started of the hand-off is over.
+func (h *handoff) settledLocked() bool {
+	if h.comm.retireIfOverLocked(h) || h.recording == nil {
+		return h.retired
+	}
+	// A kernel may have taken the wait.
+	return h.passStepsLocked() && (h.recording.kernels || h.ranLocked())
 }

@@ -21,8 +21,10 @@ type Work struct {
 	status Status
 	// OnStatus, if set, is given the status of a blocking call before Run or Group.End returns.
 	OnStatus func(Status)
-	// sequel, if set, completes a blocking call that has succeeded.
-	sequel func() error
+	// Around a blocking call, if they are set: prelude comes before anything in its group starts, and
+	// sequel is given its error, and returns the final one.
+	prelude func()
+	sequel  func(error) error
 }
 
 // target is a stream, as it was when a call named it.
@@ -31,6 +33,17 @@ type target struct {
 	// id tells streams apart. It is 0 for a blocking call, which is a stream of its own.
 	id      uint64
 	context cuda.Context // of a CUDA stream
+	capture cuda.Capture
+}
+
+// everyStream is the id of a capturing stream, since its graph can be launched on any CUDA stream.
+const everyStream = ^uint64(0)
+
+func isCUDA(id uint64) bool { return id&1 != 0 }
+
+// overlaps reports whether two ids may stand for one stream.
+func overlaps(a, b uint64) bool {
+	return a == b || isCUDA(a) && isCUDA(b) && (a == everyStream || b == everyStream)
 }
 
 func (t target) blocking() bool { return t.id == 0 }
@@ -47,10 +60,12 @@ func targetOf(stream streams.Stream) (t target, err error) {
 			return t, err
 		}
 		err = t.context.Do(func() (err error) {
-			t.id, err = s.ID()
+			t.id, t.capture, err = s.Identify()
 			return err
 		})
-		t.id = t.id<<1 | 1
+		if t.id = t.id<<1 | 1; t.capture.Active() {
+			t.id = everyStream
+		}
 	}
 	return t, err
 }
@@ -59,15 +74,18 @@ func targetOf(stream streams.Stream) (t target, err error) {
 func (c *Comm) Collective(call collectives.Call, arguments collectives.Arguments, stream streams.Stream) (*Work, error) {
 	o := &operation{}
 	var buffers [2]collectives.Buffer
-	var err error
 	o.Factor = arguments.Factor
-	if o.Call, buffers, err = call.Resolve(arguments, c.rank, c.size); err == nil {
-		err = o.inspect(buffers)
+	on, err := targetOf(stream)
+	if err == nil {
+		o.Call, buffers, err = call.Resolve(arguments, c.rank, c.size)
+	}
+	if err == nil {
+		err = o.inspect(c, buffers, on)
 	}
 	if err != nil {
 		return nil, c.refuse(call.Kind.String(), err)
 	}
-	return c.newWork(o.name(), []*operation{o}, EmptyStatus(), stream)
+	return c.newWork([]*operation{o}, EmptyStatus(), on)
 }
 
 // Issue makes a collective call that has nothing but a Call and two pointers. A bcast passes its
@@ -95,37 +113,47 @@ func (c *Comm) Messages(stream streams.Stream, ends ...End) (*Work, error) {
 	if len(ends) > 1 {
 		name = "sendrecv"
 	}
+	on, err := targetOf(stream)
+	if err != nil {
+		return nil, c.refuse(name, err)
+	}
 	var ops []*operation
 	for _, e := range ends {
-		o := &operation{elementBytes: e.Type.Bytes}
-		var buffers [2]collectives.Buffer
-		var err error
-		message, side := collectives.Message{Verb: e.Verb, Peer: e.Peer, Tag: e.Tag}, e.Verb.Side()
-		if o.Message, buffers[side], err = message.Resolve(e.Addr, e.Count, e.Type, c.size); err == nil {
-			err = o.inspect(buffers)
-		}
-		switch {
+		switch o, err := c.resolve(e, on); {
 		case err != nil:
 			return nil, c.refuse(name, err)
-		case e.Peer != collectives.ProcNull:
+		case o != nil:
 			ops = append(ops, o)
-		case side == collectives.Recv:
+		case e.Verb.Side() == collectives.Recv:
 			status.Source = collectives.ProcNull
 		}
 	}
 	if len(ops) == 2 && collectives.Overlap(ops[0].buffers[collectives.Send].Buffer, ops[1].buffers[collectives.Recv].Buffer) {
 		return nil, c.refuse(name, errors.New("send and recv overlap: pass separate buffers"))
 	}
-	return c.newWork(name, ops, status, stream)
+	return c.newWork(ops, status, on)
 }
 
-func (c *Comm) newWork(name string, ops []*operation, status Status, stream streams.Stream) (*Work, error) {
-	on, err := targetOf(stream)
-	if err != nil {
-		return nil, c.refuse(name, err)
+// resolve returns the operation of an end, or nil if its peer is the null one.
+func (c *Comm) resolve(e End, on target) (_ *operation, err error) {
+	o := &operation{elementBytes: e.Type.Bytes}
+	var buffers [2]collectives.Buffer
+	message := collectives.Message{Verb: e.Verb, Peer: e.Peer, Tag: e.Tag}
+	if o.Message, buffers[e.Verb.Side()], err = message.Resolve(e.Addr, e.Count, e.Type, c.size); err != nil || e.Peer == collectives.ProcNull {
+		return nil, err
+	}
+	return o, o.inspect(c, buffers, on)
+}
+
+func (c *Comm) newWork(ops []*operation, status Status, on target) (*Work, error) {
+	w := &Work{comm: c, ops: ops, on: on, status: status}
+	if on.capture.Active() {
+		if err := w.checkRecordable(); err != nil {
+			return nil, err
+		}
 	}
 	c.siblings.noteThread()
-	return &Work{comm: c, ops: ops, on: on, status: status}, nil
+	return w, nil
 }
 
 // refuse returns the error of a call that has changed nothing.
@@ -133,12 +161,7 @@ func (c *Comm) refuse(name string, err error) error {
 	return refusal(fmt.Errorf("%v, %s: %w", c, name, err))
 }
 
-func refusal(err error) error {
-	if errors.Is(err, streams.ErrCapturing) {
-		return fault.From(err, fault.Unsupported)
-	}
-	return fault.From(err, fault.Arg)
-}
+func refusal(err error) error { return fault.From(err, fault.Arg) }
 
 // Blocks reports whether the caller will wait for the work.
 func (w *Work) Blocks() bool { return w.on.blocking() && w.request == nil }

@@ -60,6 +60,10 @@ func (c *communicator) activate(o *operation) {
 	}
 	if o.message != nil {
 		longest = o.message.moving()
+		// Its stream announces every piece of the buffer, and a late one would start another run.
+		if r := o.parts[1]; r != nil && r.recorded() && r.uses(wire.Relayed) {
+			longest = r.Message.Bytes
+		}
 	}
 	if o.pieces = collectives.Whole(longest); piecewise {
 		o.pieces = o.first.Pieces(longest, len(c.members))

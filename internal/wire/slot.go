@@ -42,7 +42,7 @@ type Slot struct {
 	Runs atomic.Uint32
 	// Dropped answers an entry with Drop.
 	Dropped atomic.Bool
-	_       [104]byte
+	_       [112]byte
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag
