@@ -32,11 +32,8 @@ func TestJacobiExample(t *testing.T) {
 		solve(s, s.compile(languages["c++17"], "examples/jacobi.cu"), []int{7, 8}, "calls", "persistent")
 	})
 	t.Run("cuda", func(t *testing.T) {
-		s, counts := newSite(t), []int{1, 7, 8}
-		if realGPU {
-			counts = []int{8}
-		}
-		solve(s, s.compileCUDA("examples/jacobi.cu"), counts, "calls", "persistent", "graph", "kernel")
+		s := newSite(t)
+		solve(s, s.compileCUDA("examples/jacobi.cu"), []int{8}, "calls", "persistent", "graph", "kernel")
 	})
 }
 

@@ -32,11 +32,16 @@ static inline void map_piece(Buffer b, size_t i) {
     uint64_t piece;
     CU(cuMemCreate, &piece, PIECE, properties, 0);
     CU(cuMemMap, piece_at(b, i), PIECE, 0, piece);
-    CU(cuMemRelease, piece, 0, 0, 0);
     CU(cuMemSetAccess, piece_at(b, i), PIECE, access, 1);
 }
 
-static inline void unmap_piece(Buffer b, size_t i) { CU(cuMemUnmap, piece_at(b, i), PIECE, 0, 0); }
+static inline void unmap_piece(Buffer b, size_t i) {
+    uint64_t piece;
+    CU(cuMemRetainAllocationHandle, &piece, piece_at(b, i), 0, 0);
+    CU(cuMemUnmap, piece_at(b, i), PIECE, 0, 0);
+    /* This reference, and that of its creation. */
+    for (int references = 2; references--;) CU(cuMemRelease, piece, 0, 0, 0);
+}
 
 static inline Buffer allocate(Kind kind, size_t count) {
     enum { ATTACH_GLOBAL = 1 };

@@ -49,7 +49,7 @@ int main(void) {
         OK(commsvc_type_vector(COUNT, run, 2 * run, COMMSVC_BYTE, &gapped));
         OK(commsvc_type_extent(gapped, &extent));
         OK(commsvc_group_start());
-        OK(commsvc_send(end_of(in) - extent, 1, gapped, next, 0, world, COMMSVC_BLOCKING));
+        OK(commsvc_ssend(end_of(in) - extent, 1, gapped, next, 0, world, COMMSVC_BLOCKING));
         OK(commsvc_recv(end_of(out) - bytes, bytes, COMMSVC_BYTE, previous, 0, world, NULL, COMMSVC_BLOCKING));
         OK(commsvc_group_end());
         expect_zeros_at_the_end(bytes);

@@ -198,8 +198,8 @@ static void refusals(void) {
     int done;
     OK(commsvc_ibarrier(world, COMMSVC_BLOCKING, &outside));
     begin_capture(stream);
-    REFUSED(commsvc_recv(b.at, 1, type, COMMSVC_ANY_SOURCE, 0, world, NULL, stream), "wildcard");
-    REFUSED(commsvc_recv(b.at, 1, type, previous, COMMSVC_ANY_TAG, world, NULL, stream), "wildcard");
+    REFUSED(commsvc_recv(b.at, 1, type, COMMSVC_ANY_SOURCE, 0, world, NULL, stream), "a source and a tag");
+    REFUSED(commsvc_recv(b.at, 1, type, previous, COMMSVC_ANY_TAG, world, NULL, stream), "a source and a tag");
     REFUSED(commsvc_recv(b.at, 1, type, previous, 0, world, &status, stream), "status");
     REFUSED(commsvc_bcast(b.at, 1, type, size, world, stream), "root");
     REFUSED(commsvc_wait(&outside, NULL, stream), "captur");

@@ -214,14 +214,14 @@ static void wrong_arguments(void) {
         EXPECT(commsvc_alloc((size_t)-1, kind, &at) != COMMSVC_SUCCESS);
     }
     OK(commsvc_free(NULL));
-    REFUSED(commsvc_alloc(8, 0, &at), "kind");
+    REFUSED(commsvc_alloc(8, 0, &at), "COMMSVC_MEMORY_HOST");
     OK(commsvc_free(alloc_without_context(COMMSVC_MEMORY_HOST, COMMSVC_SUCCESS)));
     alloc_without_context(COMMSVC_MEMORY_DEVICE, COMMSVC_ERR_ARG);
 
     Buffer b = allocate(PLAIN, 100);
     commsvc_path_t path = {0};
     REFUSED(commsvc_free(b.at), "commsvc_alloc");
-    REFUSED(commsvc_register(NULL, 8, world), "");
+    REFUSED(commsvc_register(NULL, 8, world), "not a buffer");
     REFUSED(commsvc_register(b.at, 8, COMMSVC_COMM_NULL), "communicator");
     REFUSED(commsvc_deregister(b.at, COMMSVC_COMM_NULL), "communicator");
     REFUSED(commsvc_comm_last_path(world, NULL), "NULL");

@@ -168,7 +168,7 @@ static void wrong_groups(void) {
     uint32_t data;
     REFUSED(commsvc_group_record(&p), "group");
     for (int mistake = 0; mistake < 5; mistake++) {
-        const char *const phrases[] = {"nested", "request", "status", "wildcard", "NULL"};
+        const char *const phrases[] = {"inside another", "plain", "status", "a source and a tag", "NULL"};
         OK(commsvc_group_start());
         if (rank == 0) OK(commsvc_barrier(world, COMMSVC_BLOCKING));
         if (mistake == 0) OK(commsvc_group_start());
