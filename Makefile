@@ -61,6 +61,9 @@ test: test-programs
 test-gpu: test-programs
 	tests/run real
 
+# Each layer adds its own prerequisites to the targets above.
+include $(wildcard compat/*/rules.mk)
+
 # ---- Tools that need more than Go, gcc, make and Python ----
 
 INSTALLER := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
