@@ -14,8 +14,15 @@
 #ifndef COMMSVC_H
 #define COMMSVC_H
 
+#ifdef __CUDACC_RTC__ /* NVRTC has size_t, but no standard headers. */
+typedef int int32_t;
+typedef long int64_t;
+typedef unsigned uint32_t;
+typedef unsigned long uint64_t;
+#else
 #include <stddef.h>
 #include <stdint.h>
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -285,7 +292,8 @@ int commsvc_comm_free(commsvc_comm_t *comm);
 /* What a rank's operations have done so far. */
 typedef struct {
     size_t size;      /* set to sizeof(commsvc_stats_t) before the call */
-    uint64_t issued;  /* operations accepted; each half of a sendrecv is one, and so is a probe */
+    uint64_t issued;  /* operations accepted; each half of a sendrecv is one, and so are a probe and a
+                         persistent operation's wait. What graphs and kernels run is not counted. */
     uint64_t retired; /* once this reaches an earlier value of `issued`, the plain calls and the
                          waits made until then no longer use their buffers */
     uint64_t on_gpu;  /* finished operations that the sidecar ran as GPU kernels */
@@ -652,7 +660,10 @@ int commsvc_persistent_device(commsvc_persistent_t persistent, size_t parts,
  *
  * Accesses to the same bytes need an order: a stream's, a signal or a fence. Only accumulates need
  * none, since each is atomic for every element against the window's others. With the target or
- * source COMMSVC_PROC_NULL a call does nothing. Errors belong to the window's communicator. */
+ * source COMMSVC_PROC_NULL a call does nothing. Errors belong to the window's communicator.
+ *
+ * A range that is staged is copied by a thread of its owner. For device memory that takes a hardware
+ * queue, which a stream of the owner that waits can hold up: prefer memory that is used directly. */
 typedef struct commsvc_win *commsvc_win_t;
 #define COMMSVC_WIN_NULL ((commsvc_win_t)0)
 
@@ -660,9 +671,9 @@ typedef struct commsvc_win *commsvc_win_t;
  * The range must keep its pages until it is freed. A communicator has at most 256 windows at a time. */
 int commsvc_win_create(void *base, size_t bytes, commsvc_comm_t comm, commsvc_win_t *win);
 
-/* Collective, and waits for the other ranks, whose accesses must have finished. Afterwards nothing
- * touches the memory, even if an error is returned, and *win is COMMSVC_WIN_NULL. If it has a device
- * handle, this also waits as cudaFree does. */
+/* Collective. Waits for the rank's operations on the window, except in graphs, and for the other
+ * ranks. Afterwards nothing touches the memory, even if an error is returned, and *win is
+ * COMMSVC_WIN_NULL. If it has a device handle, this also waits as cudaFree does. */
 int commsvc_win_free(commsvc_win_t *win);
 
 /* Gives the length of a rank's range. */

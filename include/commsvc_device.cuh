@@ -27,7 +27,7 @@ namespace commsvc_detail {
 COMMSVC_DEVICE uint32_t load(const uint32_t *word) { return *(const volatile uint32_t *)word; }
 COMMSVC_DEVICE void store(uint32_t *word, uint32_t value) { *(volatile uint32_t *)word = value; }
 
-constexpr uint32_t all = 0x7fffffff;
+constexpr uint32_t whole = 0x7fffffff;
 
 COMMSVC_DEVICE uint64_t nanoseconds() {
     uint64_t now;
@@ -113,7 +113,7 @@ COMMSVC_DEVICE int commsvc_device_start(const commsvc_device_persistent_t &p) {
     store(p.idle, 0);
     /* The first fence publishes the data. The second lets the sidecar look at "ready" only after a knock. */
     __threadfence_system();
-    store(p.ready, all);
+    store(p.ready, whole);
     __threadfence_system();
     store(p.knock, 1);
     return (int)load(p.error);
@@ -138,12 +138,12 @@ COMMSVC_DEVICE int commsvc_device_ready(const commsvc_device_persistent_t &p, ui
 COMMSVC_DEVICE int commsvc_device_wait(const commsvc_device_persistent_t &p) {
     using namespace commsvc_detail;
     if (!p.ready) return COMMSVC_SUCCESS;
-    return spin(p, [&] { return load(p.done) == all; }) ? end_run(p) : COMMSVC_ERR_TIMEOUT;
+    return spin(p, [&] { return load(p.done) == whole; }) ? end_run(p) : COMMSVC_ERR_TIMEOUT;
 }
 
 /* If the run has finished, does the wait and sets *done; else clears it. */
 COMMSVC_DEVICE int commsvc_device_test(const commsvc_device_persistent_t &p, bool *done) {
-    *done = !p.ready || commsvc_detail::load(p.done) == commsvc_detail::all;
+    *done = !p.ready || commsvc_detail::load(p.done) == commsvc_detail::whole;
     return *done ? commsvc_device_wait(p) : COMMSVC_SUCCESS;
 }
 
@@ -189,7 +189,7 @@ COMMSVC_DEVICE int commsvc_device_signal(int target, int signal, const commsvc_d
 COMMSVC_DEVICE int commsvc_device_wait_signal(int source, int signal, uint32_t count, const commsvc_device_win_t &win) {
     using namespace commsvc_detail;
     if (source == COMMSVC_PROC_NULL) return COMMSVC_SUCCESS;
-    if (!valid(win, source, signal) || count > all) return COMMSVC_ERR_ARG;
+    if (!valid(win, source, signal) || count > whole) return COMMSVC_ERR_ARG;
     uint32_t *mine = counter(win, win.rank, source, signal);
     if (!spin(win, [&] { return has(mine, count) || load(win.error); })) return COMMSVC_ERR_TIMEOUT;
     if (int code = (int)load(win.error)) return code;
@@ -202,7 +202,7 @@ COMMSVC_DEVICE int commsvc_device_wait_signal(int source, int signal, uint32_t c
 COMMSVC_DEVICE int commsvc_device_test_signal(int source, int signal, uint32_t count, const commsvc_device_win_t &win,
                                               bool *done) {
     using namespace commsvc_detail;
-    *done = !valid(win, source, signal) || count > all || load(win.error) || has(counter(win, win.rank, source, signal), count);
+    *done = !valid(win, source, signal) || count > whole || load(win.error) || has(counter(win, win.rank, source, signal), count);
     return *done ? commsvc_device_wait_signal(source, signal, count, win) : COMMSVC_SUCCESS;
 }
 

@@ -2,6 +2,7 @@ package streams
 
 import (
 	"errors"
+	"sync"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
@@ -16,8 +17,7 @@ type Inline struct {
 	// Polled says that a GPU may set the flags, which wakes nobody.
 	Polled bool
 
-	// Copies of device memory go on a stream of their own, which orders them after nothing of the
-	// application's. It lasts until the next Flush.
+	// The copies of device memory since the last Flush are on this context's copy stream.
 	owner  cuda.Context
 	stream cuda.Stream
 	err    error
@@ -35,7 +35,7 @@ func (q *Inline) Copy(owner cuda.Context, packed, strided uintptr, box cuda.Box,
 	default:
 		q.err = owner.Do(func() (err error) {
 			if q.owner == 0 {
-				if q.stream, err = cuda.NewStream(); err != nil {
+				if q.stream, err = copyStream(owner); err != nil {
 					return err
 				}
 				q.owner = owner
@@ -43,6 +43,31 @@ func (q *Inline) Copy(owner cuda.Context, packed, strided uintptr, box cuda.Box,
 			return q.stream.CopyBox(packed, strided, box, pack)
 		})
 	}
+}
+
+var copyStreams struct {
+	sync.Mutex
+	byContextID map[uint64]cuda.Stream
+}
+
+// copyStream returns the current context's stream for copies, which orders them after nothing of the
+// application's. It is kept, because new ones take each hardware queue in turn, and so in the end
+// that of a stream which waits for the copy.
+func copyStream(current cuda.Context) (cuda.Stream, error) {
+	id, err := current.ID()
+	copyStreams.Lock()
+	defer copyStreams.Unlock()
+	stream, known := copyStreams.byContextID[id]
+	if known || err != nil {
+		return stream, err
+	}
+	if stream, err = cuda.NewUrgentStream(); err == nil {
+		if copyStreams.byContextID == nil {
+			copyStreams.byContextID = map[uint64]cuda.Stream{}
+		}
+		copyStreams.byContextID[id] = stream
+	}
+	return stream, err
 }
 
 func copyOnHost(packed, strided uintptr, box cuda.Box, pack bool) (err error) {
@@ -82,7 +107,7 @@ func (q *Inline) Quit(err error) { q.err = err }
 // Flush implements Queue.
 func (q *Inline) Flush() error {
 	if q.owner != 0 {
-		q.err = errors.Join(q.err, q.owner.Do(func() error { return errors.Join(q.stream.Synchronize(), q.stream.Destroy()) }))
+		q.err = errors.Join(q.err, q.owner.Do(q.stream.Synchronize))
 		q.owner = 0
 	}
 	return q.err

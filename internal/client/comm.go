@@ -3,6 +3,7 @@ package client
 import (
 	"container/list"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -148,6 +149,12 @@ func (c *Comm) Stats() Stats {
 	if oldest := c.waited.Front(); oldest != nil {
 		stats.Retired = oldest.Value.(*handoff).mark - 1
 	}
+	for h := range c.recordingsLocked {
+		h.passStepsLocked()
+		if i := slices.IndexFunc(h.recording.steps, func(s step) bool { return s.waits }); i >= 0 {
+			stats.Retired = min(stats.Retired, h.recording.steps[i].mark-1)
+		}
+	}
 	return stats
 }
 
@@ -182,7 +189,7 @@ func (c *Comm) Free() error {
 	if freed {
 		return errFreed
 	}
-	for !c.drain(c.timeout) {
+	for !c.drain(c.timeout, nil) {
 		c.fail(errInterrupted)
 	}
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
 )
 
@@ -110,6 +111,7 @@ func (ps *Persistent) take(on target, waits bool) (first error) {
 	}
 	for _, h := range ps.handoffs {
 		if waits && on.onCUDA() && g == nil {
+			h.awaitHostSteps()
 			h.holdBack(h.firstWait())
 		}
 	}
@@ -117,6 +119,23 @@ func (ps *Persistent) take(on target, waits bool) (first error) {
 		first = cmp.Or(first, h.take(on, g, waits))
 	}
 	return first
+}
+
+// awaitHostSteps is awaitAnnouncement for a persistent operation.
+func (h *handoff) awaitHostSteps() {
+	c := h.comm
+	for backoff := (shm.Backoff{Polled: true}); slices.ContainsFunc(h.ops, (*operation).stagesDevice); backoff.Pause() {
+		c.p.mu.Lock()
+		h.passStepsLocked()
+		over := c.failure != nil || !slices.ContainsFunc(h.recording.steps, func(s step) bool { return !s.on.onCUDA() })
+		c.p.mu.Unlock()
+		if over {
+			return
+		}
+		if backoff.Ticked() {
+			c.checkInterrupt()
+		}
+	}
 }
 
 // checkStep reports whether a start or a wait is to be taken.
@@ -203,6 +222,9 @@ func (h *handoff) addStepLocked(s step) (_ step, follows bool) {
 	follows = !h.passStepsLocked() && r.steps[len(r.steps)-1].on.id != s.on.id
 	if r.turn++; !s.waits {
 		r.starts++
+	} else {
+		h.comm.stats.Issued++
+		s.mark = h.comm.stats.Issued
 	}
 	p.tickets++
 	s.ticket, s.turn, s.run = p.tickets, r.turn, r.starts

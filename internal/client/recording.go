@@ -38,6 +38,7 @@ type recording struct {
 type step struct {
 	on        target
 	ticket    uint64
+	mark      uint64 // as a hand-off's, for a wait
 	turn, run uint32
 	waits     bool
 	// dead says that its stream will never pass it.

@@ -121,7 +121,7 @@ func (c *Comm) Synchronize() error {
 		return err
 	}
 	defer c.exit()
-	if !c.drain(0) {
+	if !c.drain(0, nil) {
 		return errInterrupted
 	}
 	c.p.mu.Lock()
@@ -136,13 +136,14 @@ func (c *Comm) Synchronize() error {
 // drain waits until the operations so far have retired, or have failed a while ago. It returns
 // false if it is interrupted first. Until some rank is ready no other clock runs, so unless `limit`
 // is 0, an operation fails if its stream takes longer than that to reach it.
-func (c *Comm) drain(limit time.Duration) bool {
+// With a filter, it waits only for the hand-offs of the operations that match.
+func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 	c.p.mu.Lock()
-	remaining := slices.Collect(c.inflightLocked)
+	remaining := slices.AppendSeq(slices.Collect(c.inflightLocked), c.recordingsLocked)
+	remaining = slices.DeleteFunc(remaining, func(h *handoff) bool { return filter != nil && !slices.ContainsFunc(h.ops, filter) })
 	for _, h := range remaining {
 		h.flags.Awaited.Store(true)
 	}
-	remaining = slices.AppendSeq(remaining, c.recordingsLocked)
 	c.p.mu.Unlock()
 
 	var sinceFailure, ticks shm.Backoff
@@ -180,7 +181,7 @@ func (c *Comm) drain(limit time.Duration) bool {
 		case c.p.env.Interrupted():
 			return false
 		case limit != 0 && !reached && backoff.Waited() > limit+grace:
-			c.fail(fault.New(fault.Timeout, "its stream had not reached it %v after the communicator was freed", limit))
+			c.fail(fault.New(fault.Timeout, "its stream had not reached it %v after the call that frees its communicator or window", limit))
 		case on.onCUDA():
 			if err := on.context.Check(); err != nil {
 				_ = c.p.orphanContext(on.context, err)

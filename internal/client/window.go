@@ -158,8 +158,11 @@ func (w *Window) Free(freed func()) (*Work, error) {
 	}
 	var closing error
 	var again bool
-	// This rank's kernels have ended by the time that any rank returns.
+	// This rank's operations and kernels have ended by the time that any rank returns.
 	work.prelude = func() {
+		for c := w.comm; !c.drain(c.timeout, func(o *operation) bool { return o.Access.Window == w.id() }); {
+			c.fail(errInterrupted)
+		}
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		again, w.freed, closing = w.freed, true, w.device.close()

@@ -117,6 +117,14 @@ func CurrentContext() Context {
 	return Context(ctx)
 }
 
+// ID returns a number that no other context of the process ever has, though a handle comes back
+// after a reset.
+func (c Context) ID() (uint64, error) {
+	var id C.ulonglong
+	err := check("cuCtxGetId", C.drv_cuCtxGetId(C.handle(c), &id))
+	return uint64(id), err
+}
+
 // Device returns the context's GPU.
 func (c Context) Device() (Device, error) {
 	var d C.int

@@ -51,6 +51,7 @@ typedef struct {
     X(cuDevicePrimaryCtxRelease_v2, (int device), (device)) \
     X(cuDevicePrimaryCtxGetState, (int device, unsigned *flags, int *active), (device, flags, active)) \
     X(cuCtxGetCurrent, (handle *ctx), (ctx)) \
+    X(cuCtxGetId, (handle ctx, unsigned long long *id), (ctx, id)) \
     X(cuCtxGetDevice, (int *device), (device)) \
     X(cuCtxPushCurrent_v2, (handle ctx), (ctx)) \
     X(cuCtxPopCurrent_v2, (handle *ctx), (ctx)) \
@@ -81,6 +82,7 @@ typedef struct {
     X(cuMemUnmap, (handle address, size_t bytes), (address, bytes)) \
     X(cuMemSetAccess, (handle address, size_t bytes, const mem_access *list, size_t count), (address, bytes, list, count)) \
     X(cuStreamCreate, (handle *stream, unsigned flags), (stream, flags)) \
+    X(cuStreamCreateWithPriority, (handle *stream, unsigned flags, int priority), (stream, flags, priority)) \
     X(cuStreamDestroy_v2, (handle stream), (stream)) \
     X(cuStreamGetCtx, (handle stream, handle *ctx), (stream, ctx)) \
     X(cuStreamGetId, (handle stream, unsigned long long *id), (stream, id)) \

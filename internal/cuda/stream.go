@@ -14,6 +14,14 @@ func NewStream() (Stream, error) {
 	return Stream(s), err
 }
 
+// NewUrgentStream is NewStream with the greatest priority, which few of an application's streams have.
+func NewUrgentStream() (Stream, error) {
+	const nonBlocking, beyondGreatest = 1, -100
+	var s C.handle
+	err := check("cuStreamCreateWithPriority", C.drv_cuStreamCreateWithPriority(&s, nonBlocking, beyondGreatest))
+	return Stream(s), err
+}
+
 // Destroy frees the stream once its work is done.
 func (s Stream) Destroy() error {
 	return check("cuStreamDestroy", C.drv_cuStreamDestroy_v2(C.handle(s)))

@@ -139,6 +139,12 @@ API cuCtxGetCurrent(Context **ctx) {
     return SUCCESS;
 }
 
+API cuCtxGetId(Context *ctx, unsigned long long *id) {
+    if (ctx < contexts || ctx >= contexts + visible) return INVALID_CONTEXT;
+    *id = ctx->ordinal + 1;
+    return SUCCESS;
+}
+
 API cuCtxGetDevice(int *device) {
     NEED_CONTEXT();
     *device = ctx->ordinal;
