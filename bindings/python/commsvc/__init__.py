@@ -6,6 +6,7 @@
 Importing this package loads nothing, so a process may import it and then fork.
 """
 
+from ._abi import DevicePersistent, DeviceWindow
 from ._arguments import IN_PLACE
 from ._comm import Communicator
 from ._errors import (
@@ -25,7 +26,11 @@ from ._errors import (
 from ._group import group
 from ._handles import PreMulSum
 from ._join import abort_join, finalize, init, join
+from ._library import include_dir
+from ._memory import DeviceMemory, alloc, trim
 from ._messages import ANY_SOURCE, ANY_TAG, PROC_NULL
+from ._paths import Path
+from ._persistent import Persistent, record
 from ._rank import Stats
 from ._requests import Request, waitall, waitany
 from ._session.controller import Session
@@ -33,6 +38,7 @@ from ._session.refs import Ref
 from ._session.worker import Worker, current_worker
 from ._status import Status
 from ._streams import BLOCKING, HostStream, synchronize
+from ._windows import SIGNALS, Window
 
 __all__ = [
     "ANY_SOURCE",
@@ -40,15 +46,21 @@ __all__ = [
     "BLOCKING",
     "IN_PLACE",
     "PROC_NULL",
+    "SIGNALS",
     "AbortedError",
     "ArgumentError",
     "Communicator",
     "CudaError",
+    "DeviceMemory",
+    "DevicePersistent",
+    "DeviceWindow",
     "Error",
     "ForkedError",
     "HostStream",
     "MismatchError",
+    "Path",
     "PeerLostError",
+    "Persistent",
     "PreMulSum",
     "Ref",
     "RemoteError",
@@ -60,14 +72,19 @@ __all__ = [
     "TimeoutError",
     "TruncateError",
     "UnsupportedError",
+    "Window",
     "Worker",
     "abort_join",
+    "alloc",
     "current_worker",
     "finalize",
     "group",
+    "include_dir",
     "init",
     "join",
+    "record",
     "synchronize",
+    "trim",
     "waitall",
     "waitany",
 ]

@@ -1,7 +1,7 @@
 """The declarations of commsvc.h, for ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 BLOCKING = 3
@@ -16,6 +16,14 @@ SPLIT_NODE = 1
 SPLIT_DEVICE = 2
 MAX_NAME = 256
 MAX_RANKS = 1024
+MEMORY_HOST = 1
+MEMORY_DEVICE = 2
+PATH_NONE = 0
+PATH_DIRECT = 1
+PATH_STAGED = 2
+ON_CPU = 1
+ON_GPU = 2
+SIGNALS = 4
 
 
 class Datatype(NamedTuple):
@@ -88,6 +96,44 @@ class Status(ctypes.Structure):
     )
 
 
+class Path(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("send", c_int),
+        ("recv", c_int),
+        ("processor", c_int),
+        ("reserved", c_int),
+        ("reason", ctypes.c_char * 256),
+    )
+
+
+def _addresses(names: str) -> list[tuple[str, Any]]:
+    """They are integers, because NumPy cannot view a structure that has pointers."""
+    return [(name, c_uint64) for name in names.split()]
+
+
+class DevicePersistent(ctypes.Structure):
+    """A commsvc_device_persistent_t. For a CuPy kernel, pass `numpy.asarray` of it."""
+
+    _fields_ = (
+        *_addresses("idle ready knock done error overdue marks"),
+        ("timeout_ns", c_uint64),
+        ("parts", c_uint32),
+        ("reserved", c_uint32),
+    )
+
+
+class DeviceWindow(ctypes.Structure):
+    """A commsvc_device_win_t. For a CuPy kernel, pass `numpy.asarray` of it."""
+
+    _fields_ = (
+        *_addresses("ranges signals error overdue"),
+        ("timeout_ns", c_uint64),
+        ("rank", ctypes.c_int32),
+        ("size", ctypes.c_int32),
+    )
+
+
 HostFunction = ctypes.CFUNCTYPE(None, c_void_p)
 InterruptCheck = ctypes.CFUNCTYPE(c_int, c_void_p)
 
@@ -98,8 +144,9 @@ _DATA = (c_void_p, c_void_p, c_size_t, c_int)  # send, recv, count, type
 _BLOCK = (c_void_p, c_size_t)  # buffer, count
 _BLOCKS = (c_void_p, POINTER(c_size_t), POINTER(c_size_t))  # buffer, counts, displs
 _MESSAGE = (*_BLOCK, c_int, c_int, c_int)  # then type, peer, tag
+_ACCESS = (c_int, c_size_t)  # target, offset
 
-# The parameters of the operations, up to the communicator.
+# The parameters of the operations, up to the communicator or the window.
 _OPERATIONS: dict[str, tuple[Any, ...]] = {
     "send": _MESSAGE,
     "ssend": _MESSAGE,
@@ -121,7 +168,18 @@ _OPERATIONS: dict[str, tuple[Any, ...]] = {
     "allgatherv": (*_BLOCK, *_BLOCKS, c_int),
     "alltoallv": (*_BLOCKS, *_BLOCKS, c_int),
     "reduce_scatterv": (c_void_p, c_void_p, POINTER(c_size_t), c_int, c_int),
+    "put": (*_BLOCK, c_int, *_ACCESS),
+    "get": (*_BLOCK, c_int, *_ACCESS),
+    "accumulate": (*_BLOCK, c_int, c_int, *_ACCESS),
+    "put_signal": (*_BLOCK, c_int, *_ACCESS, c_int),
+    "wait_signal": (c_int, c_int, c_size_t),
+    "win_fence": (),
 }
+
+
+def i_form(operation: str) -> str:
+    return "win_ifence" if operation == "win_fence" else "i" + operation
+
 
 # The parameters of the functions that return an error code, by their names after "commsvc_".
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -151,6 +209,12 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "comm_abort": (c_void_p,),
     "comm_free": (_OUT,),
     "comm_stats": (c_void_p, POINTER(Stats)),
+    "alloc": (c_size_t, c_int, _OUT),
+    "free": (c_void_p,),
+    "register": (c_void_p, c_size_t, c_void_p),
+    "deregister": (c_void_p, c_void_p),
+    "trim": (),
+    "comm_last_path": (c_void_p, POINTER(Path)),
     "waitall": (c_int, _OUT, _STATUS, c_void_p),
     "waitany": (c_int, _OUT, _INT, _STATUS),
     "test": (_OUT, _INT, _STATUS),
@@ -160,8 +224,18 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "group_discard": (),
     "probe": (c_int, c_int, c_void_p, _STATUS),
     "iprobe": (c_int, c_int, c_void_p, _INT, _STATUS),
+    "group_record": (_OUT,),
+    "persistent_start": (c_void_p, c_void_p),
+    "persistent_wait": (c_void_p, c_void_p),
+    "persistent_test": (c_void_p, _INT),
+    "persistent_free": (_OUT,),
+    "persistent_device": (c_void_p, c_size_t, POINTER(DevicePersistent)),
+    "win_create": (*_BLOCK, c_void_p, _OUT),
+    "win_free": (_OUT,),
+    "win_size": (c_void_p, c_int, POINTER(c_size_t)),
+    "win_device": (c_void_p, POINTER(DeviceWindow)),
 }
 for _name, _first in _OPERATIONS.items():
     _status = (_STATUS,) if _name.endswith("recv") else ()
     FUNCTIONS[_name] = (*_first, c_void_p, *_status, c_void_p)
-    FUNCTIONS["i" + _name] = (*_first, c_void_p, c_void_p, _OUT)
+    FUNCTIONS[i_form(_name)] = (*_first, c_void_p, c_void_p, _OUT)

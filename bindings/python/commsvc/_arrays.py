@@ -12,6 +12,7 @@ from ._errors import ArgumentError
 from ._layouts import Layout, layout_of
 
 LEGACY_STREAM = 1
+UNORDERED = -1  # as the stream for a DLPack producer: none needs its data now
 
 
 class View(NamedTuple):
@@ -73,7 +74,7 @@ def _from_torch(torch: Any, tensor: Any) -> View:
         raise ArgumentError("is a lazy view: pass tensor.resolve_conj().resolve_neg()")
     stream = None
     if tensor.is_cuda:
-        stream = torch.cuda.current_stream(tensor.device).cuda_stream or LEGACY_STREAM
+        stream = _torch_stream(torch, tensor.device)
     itemsize, layout = tensor.element_size(), None
     if not tensor.is_contiguous():
         layout = layout_of(tensor.shape, [s * itemsize for s in tensor.stride()], itemsize)
@@ -81,6 +82,22 @@ def _from_torch(torch: Any, tensor: Any) -> View:
     # The storage, because a tensor can be given another one.
     owner = tensor.untyped_storage()
     return View(tensor.data_ptr(), nbytes, itemsize, layout, name, False, stream, owner)
+
+
+def _torch_stream(torch: Any, device: Any) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream) or LEGACY_STREAM
+
+
+def refreshed(view: View) -> View:
+    """Returns an earlier view, with the stream that its library is using now."""
+    owner: Any = view.owner
+    if view.stream is None:
+        return view
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(owner, torch.UntypedStorage):
+        return view._replace(stream=_torch_stream(torch, owner.device))
+    interface = getattr(owner, "__cuda_array_interface__", {})
+    return view._replace(stream=_current_stream(owner, interface))
 
 
 def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:

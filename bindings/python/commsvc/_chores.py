@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from . import _capture
 from ._errors import Error
 
 _DELAY = 0.05
@@ -45,5 +46,6 @@ def _serve() -> None:
         with contextlib.suppress(queue.Empty):
             while True:
                 chores.append(_due.get_nowait())
+        _capture.exempt_this_thread()
         while chores:
             chores.pop()._run()

@@ -8,11 +8,13 @@ from . import _abi, _group
 from ._errors import ArgumentError
 from ._library import c_int, c_string, call
 from ._objects import Objects
+from ._paths import Paths
+from ._windows import Window
 
 _SPLIT_TYPES = {"node": _abi.SPLIT_NODE, "device": _abi.SPLIT_DEVICE, None: _abi.UNDEFINED}
 
 
-class Communicator(Objects):
+class Communicator(Objects, Paths):
     """One rank of a set of ranks. Get one from `commsvc.init`, `commsvc.join`, or another one.
 
     Arrays are used without a copy. Their shapes do not matter, only their elements in row-major
@@ -81,6 +83,14 @@ class Communicator(Objects):
         if not 0 <= c_int("count", count) <= _abi.MAX_RANKS:
             raise ArgumentError(f"count must be 0 to {_abi.MAX_RANKS}, not {count}")
         return self._make("comm_create_endpoints", count, count)
+
+    def create_window(self, array: object = None) -> Window:
+        """Lets the other ranks read and write `array`, which may be empty or None.
+
+        It is collective, and ordered after no stream: if one is still filling the array, begin with
+        a `fence`.
+        """
+        return Window(self, array)
 
     def _make(self, function: str, count: int, *arguments: int) -> "list[Communicator]":
         handles = (ctypes.c_void_p * count)()

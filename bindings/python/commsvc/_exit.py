@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import sys
 from typing import Protocol
@@ -20,10 +21,13 @@ class _Communicator(_Stream, Protocol):
 
 streams: set[_Stream] = set()
 communicators: set[_Communicator] = set()
+# The owners of memory that other ranks or kernels can use without a call of this process.
+exposed: set[object] = set()
 
 
 @atexit.register
 def _settle() -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(exposed))  # so that it outlives the modules
     busy = [comm for comm in list(communicators) if comm._wind_down()]
     # After an uncaught exception, the other ranks may never make the matching calls.
     if hasattr(sys, "last_value"):

@@ -5,6 +5,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from ._arrays import View
 from ._errors import ArgumentError
 from ._keepalive import KeepAlive
 from ._library import call
@@ -19,12 +20,22 @@ class Group:
         self.spoiled = False
 
     def end(self) -> None:
-        if self.spoiled:
-            raise ArgumentError("an exception left an inner group, so this one starts nothing")
         with contextlib.ExitStack() as stack:
             for keep, owners in self.lasting.items():
                 stack.enter_context(keep.during(owners))
             call("group_end")
+
+
+class Recording(Group):
+    """A group whose operations are recorded instead of started."""
+
+    def __init__(self, record: Callable[[dict[KeepAlive, list[View]]], None]) -> None:
+        super().__init__()
+        self._record = record
+        self.views: dict[KeepAlive, list[View]] = collections.defaultdict(list)
+
+    def end(self) -> None:
+        self._record(self.views)
 
 
 class _Thread(threading.local):
@@ -57,13 +68,19 @@ def group() -> Iterator[None]:
             outer.spoiled = True
             raise
         return
+    with outermost(Group()):
+        yield
 
-    noted = Group()
+
+@contextlib.contextmanager
+def outermost(noted: Group) -> Iterator[None]:
     try:
         _thread.group = noted
         call("group_start")
         yield
         _thread.group = None
+        if noted.spoiled:
+            raise ArgumentError("an exception left an inner group, so this one starts nothing")
         noted.end()
     except BaseException:
         _thread.group = None

@@ -15,6 +15,11 @@ class Layout(NamedTuple):
     run: int  # adjacent bytes
     repeats: tuple[tuple[int, int], ...]  # count and stride in bytes, innermost first
 
+    @property
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        return self.run + sum((count - 1) * stride for count, stride in self.repeats)
+
 
 def layout_of(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> Layout | None:
     """Takes strides in bytes. Returns None for an array that is contiguous in row-major order."""

@@ -15,9 +15,26 @@ from . import _abi, _errors
 _SONAME = "libcommsvc.so.1"
 
 
+def _checkout() -> Path:
+    return (Path(__file__).resolve().parent / "../../..").resolve()
+
+
 def _find() -> str:
-    built = Path(__file__).resolve().parent / "../../../build/lib" / _SONAME
+    built = _checkout() / "build/lib" / _SONAME
     return os.environ.get("COMMSVC_LIBRARY") or (str(built) if built.exists() else _SONAME)
+
+
+def include_dir() -> str:
+    """Returns the folder of commsvc.h and commsvc_device.cuh, for a compiler's -I."""
+    # Compiled kernels hold the library's protocol, so its own headers come first.
+    library = Path(_find())
+    beside = library.resolve().parents[1:3] if library.exists() else ()
+    for prefix in (*beside, _checkout(), Path("/usr/local"), Path("/usr")):
+        if (prefix / "include/commsvc_device.cuh").exists():
+            return str(prefix / "include")
+    raise _errors.Error(
+        "cannot find commsvc_device.cuh: set COMMSVC_LIBRARY to the library that make has built"
+    )
 
 
 @functools.cache
@@ -91,10 +108,19 @@ def c_string(name: str, value: str) -> bytes:
 
 def c_int(name: str, value: int) -> int:
     """Checks an argument that ctypes would silently cut to 32 bits."""
+    return _integer(name, value, -(2**31), 2**31)
+
+
+def c_size(name: str, value: int) -> int:
+    """The same for a size_t."""
+    return _integer(name, value, 0, 2**63)
+
+
+def _integer(name: str, value: int, least: int, end: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise _errors.ArgumentError(f"{name} must be an integer, not {value!r}") from None
-    if not -(2**31) <= number < 2**31:
+    if not least <= number < end:
         raise _errors.ArgumentError(f"{name} {number} is out of range")
     return number

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from . import _abi, _contexts, _exit, _group, _streams
 from ._arrays import View
@@ -32,10 +32,11 @@ class Operation(NamedTuple):
     """A checked call, which can be made in its plain form or its `i` form."""
 
     name: str
-    arguments: Sequence[object]  # those before the communicator
+    arguments: Sequence[object]  # those before the communicator or the window
     target: _streams.Target
     views: list[View]
     status: Status | None = None  # of a receive
+    window: ctypes.c_void_p | None = None  # of a one-sided operation
 
 
 class Rank:
@@ -46,6 +47,8 @@ class Rank:
         self._closed = self._aborted = False
         self._keep = KeepAlive(lambda: self.stats()[:2])
         self._ledger = Ledger(self._keep)
+        # What lets go of its windows and registered arrays, once it has left.
+        self._on_leaving: dict[object, Callable[[], None]] = {}
         # It and the open communicators that have been made from it, or with it.
         self._family: set[Rank] = set()
         if handle:
@@ -87,32 +90,42 @@ class Rank:
     # ---- Issuing ----
 
     def _run(self, operation: Operation) -> None:
-        name, first, target, views, status = operation
+        name, first, target, views, status, window = operation
+        group = _group.current()
         blocks = target.handle == _abi.BLOCKING
-        arguments = [*first, self._handle, target.handle]
+        if isinstance(group, _group.Recording):
+            group.views[self._keep] += views
+            target, blocks = _streams.Target(_abi.BLOCKING), False
+        arguments = [*first, self._handle if window is None else window, target.handle]
         if status is not None:
             arguments.insert(-1, ctypes.byref(status._raw) if blocks else None)
-        if group := _group.current():
-            (group.held if blocks else group.lasting[self._keep]).append(operation)
-            with _contexts.current(target.context(views)):
-                call(name, *arguments)
-        elif blocks:
+        # A graph's arrays are its owner's to keep, as are those of its kernels.
+        lasts = target.handle != _abi.BLOCKING and not target.is_capturing
+        if group:
+            (group.lasting[self._keep] if lasts else group.held).append(operation)
+        if target.handle == _abi.BLOCKING:
             call(name, *arguments)
-        else:
+        elif lasts and not group:
             with self._keep.during(views), _contexts.current(target.context(views)):
+                call(name, *arguments)
+        else:
+            with _contexts.current(target.context(views)):
                 call(name, *arguments)
 
     def _start(self, *operations: Operation) -> Request:
+        if isinstance(_group.current(), _group.Recording):
+            raise ArgumentError("an `i` form cannot be recorded: use the plain one")
         receives = operations[-1].name == "recv"
         parts = [Pending(self._ledger, o.views, o.status or Status(), receives) for o in operations]
         request = Request(*parts)
         if group := _group.current():
             group.held.append((request, operations))
-        else:
+        elif not operations[0].target.is_capturing:  # which copying or freeing could break
             self._ledger.sweep_a_little()
-        for (name, first, target, views, _), part in zip(operations, parts, strict=True):
+        for (name, first, target, views, _, window), part in zip(operations, parts, strict=True):
+            on = self._handle if window is None else window
             with _contexts.current(target.context(views)):
-                call("i" + name, *first, self._handle, target.handle, ctypes.byref(part.handle))
+                call(_abi.i_form(name), *first, on, target.handle, ctypes.byref(part.handle))
         return request
 
     # ---- Waiting, failure and the end ----
@@ -169,15 +182,24 @@ class Rank:
                 self._closed = True
                 self._family.discard(self)
                 _exit.communicators.discard(self)
-                self._free()
+                try:
+                    self._free()
+                finally:
+                    while self._on_leaving:
+                        self._on_leaving.popitem()[1]()
             self._ledger.check()
 
     def _free(self) -> None:
         call("comm_free", ctypes.byref(ctypes.c_void_p(self._handle)))
 
 
+class _Issuer(Protocol):
+    def _run(self, operation: Operation, /) -> None: ...
+    def _start(self, operation: Operation, /) -> Request: ...
+
+
 _P = ParamSpec("_P")
-_R = TypeVar("_R", bound=Rank)
+_R = TypeVar("_R", bound=_Issuer)
 
 
 def forms(
@@ -201,5 +223,6 @@ def forms(
 def _present(method: Any, describe: Callable[..., Operation], name: str, returns: object) -> None:
     """Makes help() show the method as if it had been written out."""
     functools.update_wrapper(method, describe, assigned=("__module__", "__doc__"))
-    method.__name__, method.__qualname__ = name, f"Communicator.{name}"
+    owner = "Window" if describe.__qualname__.startswith("Window.") else "Communicator"
+    method.__name__, method.__qualname__ = name, f"{owner}.{name}"
     method.__signature__ = inspect.signature(describe).replace(return_annotation=returns)

@@ -163,8 +163,9 @@ def _wait_on_stream(requests: list[Request], target: _streams.Target) -> None:
     parts = [part for request in requests for part in request._live()]
     handles = _handles(parts)
     views: dict[KeepAlive, list[View]] = collections.defaultdict(list)
-    for part in parts:
-        views[part.ledger.keep] += part.views
+    if not target.is_capturing:
+        for part in parts:
+            views[part.ledger.keep] += part.views
     with contextlib.ExitStack() as stack:
         for keep, owners in views.items():
             stack.enter_context(keep.during(owners))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from . import _abi, _contexts, _exit
+from . import _abi, _arrays, _capture, _contexts, _exit
 from ._arrays import LEGACY_STREAM, View
 from ._errors import ArgumentError
 from ._library import call
@@ -107,6 +107,11 @@ class Target(NamedTuple):
     def is_cuda(self) -> bool:
         return self.handle <= _PER_THREAD_STREAM or self.handle % 2 == 0
 
+    @property
+    def is_capturing(self) -> bool:
+        """Whether calls on it are recorded in a graph. The legacy stream cannot capture."""
+        return self.is_cuda and self.handle != LEGACY_STREAM and _capture.is_on(self.handle)
+
     def context(self, views: Sequence[View]) -> int | None:
         """Returns the context whose default stream is meant, if it is one and that is known."""
         if self.handle > _PER_THREAD_STREAM:
@@ -143,6 +148,13 @@ def default_for(views: Sequence[View]) -> Target:
     if len(current) > 1:
         raise ArgumentError("the arrays' libraries are on different streams: pass `stream`")
     return Target(current.pop() if current else _abi.BLOCKING)
+
+
+def target_for(stream: object, earlier: Sequence[View]) -> Target:
+    """Reads the stream argument of a call whose arrays were given before."""
+    if stream is None:
+        return default_for([_arrays.refreshed(view) for view in earlier])
+    return target_of(stream)
 
 
 def synchronize(stream: object) -> None:

@@ -1,0 +1,32 @@
+"""Keeps the package from breaking the capture of a CUDA graph."""
+
+import ctypes
+import os
+from ctypes import byref, c_int, c_void_p
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_loaded: ctypes.CDLL | None = None
+
+
+def _driver() -> ctypes.CDLL | None:
+    """Returns the driver if something else has loaded it. Until then nothing can be capturing."""
+    global _loaded
+    if _loaded is None:
+        try:
+            _loaded = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        except OSError:
+            return None
+    return _loaded
+
+
+def is_on(stream: int) -> bool:
+    cuda, status = _driver(), c_int()
+    if cuda is None or cuda.cuStreamIsCapturing(c_void_p(stream), byref(status)):
+        return False
+    return bool(status.value)
+
+
+def exempt_this_thread() -> None:
+    """Lets it free GPU memory, which would else end a capture that is under way on any thread."""
+    if cuda := _driver():
+        cuda.cuThreadExchangeStreamCaptureMode(byref(c_int(_RELAXED)))

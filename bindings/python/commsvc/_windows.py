@@ -1,0 +1,211 @@
+"""Windows, and the one-sided operations on them."""
+
+import contextlib
+import ctypes
+from types import TracebackType
+from typing import Final
+
+from . import _abi, _arguments, _arrays, _exit, _group, _handles, _streams
+from ._arguments import Buffer, Operand
+from ._arrays import View
+from ._errors import AbortedError, ArgumentError, Error
+from ._library import c_int, c_size, call
+from ._rank import Operation, Rank, forms
+from ._requests import Request
+
+SIGNALS: Final = _abi.SIGNALS
+"""The counters that each rank has in a window for each rank."""
+
+
+class Window:
+    """An array of each rank that the others read and write. Get one from `comm.create_window`.
+
+    `offset` counts elements of `buf`, which lie packed at the target. `stream` and `dtype` are as
+    for a communicator, and a call without `buf` takes its default stream from the window's array.
+    The array stays alive until the window is freed or its communicator closed.
+    """
+
+    def __init__(self, comm: Rank, array: object) -> None:
+        self._comm, self._views = comm, [] if array is None else [_exposable(array)]
+        # The library writes it itself, so Ctrl-C cannot lose it.
+        self._handle = ctypes.c_void_p()
+        address, nbytes = self._views[0][:2] if self._views else (0, 0)
+        arguments = (address, nbytes, comm._handle)
+        _exit.exposed.add(self)
+        comm._on_leaving[self] = self._leave
+        self._change("win_create", *arguments)
+
+    def _change(self, function: str, *arguments: object) -> None:
+        if group := _group.current():
+            group.afterwards.append(self._let_go_if_gone)
+        try:
+            call(function, *arguments, ctypes.byref(self._handle))
+        finally:
+            if not group:
+                self._let_go_if_gone()
+
+    def _let_go_if_gone(self) -> None:
+        if not self._handle:
+            self._views = []
+            self._comm._on_leaving.pop(self, None)
+            _exit.exposed.discard(self)
+
+    def _live_handle(self) -> ctypes.c_void_p:
+        if not self._handle:
+            raise ArgumentError("the window has been freed, or its group has not made it")
+        return self._handle
+
+    def __reduce__(self) -> str:
+        raise TypeError("a commsvc.Window cannot be copied or pickled")
+
+    def nbytes(self, rank: int) -> int:
+        """Returns the length of a rank's array, in bytes."""
+        length = ctypes.c_size_t()
+        call("win_size", self._live_handle(), c_int("rank", rank), ctypes.byref(length))
+        return length.value
+
+    def device_handle(self) -> _abi.DeviceWindow:
+        """Lets kernels on the current GPU put, get and signal, until the window is freed."""
+        handle = _abi.DeviceWindow()
+        call("win_device", self._live_handle(), ctypes.byref(handle))
+        return handle
+
+    # ---- Operations ----
+
+    def _run(self, operation: Operation) -> None:
+        self._comm._run(operation._replace(window=self._live_handle()))
+
+    def _start(self, operation: Operation) -> Request:
+        return self._comm._start(operation._replace(window=self._live_handle()))
+
+    def _put(
+        self,
+        buf: object,
+        target: int,
+        offset: int = 0,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Operation:
+        """Copies `buf` into rank `target`'s array."""
+        return _access("put", Operand("buf", buf), target, offset, stream, dtype)
+
+    def _get(
+        self,
+        buf: object,
+        target: int,
+        offset: int = 0,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Operation:
+        """Fills `buf` from rank `target`'s array."""
+        return _access("get", Operand("buf", buf, written=True), target, offset, stream, dtype)
+
+    def _accumulate(
+        self,
+        buf: object,
+        target: int,
+        offset: int = 0,
+        op: str = "sum",
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Operation:
+        """Combines `buf` into rank `target`'s array, atomically for each element."""
+        if isinstance(op, _handles.PreMulSum):
+            raise ArgumentError("accumulate takes only the built-in operators, not a PreMulSum")
+        (buffer,), on = _arguments.inspect([Operand("buf", buf)], stream, dtype, reduces=True)
+        data = (buffer.view.address, *buffer.typed(), _handles.built_in(op))
+        return Operation("accumulate", (*data, *_place(buffer, target, offset)), on, [buffer.view])
+
+    def _put_signal(
+        self,
+        buf: object,
+        target: int,
+        offset: int = 0,
+        signal: int = 0,
+        stream: object = None,
+        *,
+        dtype: object = None,
+    ) -> Operation:
+        """Puts `buf`, unless it is None, and then adds 1 to the target's counter for this rank."""
+        if buf is None:
+            nothing = (None, 0, _abi.DATATYPES["byte"].code, c_int("target", target), 0)
+            put = self._without_data("put", nothing, stream)
+        else:
+            put = self._put(buf, target, offset, stream, dtype=dtype)
+        return put._replace(name="put_signal", arguments=(*put.arguments, c_int("signal", signal)))
+
+    def _wait_signal(
+        self, source: int, signal: int = 0, count: int = 1, stream: object = None
+    ) -> Operation:
+        """Waits until this rank's counter for `source` has reached `count`, and takes that off."""
+        arguments = (c_int("source", source), c_int("signal", signal), c_size("count", count))
+        return self._without_data("wait_signal", arguments, stream)
+
+    def _fence(self, stream: object = None) -> Operation:
+        """A barrier that also waits for every access that has started before it or with it."""
+        return self._without_data("win_fence", (), stream)
+
+    def _without_data(self, name: str, arguments: tuple[object, ...], stream: object) -> Operation:
+        return Operation(name, arguments, _streams.target_for(stream, self._views), self._views)
+
+    put, iput = forms(_put)
+    get, iget = forms(_get)
+    accumulate, iaccumulate = forms(_accumulate)
+    put_signal, iput_signal = forms(_put_signal)
+    wait_signal, iwait_signal = forms(_wait_signal)
+    fence, ifence = forms(_fence)
+
+    # ---- The end ----
+
+    def free(self) -> None:
+        """Waits for the other ranks, after which nothing touches the array. It is collective.
+
+        Freeing it again does nothing.
+        """
+        if self._handle:
+            with contextlib.suppress(*([AbortedError] if self._comm._aborted else [])):
+                self._change("win_free")
+
+    def _leave(self) -> None:
+        with contextlib.suppress(Error):  # closing the communicator has reported it
+            self.free()
+
+    def __enter__(self) -> "Window":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.free()
+        elif self._handle:
+            # After an exception, the other ranks may never make the matching calls.
+            self._comm.abort()
+            self._leave()
+
+
+def _exposable(array: object) -> View:
+    view = _arrays.view("array", array, _arrays.UNORDERED)
+    if view.readonly:
+        raise ArgumentError("array is read-only")
+    if view.layout:
+        raise ArgumentError("array is not contiguous in row-major order, and a window must be")
+    return view
+
+
+def _place(buffer: Buffer, target: int, offset: int) -> tuple[int, int]:
+    return c_int("target", target), c_size("offset", c_size("offset", offset) * buffer.itemsize)
+
+
+def _access(
+    name: str, operand: Operand, target: int, offset: int, stream: object, dtype: object
+) -> Operation:
+    (buffer,), on = _arguments.inspect([operand], stream, dtype)
+    arguments = (buffer.view.address, *buffer.typed(), *_place(buffer, target, offset))
+    return Operation(name, arguments, on, [buffer.view])
