@@ -1,7 +1,9 @@
 """Keeps the package from breaking the capture of a CUDA graph."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 from ctypes import byref, c_int, c_void_p
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -26,7 +28,14 @@ def is_on(stream: int) -> bool:
     return bool(status.value)
 
 
-def exempt_this_thread() -> None:
-    """Lets it free GPU memory, which would else end a capture that is under way on any thread."""
-    if cuda := _driver():
-        cuda.cuThreadExchangeStreamCaptureMode(byref(c_int(_RELAXED)))
+@contextlib.contextmanager
+def relaxed() -> Iterator[None]:
+    """Lets this thread free GPU memory, which would else end a capture on any thread."""
+    cuda, mode = _driver(), c_int(_RELAXED)
+    if cuda is None or cuda.cuThreadExchangeStreamCaptureMode(byref(mode)):
+        yield
+        return
+    try:
+        yield
+    finally:
+        cuda.cuThreadExchangeStreamCaptureMode(byref(mode))

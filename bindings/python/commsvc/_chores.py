@@ -46,6 +46,6 @@ def _serve() -> None:
         with contextlib.suppress(queue.Empty):
             while True:
                 chores.append(_due.get_nowait())
-        _capture.exempt_this_thread()
         while chores:
-            chores.pop()._run()
+            with _capture.relaxed():
+                chores.pop()._run()

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from . import _capture
 from ._chores import Chore
 from ._errors import Error
 
@@ -41,7 +42,7 @@ def _add(free: _Free, chore: Chore) -> None:
 def finish() -> None:
     """Frees what is due now, and what that leaves without an owner."""
     early = []
-    with _lock:
+    with _lock, _capture.relaxed():
         try:
             while _due:
                 free = _due.popleft()

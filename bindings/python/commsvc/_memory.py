@@ -4,7 +4,7 @@ import ctypes
 from typing import Any, Literal, overload
 
 from . import _abi, _disposal
-from ._errors import ArgumentError, CudaError
+from ._errors import ArgumentError, Error
 from ._library import c_size, call
 
 _KINDS = {"host": _abi.MEMORY_HOST, "device": _abi.MEMORY_DEVICE}
@@ -56,7 +56,7 @@ def alloc(nbytes: int, kind: str = "host") -> memoryview | DeviceMemory:
     nbytes, buf = c_size("nbytes", nbytes), ctypes.c_void_p()
     try:
         call("alloc", nbytes, _KINDS[kind], ctypes.byref(buf))
-    except CudaError:
+    except Error:
         _disposal.finish()  # what has been dropped may make room
         call("alloc", nbytes, _KINDS[kind], ctypes.byref(buf))
     address = buf.value or 0
