@@ -1,7 +1,6 @@
 """Runs the Python tests, with nothing but the standard library. Each test's ranks run this file."""
 
 import concurrent.futures
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -80,7 +79,7 @@ def wait_for(event):
     eventually(Path(os.environ["TEST_EVENTS"], event).exists)
 
 
-def launch(n, *arguments, **env):
+def launch(n, *arguments, timeout=2 * PATIENCE, **env):
     """Runs Python in n ranks."""
     with tempfile.TemporaryDirectory() as events:
         return subprocess.run(
@@ -89,7 +88,7 @@ def launch(n, *arguments, **env):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=2 * PATIENCE,
+            timeout=timeout,
         )
 
 
@@ -115,6 +114,18 @@ def launch_apart(*commands, **env):
         return subprocess.CompletedProcess(commands, max(codes, key=abs), output.read())
 
 
+def uses_gpu(method):
+    """Marks a test for --gpu. One that needs a GPU is marked already."""
+    method.uses_gpu = True
+    return method
+
+
+def alone(method):
+    """Marks a test that others would disturb, so that -j runs none beside it."""
+    method.alone = True
+    return method
+
+
 def ranks(n, *needs, apart=False, **env):
     """Runs a test method in n processes. Those started `apart` have a number in $TEST_PROGRAM."""
 
@@ -128,53 +139,34 @@ def ranks(n, *needs, apart=False, **env):
             self.assertEqual(job.stdout.count("the rank has passed\n"), n, job.stdout)
             self.assertNotIn("Exception ignored", job.stdout)
 
-        return parent
+        return uses_gpu(parent) if {"gpu", "real gpu"} & set(needs) else parent
 
     return decorate
 
 
-def run_rank(test_id):
+def load(test_id):
     module, case, method = test_id.split(".")
-    test = getattr(importlib.import_module(module), case)(method)
-    getattr(test, method).__wrapped__(test)
+    return getattr(importlib.import_module(module), case)(method)
+
+
+def method_of(test):
+    return getattr(test, test.id().rpartition(".")[2], None)
+
+
+def run_rank(test_id):
+    test = load(test_id)
+    method_of(test).__wrapped__(test)
     print("the rank has passed")
 
 
-def sidecar_pid():
+def sidecar_pid(path=None):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as s:
-        s.connect(os.environ["COMMSVC_SOCKET"])
+        s.connect(path or os.environ["COMMSVC_SOCKET"])
         return struct.unpack("3i", s.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-
-
-def stop_sidecar(path):
-    with contextlib.suppress(OSError):
-        os.kill(sidecar_pid(), signal.SIGTERM)
-        eventually(lambda: not os.path.exists(path + ".lock"))
-
-
-def main():
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.environ.update(
-            COMMSVC_SOCKET=f"{folder}/socket",
-            COMMSVC_TIMEOUT="60",
-            PYTHONPATH=str(ROOT / "bindings/python"),
-        )
-        if not REAL_GPU:
-            os.environ["LD_LIBRARY_PATH"] = str(FAKE_CUDA)
-        loader = unittest.TestLoader()
-        loader.testNamePatterns = [f"*{word}*" for word in sys.argv[1:]] or None
-        result = unittest.TextTestRunner().run(loader.discover(str(HERE)))
-        stop_sidecar(os.environ["COMMSVC_SOCKET"])
-    for test, reason in result.skipped:
-        print(f"skipped {test.id()}: {reason}")
-    failed, skipped = len(result.failures) + len(result.errors), len(result.skipped)
-    passed = result.testsRun - failed - skipped
-    print(f"python: {passed} passed, {failed} failed, {skipped} skipped")
-    sys.exit(not result.wasSuccessful())
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--rank"]:
         run_rank(sys.argv[2])
     else:
-        main()
+        importlib.import_module("runner").main()

@@ -2,7 +2,7 @@
 
 import unittest
 
-from harness import REAL_GPU, ROOT, launch, launch_apart, need
+from harness import REAL_GPU, ROOT, launch, launch_apart, need, uses_gpu
 
 DEVICE = "cuda" if REAL_GPU else "cpu"
 
@@ -11,12 +11,14 @@ class Examples(unittest.TestCase):
     def setUp(self):
         need("torch")
 
+    @uses_gpu
     def test_allreduce(self):
-        job = launch(4, ROOT / "examples/allreduce_torch.py")
-        for rank in range(4):
-            line = f"rank {rank} of 4: right, {10 if REAL_GPU else 0} all-reduces on the GPU"
+        job = launch(2, ROOT / "examples/allreduce_torch.py")
+        for rank in range(2):
+            line = f"rank {rank} of 2: right, {10 if REAL_GPU else 0} all-reduces on the GPU"
             self.assertIn(line, job.stdout)
 
+    @uses_gpu
     def test_push_weights(self):
         script = ROOT / "examples/push_weights.py"
         job = launch_apart([script, "server"], [script, "trainer"])
@@ -24,6 +26,7 @@ class Examples(unittest.TestCase):
         for step in (10, 20, 30):
             self.assertIn(f"server on {DEVICE}: the weights of step {step} are right", job.stdout)
 
+    @uses_gpu
     def test_tensor_parallel_mlp(self):
         for kind, workers in (("threads", "4"), ("processes", "2")):
             job = launch_apart([ROOT / "examples/tensor_parallel_mlp.py", kind, workers])

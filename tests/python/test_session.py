@@ -13,6 +13,7 @@ from pathlib import Path
 
 import commsvc
 from commsvc import ArgumentError, RemoteError, Session
+from gpu_team import TEAM
 from harness import (
     HERE,
     REAL_GPU,
@@ -168,12 +169,13 @@ class Sessions(unittest.TestCase):
             check_collectives(self, session)
             self.assertGreater(session.get(session.call(operations_on_the_gpu)), 0)
 
-    @ranks(1, "real gpu", "torch")
-    def test_collectives_on_the_gpu_with_torch(self):
+    @TEAM.test("torch", ranks=1)
+    def test_collectives_on_the_gpu_with_torch(self, _):
         import torch
 
-        for session in self.each(4, num_groups=2, library="torch", devices=[0] * 4):
+        for session in self.each(4, ["threads"], num_groups=2, library="torch", devices=[0] * 4):
             check_collectives(self, session)
+        for session in self.each(1, library="torch", devices=[0]):
             sent = torch.arange(6, device="cuda").reshape(2, 3).bfloat16()
             x, back = session.empty((3, 2), torch.bfloat16), torch.zeros_like(sent)
             session.copy_to_worker0(sent.t(), x)
@@ -181,9 +183,9 @@ class Sessions(unittest.TestCase):
             self.assertTrue(torch.equal(back, sent))
             self.assertTrue(torch.equal(session.get(x), sent.t()))
 
-    @ranks(1, "real gpu", "cupy")
-    def test_collectives_on_the_gpu_with_cupy(self):
-        for session in self.each(4, num_groups=2, library="cupy", devices=[0] * 4):
+    @TEAM.test("cupy", ranks=1)
+    def test_collectives_on_the_gpu_with_cupy(self, _):
+        for session in self.each(4, ["threads"], num_groups=2, library="cupy", devices=[0] * 4):
             check_collectives(self, session)
 
     def test_the_manuals_example(self):

@@ -1,6 +1,5 @@
 """A trainer broadcasts many tensors to a server that was started separately, again and again."""
 
-import ctypes
 import functools
 import os
 import random
@@ -8,8 +7,8 @@ import unittest
 from pathlib import Path
 
 import commsvc
-from harness import eventually, ranks, sidecar_pid
-from test_device_arrays import Driver
+from driver import DeviceBytes, Driver
+from harness import alone, eventually, ranks, sidecar_pid
 
 TENSORS, ROUNDS, MIB = 300, 5, 1 << 20
 # From one byte to 4 MiB, spread evenly over the powers of two, and some beyond one staged piece.
@@ -26,35 +25,6 @@ def weights(version, number):
 
 def resident(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-class DeviceBytes:
-    """An allocation of its own, which is freed when it is dropped."""
-
-    def __init__(self, driver, data):
-        self.driver, self.size = driver, len(data)
-        self.address = driver.new("cuMemAlloc_v2", self.size)
-        self.copy(self.address, (ctypes.c_char * self.size).from_buffer(data))
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": (self.size,),
-            "typestr": "|u1",
-            "data": (self.address, False),
-        }
-
-    def copy(self, to, source):
-        self.driver.call("cuMemcpyAsync", to, source, self.size, 1)
-        self.driver.call("cuStreamSynchronize", 1)
-
-    def read(self):
-        self.copy(data := ctypes.create_string_buffer(self.size), self.address)
-        return data.raw
-
-    def __del__(self):
-        # The package's own thread may be the one that drops it.
-        self.driver.call("cuCtxPushCurrent_v2", self.driver.context)
-        self.driver.call("cuMemFree_v2", self.address)
-        self.driver.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
 class WeightSync(unittest.TestCase):
@@ -94,6 +64,7 @@ class WeightSync(unittest.TestCase):
         stats = self.sync(functools.partial(DeviceBytes, Driver()), DeviceBytes.read)
         self.assertGreater(stats.on_gpu, 0)
 
+    @alone  # it watches the whole GPU's memory
     @ranks(2, "real gpu", "torch", apart=True)
     def test_torch(self):
         import torch

@@ -5,7 +5,7 @@ import threading
 import types
 from array import array
 
-from test_device_arrays import Driver
+from driver import Driver
 
 _CODES = {"int32": ("i", "<i4"), "float32": ("f", "<f4")}
 _current = threading.local()

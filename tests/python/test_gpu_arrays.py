@@ -1,0 +1,176 @@
+"""PyTorch and CuPy arrays on the real GPU, from every allocator."""
+
+import time
+import unittest
+
+import commsvc
+from commsvc import ArgumentError
+from driver import Driver
+from gpu_team import EXPANDABLE, POOLED, TEAM
+from harness import eventually
+from test_host_arrays import OnlyDLPack, check_torch_types
+from test_strided import check_strided
+
+MIB = 1 << 20
+
+
+def sum_slowly_produced(test, comm, elements):
+    """A slow producer and a consumer on a side stream, with tensors that are dropped at once."""
+    import torch
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        total = torch.zeros(elements, device="cuda")
+        for step in range(4):
+            torch.cuda._sleep(20_000_000 * comm.rank)
+            out = torch.empty_like(total)
+            comm.allreduce(torch.full_like(total, step + comm.rank), out)
+            total += out
+        test.assertTrue(bool((total == 6 * comm.size + 4 * sum(range(comm.size))).all()))
+    comm.synchronize()
+
+
+class PyTorch(unittest.TestCase):
+    @TEAM.test("torch")
+    def test_mixed_allocators_and_their_paths(self, comm):
+        import torch
+
+        backend = "cudaMallocAsync" if comm.rank == POOLED else "native"
+        self.assertEqual(torch.cuda.get_allocator_backend(), backend)
+        sum_slowly_produced(self, comm, 12 * MIB)  # over three pieces of 20 MiB
+        path = comm.last_path()
+        if comm.rank == POOLED:
+            self.assertEqual(path[:2], ("staged", "staged"))
+            self.assertIn("memory pool", path.reason)
+        else:
+            self.assertEqual(path[:2], ("direct", "direct"), path.reason)
+            expands = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+            self.assertEqual(expands, comm.rank == EXPANDABLE)
+
+    @TEAM.test("torch", ranks=2)
+    def test_tensor_over_pieces_that_are_remapped(self, comm):
+        import torch
+
+        addresses = []
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # It keeps the addresses reserved and the first piece mapped, so only the others change.
+            anchor = torch.ones(MIB, device="cuda")
+            for step in range(6):
+                x = torch.arange((12 + 5 * (step % 2)) * MIB, device="cuda", dtype=torch.int32)
+                x += step * comm.rank
+                addresses.append(x.data_ptr())
+                comm.allreduce(x[step:])
+                comm.synchronize()
+                self.assertEqual(comm.last_path()[1:3], ("direct", "gpu"), comm.last_path())
+                want = torch.arange(step, len(x), device="cuda", dtype=torch.int32) * 2 + step
+                self.assertTrue(torch.equal(x[step:], want), step)
+                self.assertEqual(x[:step].tolist(), [i + step * comm.rank for i in range(step)])
+                del x, want
+                torch.cuda.empty_cache()
+                if step % 3 == 0:
+                    commsvc.trim()
+            self.assertTrue(bool((anchor == 1).all()))
+        if comm.rank == EXPANDABLE:
+            self.assertLess(len(set(addresses)), len(addresses))
+        self.assertEqual(comm.stats().staged, 0)
+
+    @TEAM.test("torch")
+    def test_alloc(self, comm):
+        import torch
+
+        torch.zeros(1, device="cuda")  # starts the context
+        memory = commsvc.alloc(4 * MIB, "device")
+        x, address = torch.as_tensor(memory, device="cuda").view(torch.bfloat16), memory.address
+        del memory
+        commsvc.trim()
+        self.assertEqual((x.data_ptr(), len(x)), (address, 2 * MIB))
+        comm.allreduce(x.fill_(comm.rank))
+        self.assertTrue(bool((x == 3).all()))
+        comm.synchronize()
+        self.assertEqual(comm.last_path()[1:3], ("direct", "gpu"))
+        driver = Driver()
+        del x
+        eventually(lambda: not driver.is_allocated(address))
+
+    @TEAM.test("torch")
+    def test_types_streams_and_views(self, comm):
+        import torch
+
+        check_torch_types(self, comm, "cuda")
+        x, stream = torch.ones(4, 3, device="cuda"), torch.cuda.Stream()
+        self.assertRaisesRegex(ArgumentError, "not contiguous", comm.alltoall, x.t())
+        stream.wait_stream(torch.cuda.current_stream())
+        comm.allreduce(x[1], stream=stream)
+        comm.barrier(torch.cuda.default_stream())
+        commsvc.synchronize(stream)
+        self.assertEqual(x[:, 0].tolist(), [1, 3, 1, 1])
+        self.assertEqual(comm.stats().staged > 0, comm.rank == POOLED, comm.stats())
+
+    @TEAM.test("torch", ranks=2)
+    def test_messages_and_requests(self, comm):
+        import torch
+
+        check_strided(self, comm, lambda a: torch.from_numpy(a).cuda(), lambda t: t.cpu().numpy())
+        peer, stream = 1 - comm.rank, torch.cuda.Stream()
+        for elements in (5, 4 * MIB):
+            with torch.cuda.stream(stream):
+                total = torch.zeros(elements, device="cuda")
+                for step in range(4):
+                    torch.cuda._sleep(20_000_000 * comm.rank)
+                    into, out = torch.empty_like(total), torch.full_like(total, step + comm.rank)
+                    request = comm.irecv(into, peer)
+                    comm.isend(out, peer)
+                    del out
+                    request.wait(stream)
+                    total += into
+                self.assertTrue(bool((total == 6 + 4 * peer).all()))
+        comm.synchronize()
+
+    @TEAM.test("torch", ranks=2, last=True)
+    def test_broken_context_fails_every_rank(self, parent):
+        import torch
+
+        comm, x = parent.dup(), torch.ones(9, device="cuda")
+        false = torch.zeros((), dtype=torch.bool, device="cuda")
+        torch._assert_async(~false)
+        comm.allreduce(x)
+        comm.synchronize()
+        if comm.rank == 0:
+            torch.cuda._sleep(500_000_000)
+            torch._assert_async(false)
+        with self.assertRaises(commsvc.CudaError if comm.rank == 0 else commsvc.AbortedError):
+            comm.allreduce(x)
+            comm.synchronize()
+
+
+class CuPy(unittest.TestCase):
+    @TEAM.test("cupy")
+    def test_arrays_and_streams(self, comm):
+        import cupy
+
+        for stream in (cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)):
+            with stream:
+                time.sleep(0.05 * comm.rank)
+                x = cupy.arange(1000, dtype="float16") % 50 + comm.rank
+                comm.allreduce(x)
+                comm.allreduce(OnlyDLPack(x), op="avg", stream=stream)
+                self.assertTrue(bool((x == 3 * (cupy.arange(1000) % 50) + 3).all()))
+        comm.synchronize()
+        self.assertEqual(comm.stats().on_gpu, 4)
+        check_strided(self, comm, cupy.asarray, cupy.asnumpy)
+        check_strided(self, comm, cupy.asarray, cupy.asnumpy, OnlyDLPack)
+
+    @TEAM.test("cupy")
+    def test_alloc(self, comm):
+        import cupy
+
+        cupy.zeros(1)  # starts the context
+        memory = commsvc.alloc(4 * MIB, "device")
+        x, address = cupy.asarray(memory).view("float32"), memory.address
+        del memory
+        commsvc.trim()
+        self.assertEqual((x.data.ptr, len(x)), (address, MIB))
+        x.fill(comm.rank)
+        comm.allreduce(x)
+        self.assertTrue(bool((x == 3).all()))
+        comm.synchronize()
+        self.assertEqual(comm.last_path()[1:3], ("direct", "gpu"))
