@@ -18,11 +18,15 @@ STRUCTURES = {
     "commsvc_config_t": _abi.Config,
     "commsvc_stats_t": _abi.Stats,
     "commsvc_status_t": _abi.Status,
+    "commsvc_path_t": _abi.Path,
+    "commsvc_device_persistent_t": _abi.DevicePersistent,
+    "commsvc_device_win_t": _abi.DeviceWindow,
 }
+HANDLES = [f"commsvc_{name}_t" for name in ("comm", "stream", "request", "persistent", "win")]
 TYPES = (
     STRUCTURES
     | dict.fromkeys(("int", "commsvc_datatype_t", "commsvc_op_t"), ctypes.c_int)
-    | dict.fromkeys(("commsvc_comm_t", "commsvc_stream_t", "commsvc_request_t"), ctypes.c_void_p)
+    | dict.fromkeys(HANDLES, ctypes.c_void_p)
     | {"size_t": ctypes.c_size_t, "double": ctypes.c_double}
 )
 
@@ -35,6 +39,8 @@ def ctype(parameter):
     base = parameter.removeprefix("const ").split()[0]
     if "(" in parameter:
         return {"int": _abi.InterruptCheck, "void": _abi.HostFunction}[base]
+    if "**" in parameter:
+        return ctypes.POINTER(ctypes.c_void_p)
     if "*" in parameter or "[" in parameter:
         pointers = {"void": ctypes.c_void_p, "char": ctypes.c_char_p}
         return pointers.get(base) or ctypes.POINTER(TYPES[base])
@@ -71,15 +77,17 @@ class Declarations(unittest.TestCase):
 
     def test_every_operation_is_a_method(self):
         for name, parameters in FUNCTIONS.items():
-            if "commsvc_comm_t comm," in parameters and not name.startswith("comm_"):
+            if "commsvc_comm_t comm," in parameters and not name.startswith(("comm_", "win_")):
                 self.assertEqual(getattr(commsvc.Communicator, name).__name__, name)
+            if "commsvc_win_t win, commsvc_stream_t" in " ".join(parameters.split()):
+                method = name.removeprefix("win_")
+                self.assertEqual(getattr(commsvc.Window, method).__name__, method)
 
     def test_layouts(self):
-        macros = "BLOCKING IN_PLACE NO_TIMEOUT NO_DEVICE ANY_SOURCE ANY_TAG PROC_NULL UNDEFINED"
-        facts = [
-            f"(intptr_t)COMMSVC_{name} == {getattr(_abi, name):.0f}"
-            for name in [*macros.split(), "SPLIT_NODE", "SPLIT_DEVICE", "MAX_NAME"]
-        ]
+        macros = """BLOCKING IN_PLACE NO_TIMEOUT NO_DEVICE ANY_SOURCE ANY_TAG PROC_NULL UNDEFINED
+            SPLIT_NODE SPLIT_DEVICE MAX_NAME MEMORY_HOST MEMORY_DEVICE PATH_NONE PATH_DIRECT
+            PATH_STAGED ON_CPU ON_GPU SIGNALS"""
+        facts = [f"(intptr_t)COMMSVC_{m} == {getattr(_abi, m):.0f}" for m in macros.split()]
         for name, structure in STRUCTURES.items():
             facts.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
             for field, _ in structure._fields_:
@@ -89,6 +97,9 @@ class Declarations(unittest.TestCase):
             compiler = ["cc", "-I", ROOT / "include", "-x", "c", "-", "-o", f"{folder}/facts"]
             subprocess.run(compiler, input=source, text=True, check=True)
             self.assertEqual(subprocess.run([f"{folder}/facts"]).returncode, 0, facts)
+
+    def test_include_dir(self):
+        self.assertEqual(commsvc.include_dir(), str(ROOT / "include"))
 
     def test_import_loads_nothing(self):
         script = (
