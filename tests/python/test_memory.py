@@ -76,7 +76,7 @@ class HostMemory(unittest.TestCase):
     def test_trim_lets_go_at_once(self):
         comm = commsvc.init()
         x = commsvc.alloc(size := 3 * MIB + 4096 * (7 + comm.rank))
-        comm.allreduce(x)
+        comm.allreduce(x[:MIB])
         self.assertIn(size, mapped_sizes(sidecar_pid()))
         comm.barrier()
         del x
@@ -106,12 +106,12 @@ class HostMemory(unittest.TestCase):
 class DeviceMemory(unittest.TestCase):
     @ranks(2, "gpu")
     def test_the_path_of_each_allocator(self):
-        comm, kit, length = commsvc.init(), kits.Device(), PIECE // 4 + 9
+        comm, kit, length = commsvc.init(), kits.Device(), 70_001
         memory, new = commsvc.alloc(4 * length, "device"), kit.driver.new
         for address, reason in (
             (memory.address, ""),
             (new("cuMemAlloc_v2", 4 * length), ""),
-            (kit.driver.virtual(2), ""),
+            (kit.driver.virtual(2) + PIECE - 400, ""),
             (new("cuMemAllocAsync", 4 * length, kit.stream), "memory pool"),
             (new("cuMemAllocManaged", 4 * length, 1), "managed memory"),
         ):

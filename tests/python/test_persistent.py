@@ -190,9 +190,9 @@ class Errors(unittest.TestCase):
             "`i` form": lambda: comm.iallreduce(x),
             "another record": lambda: commsvc.record().__enter__(),
             "at once": lambda: comm.bcast_object(1),
-            "(?i)any|wildcard": lambda: comm.recv(x, 0),
+            "a source and a tag": lambda: comm.recv(x, 0),
             "has not recorded": lambda: step.start(),
-            "(?i)record": comm.dup,
+            "only plain operations": comm.dup,
         }.items():
             with self.assertRaisesRegex(ArgumentError, text), commsvc.record() as step:
                 comm.barrier()
