@@ -6,6 +6,9 @@ import unittest
 import commsvc
 from commsvc import ArgumentError
 from harness import ranks
+from team import Team
+
+TORCH = Team(3, "torch")  # for the tests of its tensors on the host
 
 
 class OnlyDLPack:
@@ -97,11 +100,10 @@ class NumPy(unittest.TestCase):
 
 
 class PyTorch(unittest.TestCase):
-    @ranks(3, "torch")
-    def test_types_and_refusals(self):
+    @TORCH.test()
+    def test_types_and_refusals(self, comm):
         import torch
 
-        comm = commsvc.init()
         check_torch_types(self, comm, "cpu")
         weight = torch.nn.Parameter(torch.ones(3))
         comm.allreduce(weight)

@@ -13,6 +13,7 @@ from commsvc import ArgumentError
 from driver import PIECE
 from harness import announce, eventually, ints, ranks, sidecar_pid, wait_for
 from kits import ramp, summed_ramps
+from test_host_arrays import TORCH
 
 MIB = 1 << 20
 
@@ -43,13 +44,12 @@ class HostMemory(unittest.TestCase):
         comm.barrier()
         self.assertEqual(comm.last_path()[:2], (None, None))
 
-    @ranks(1, "torch")
-    def test_torch_uses_it_directly_and_keeps_it(self):
+    @TORCH.test(ranks=1)
+    def test_torch_uses_it_directly_and_keeps_it(self, comm):
         import torch
 
         x, y = (torch.frombuffer(commsvc.alloc(MIB), dtype=torch.bfloat16) for _ in range(2))
         commsvc.trim()
-        comm = commsvc.init()
         comm.allreduce(x.fill_(3), y)
         self.assertTrue(bool((y == 3).all()))
         self.assertEqual(comm.last_path()[:2], ("direct", "direct"))

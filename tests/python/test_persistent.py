@@ -179,7 +179,8 @@ class Lifetimes(unittest.TestCase):
         self.assertEqual((argument.size, argument.nbytes, argument["parts"]), (1, 72, 4))
         self.assertIsNotNone(watch())
         del argument
-        eventually(lambda: gc.collect() >= 0 and watch() is None)
+        gc.collect()
+        eventually(lambda: watch() is None)
 
 
 class Errors(unittest.TestCase):

@@ -27,6 +27,7 @@ from harness import (
     ranks,
     wait_for,
 )
+from test_host_arrays import TORCH
 
 KINDS = ("threads", "processes")
 
@@ -156,8 +157,8 @@ class Sessions(unittest.TestCase):
         for session in self.each(4, num_groups=2):
             check_collectives(self, session)
 
-    @ranks(1, "torch")
-    def test_collectives_on_torch(self):
+    @TORCH.test(ranks=1)
+    def test_collectives_on_torch(self, _):
         for session in self.each(4, ["threads"], num_groups=2, library="torch"):
             check_collectives(self, session)
 

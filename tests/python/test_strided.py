@@ -6,7 +6,7 @@ import unittest
 import commsvc
 from commsvc import ArgumentError
 from harness import ranks
-from test_host_arrays import OnlyDLPack
+from test_host_arrays import TORCH, OnlyDLPack
 
 ALL = slice(None)
 # The six faces of a block, the inside of one, the inside of the block, and every other element.
@@ -55,11 +55,11 @@ class Strided(unittest.TestCase):
         for wrap in (np.asarray, OnlyDLPack, memoryview):
             check_strided(self, commsvc.init(), np.asarray, np.asarray, wrap)
 
-    @ranks(2, "torch")
-    def test_torch(self):
+    @TORCH.test(ranks=2)
+    def test_torch(self, comm):
         import torch
 
-        check_strided(self, commsvc.init(), torch.from_numpy, torch.Tensor.numpy)
+        check_strided(self, comm, torch.from_numpy, torch.Tensor.numpy)
 
     @ranks(1, "numpy")
     def test_random_views(self):
