@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from . import _capture
 from ._errors import Error
 
 _DELAY = 0.05
@@ -46,4 +47,5 @@ def _serve() -> None:
             while True:
                 chores.append(_due.get_nowait())
         while chores:
-            chores.pop()._run()
+            with _capture.relaxed():
+                chores.pop()._run()
