@@ -36,7 +36,7 @@ demo: all
 
 FAKE := build/test/fakecuda/libcuda.so.1
 FAKE_NVML := build/test/fakenvml/libnvidia-ml.so.1
-KERNELS := $(wildcard internal/cuda/kernels/*.h) internal/cuda/kernels/kernels.cu include/commsvc.h
+KERNELS := $(wildcard internal/cuda/kernels/*.h internal/cuda/kernels/*.cu) include/commsvc.h
 HAVE_CXX := $(shell command -v $(CXX))
 
 $(FAKE): $(wildcard tests/fakecuda/*) $(KERNELS)
@@ -93,14 +93,14 @@ lint: tools
 		$(NVCC) -arch=sm_70 -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
 
 NVCC = nvcc -std=c++17 -I$(wildcard $(TOOLS)/targets/*/include)
-GENERATED := internal/cuda/kernels/kernels.ptx internal/wire/control.pb.go
+GENERATED := internal/cuda/kernels/kernels.ptx internal/cuda/kernels/rank.ptx internal/wire/control.pb.go
 INTO ?= .
 
 # Without fused multiply-add the GPU rounds as the CPU does. Drivers compile the PTX for any GPU from Volta on.
 generate: tools
 	@mkdir -p $(addprefix $(INTO)/,$(dir $(GENERATED)))
-	$(NVCC) -ptx -arch=compute_70 -O3 --fmad=false -Werror all-warnings \
-		-o $(INTO)/internal/cuda/kernels/kernels.ptx internal/cuda/kernels/kernels.cu
+	for file in $(filter %.ptx,$(GENERATED)); do \
+		$(NVCC) -ptx -arch=compute_70 -O3 --fmad=false -Werror all-warnings -o $(INTO)/$$file $${file%.ptx}.cu || exit; done
 	protoc --plugin=protoc-gen-go=$$($(GO) tool -n protoc-gen-go) \
 		--go_out=$(INTO) --go_opt=paths=source_relative internal/wire/control.proto
 

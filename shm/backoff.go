@@ -6,14 +6,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// A peer that runs on another core answers within this time.
-	spinFor = 2 * time.Microsecond
-	// Waking a sleeper costs tens of microseconds, so a wait that may end soon only yields.
-	yieldFor = 200 * time.Microsecond
-	// A GPU wakes nobody, and a round of its time slices takes milliseconds.
-	yieldForPolled = 5 * time.Millisecond
+// Pace says how much a waiter may use its core, given who else needs one.
+type Pace uint8
 
+// The paces.
+const (
+	Wary      Pace = iota // nothing is known
+	Roomy                 // everyone has a core
+	Crowded               // the awaited may need this very core
+	Throttled             // and a quota charges for yielding too
+)
+
+// Waking a sleeper costs tens of microseconds, so a wait that may end soon only spins or yields. A GPU
+// wakes nobody, and a round of its time slices takes milliseconds.
+var paces = [...]struct{ spinFor, yieldFor, yieldForPolled time.Duration }{
+	Wary:      {2 * time.Microsecond, 200 * time.Microsecond, 5 * time.Millisecond},
+	Roomy:     {20 * time.Microsecond, time.Millisecond, 5 * time.Millisecond},
+	Crowded:   {0, time.Millisecond, 5 * time.Millisecond},
+	Throttled: {0, 20 * time.Microsecond, 200 * time.Microsecond},
+}
+
+const (
 	// A poller naps for this fraction of the time that it has waited, within the two bounds. That
 	// adds little to any wait, and a long one costs almost no CPU.
 	napFraction = 256
@@ -28,6 +41,7 @@ const Tick = 100 * time.Millisecond
 type Backoff struct {
 	// Polled says that the awaited event wakes no sleeper, as when a GPU writes a flag.
 	Polled bool
+	Pace   Pace
 	start  time.Time
 	ticks  time.Duration
 }
@@ -61,10 +75,10 @@ func (b *Backoff) Pause() {
 
 // next spins or yields and returns 0, or returns how long the caller should sleep.
 func (b *Backoff) next(limit time.Duration) time.Duration {
-	switch waited := b.Waited(); {
-	case waited < spinFor:
+	switch waited, pace := b.Waited(), &paces[b.Pace]; {
+	case waited < pace.spinFor:
 		return 0
-	case waited < yieldFor, b.Polled && waited < yieldForPolled:
+	case waited < pace.yieldFor, b.Polled && waited < pace.yieldForPolled:
 		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		return 0
 	case b.Polled:

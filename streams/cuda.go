@@ -3,6 +3,7 @@ package streams
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
@@ -35,42 +36,73 @@ func (s CUDA) Identify() (id uint64, capture cuda.Capture, err error) {
 	return id, capture, err
 }
 
-// Enqueued is the Queue that puts its steps on a CUDA stream, without a kernel and without waiting.
+// Enqueued is the Queue that puts its steps on a CUDA stream, without waiting.
 // It needs the stream's context. Its flags must lie in one pinned range, and it copies only
 // between device memory and pinned memory.
 type Enqueued struct {
 	Stream CUDA
 	// Shift turns a flag's address into the one that the GPU uses.
 	Shift uintptr
+	// Ferry, if set, makes the dense copies. Those in a row must not overlap.
+	Ferry cuda.Kernel
 
+	// At most one of these has steps.
 	batch []cuda.MemOp
+	load  *cuda.FerryLoad
 	err   error
 }
 
-func (q *Enqueued) onDevice(f *shm.Flag) uintptr { return f.Addr() + q.Shift }
+var spareQueues = sync.Pool{New: func() any { return &Enqueued{load: &cuda.FerryLoad{}} }}
+
+// Enqueue returns a queue, for the caller to Close.
+func (s CUDA) Enqueue(shift uintptr, ferry cuda.Kernel) *Enqueued {
+	q := spareQueues.Get().(*Enqueued)
+	q.Stream, q.Shift, q.Ferry, q.err = s, shift, ferry, nil
+	return q
+}
+
+// Close is the last Flush.
+func (q *Enqueued) Close() error {
+	defer spareQueues.Put(q)
+	return q.Flush()
+}
 
 // Copy implements Queue.
 func (q *Enqueued) Copy(_ cuda.Context, packed, strided uintptr, box cuda.Box, pack bool) {
-	if q.Flush() == nil {
-		q.err = cuda.Stream(q.Stream).CopyBox(packed, strided, box, pack)
+	if q.Ferry == 0 || box.Rows*box.Planes > 1 {
+		if q.Flush() == nil {
+			q.err = cuda.Stream(q.Stream).CopyBox(packed, strided, box, pack)
+		}
+		return
+	}
+	to, from := strided, packed
+	if pack {
+		to, from = from, to
+	}
+	if q.err == nil && (len(q.batch) > 0 || !q.load.Add(to, from, box.Run)) && q.Flush() == nil {
+		q.load.Add(to, from, box.Run)
 	}
 }
 
 // Post implements Queue.
-func (q *Enqueued) Post(f *shm.Flag, value uint32) {
-	q.batch = append(q.batch, cuda.Write(q.onDevice(f), value))
-}
+func (q *Enqueued) Post(f *shm.Flag, value uint32) { q.add(cuda.Write(f.Addr()+q.Shift, value)) }
 
 // Wait implements Queue.
-func (q *Enqueued) Wait(f *shm.Flag, value uint32) {
-	q.batch = append(q.batch, cuda.WaitAtLeast(q.onDevice(f), value))
+func (q *Enqueued) Wait(f *shm.Flag, value uint32) { q.add(cuda.WaitAtLeast(f.Addr()+q.Shift, value)) }
+
+func (q *Enqueued) add(op cuda.MemOp) {
+	if q.err == nil && (q.load.Empty() || q.Flush() == nil) {
+		q.batch = append(q.batch, op)
+	}
 }
 
 // Flush implements Queue.
 func (q *Enqueued) Flush() error {
-	if q.err == nil && len(q.batch) > 0 {
-		q.err = cuda.Stream(q.Stream).Batch(q.batch...)
+	switch {
+	case len(q.batch) > 0:
+		q.err, q.batch = cuda.Stream(q.Stream).Batch(q.batch...), q.batch[:0]
+	case !q.load.Empty():
+		q.err = cuda.Stream(q.Stream).Ferry(q.Ferry, q.load)
 	}
-	q.batch = q.batch[:0]
 	return q.err
 }

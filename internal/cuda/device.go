@@ -81,6 +81,17 @@ func (d Device) Reaches(peer Device) bool {
 	return C.drv_cuDeviceCanAccessPeer(&can, C.int(d), C.int(peer)) == 0 && can != 0
 }
 
+func (d Device) has(attribute C.int) bool {
+	var value C.int
+	return C.drv_cuDeviceGetAttribute(&value, attribute, C.int(d)) == 0 && value != 0
+}
+
+// UnderMPS reports whether this process shares the GPU through MPS. Drivers before CUDA 12.3 do not tell.
+func (d Device) UnderMPS() bool { return d.has(133) }
+
+// TakesHostPointers reports whether kernels find pinned memory at the CPU's addresses.
+func (d Device) TakesHostPointers() bool { return d.has(91) }
+
 // Context is a CUDA context; 0 is none.
 type Context uintptr
 
@@ -146,17 +157,11 @@ func (c Context) Reach() error {
 func (c Context) Do(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if err := check("cuCtxPushCurrent", C.drv_cuCtxPushCurrent_v2(C.handle(c))); err != nil {
+	var mode C.int
+	if err := check("cuCtxPushCurrent", C.driver_enter(C.handle(c), &mode)); err != nil {
 		return err
 	}
-	const relaxed = 2
-	mode := C.int(relaxed)
-	C.drv_cuThreadExchangeStreamCaptureMode(&mode)
-	defer func() {
-		var popped C.handle
-		C.drv_cuThreadExchangeStreamCaptureMode(&mode)
-		C.drv_cuCtxPopCurrent_v2(&popped)
-	}()
+	defer C.driver_leave(mode)
 	return f()
 }
 

@@ -45,6 +45,20 @@ int driver_pointer_info(handle address, pointer_info *info) {
     return drv_cuPointerGetAttributes(sizeof names / sizeof *names, names, values, address);
 }
 
+int driver_enter(handle ctx, int *mode) {
+    enum { RELAXED = 2 };
+    int code = drv_cuCtxPushCurrent_v2(ctx);
+    *mode = RELAXED;
+    if (!code) drv_cuThreadExchangeStreamCaptureMode(mode);
+    return code;
+}
+
+void driver_leave(int mode) {
+    handle popped;
+    drv_cuThreadExchangeStreamCaptureMode(&mode);
+    drv_cuCtxPopCurrent_v2(&popped);
+}
+
 /* The driver's own thread runs this, and must not enter Go or wait. */
 static void note_gone(void *watch) { atomic_store((atomic_int *)watch, 1); }
 

@@ -1,4 +1,4 @@
-// Package cuda calls the CUDA driver, which it loads at run time, and holds the sidecar's kernels.
+// Package cuda calls the CUDA driver, which it loads at run time.
 //
 // Functions on streams and memory use the thread's current context: call them inside Context.Do.
 package cuda

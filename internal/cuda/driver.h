@@ -46,6 +46,7 @@ typedef struct {
     X(cuDeviceGet, (int *device, int ordinal), (device, ordinal)) \
     X(cuDeviceGetUuid_v2, (gpu_uuid *uuid, int device), (uuid, device)) \
     X(cuDeviceGetName, (char *name, int size, int device), (name, size, device)) \
+    X(cuDeviceGetAttribute, (int *value, int attribute, int device), (value, attribute, device)) \
     X(cuDeviceCanAccessPeer, (int *can, int device, int peer), (can, device, peer)) \
     X(cuDevicePrimaryCtxRetain, (handle *ctx, int device), (ctx, device)) \
     X(cuDevicePrimaryCtxRelease_v2, (int device), (device)) \
@@ -93,6 +94,9 @@ typedef struct {
     X(cuUserObjectRelease, (handle object, unsigned references), (object, references)) \
     X(cuGraphRetainUserObject, (handle graph, handle object, unsigned references, unsigned flags), \
       (graph, object, references, flags)) \
+    X(cuEventCreate, (handle *event, unsigned flags), (event, flags)) \
+    X(cuEventRecord, (handle event, handle stream), (event, stream)) \
+    X(cuStreamWaitEvent, (handle stream, handle event, unsigned flags), (stream, event, flags)) \
     X(cuStreamQuery, (handle stream), (stream)) \
     X(cuStreamSynchronize, (handle stream), (stream)) \
     X(cuStreamBatchMemOp_v2, (handle stream, unsigned count, mem_op *ops, unsigned flags), (stream, count, ops, flags)) \
@@ -120,6 +124,10 @@ typedef struct {
 } pointer_info;
 
 int driver_pointer_info(handle address, pointer_info *info);
+
+/* Makes a context current and relaxes the thread's capture mode, until driver_leave. */
+int driver_enter(handle ctx, int *mode);
+void driver_leave(int mode);
 
 /* Gives a watch that driver_graph_is_gone can poll. */
 int driver_watch_graph(handle graph, handle *watch);

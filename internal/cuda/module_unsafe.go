@@ -8,13 +8,14 @@ import "C"
 
 import (
 	"math"
+	"time"
 	"unsafe"
 )
 
 // Module is GPU code that is loaded into a context.
 type Module uintptr
 
-// Kernel is a function of a Module that takes a Program or a StridedCopy.
+// Kernel is a function of a Module.
 type Kernel uintptr
 
 // LoadModule compiles PTX for the current context's GPU. The driver caches the result on disk.
@@ -49,6 +50,7 @@ func (p *Program) Reset(op int32, factors []float64) {
 		p.c.words[i] = C.uint64_t(math.Float64bits(factor))
 	}
 	p.c.op, p.c.factors, p.c.length, p.longest = C.int32_t(op), C.uint32_t(len(factors)), C.uint32_t(len(factors)), 0
+	p.c.beacons, p.c.patience = 0, 0
 }
 
 // Add appends a step on blocks of at least one byte, or reports that there is no room for it.
@@ -66,8 +68,51 @@ func (p *Program) Add(from, to []uintptr, bytes uint64) bool {
 	return true
 }
 
-// Launch enqueues k with a copy of p, which must have a step. cgo demands that the object around p
-// holds no Go pointer.
+// Longest returns the bytes of the longest block.
+func (p *Program) Longest() uint64 { return p.longest }
+
+// Beacon is where a rank's stream says that it is ready for the operation with a ticket, and waits.
+type Beacon struct {
+	Addr   uintptr
+	Ticket uint64
+}
+
+// BeaconBytes is the size of a Beacon's memory.
+const BeaconBytes = C.BEACON_BYTES
+
+// Gate is how a program meets its ranks' beacons; see kernels/gate.h.
+type Gate struct {
+	// State is zeroed device memory. Report is a pinned word for the Verdict.
+	State, Report uintptr
+	// Patience is how long to wait for the ranks, or 0 if they are ready.
+	Patience time.Duration
+}
+
+// Verdict is what has become of a program with a Gate.
+type Verdict uint32
+
+// The verdicts.
+const (
+	Pending Verdict = C.GATE_OPEN
+	Ran     Verdict = C.GATE_RAN
+	GaveUp  Verdict = C.GATE_GAVE_UP
+)
+
+// Enclose gives a program that has all its steps a gate, or reports that there is no room for it.
+func (p *Program) Enclose(g Gate, beacons []Beacon) bool {
+	words := p.c.words[p.c.length:]
+	if 2*len(beacons) > len(words) {
+		return false
+	}
+	for i, b := range beacons {
+		words[2*i], words[2*i+1] = C.uint64_t(b.Addr), C.uint64_t(b.Ticket)
+	}
+	p.c.beacons, p.c.patience = C.uint32_t(len(beacons)), C.uint32_t(g.Patience)
+	p.c.gate, p.c.report = C.uint64_t(g.State), C.uint64_t(g.Report)
+	return true
+}
+
+// Launch enqueues k with a copy of p. cgo demands that the object around p holds no Go pointer.
 func (s Stream) Launch(k Kernel, p *Program) error {
 	return s.launch(k, (p.longest+C.PROGRAM_CHUNK-1)/C.PROGRAM_CHUNK, unsafe.Pointer(&p.c))
 }
@@ -94,6 +139,6 @@ func (s Stream) LaunchStrided(k Kernel, c StridedCopy) error {
 }
 
 func (s Stream) launch(k Kernel, threads uint64, argument unsafe.Pointer) error {
-	blocks := (threads + C.PROGRAM_THREADS - 1) / C.PROGRAM_THREADS
+	blocks := max(1, (threads+C.PROGRAM_THREADS-1)/C.PROGRAM_THREADS)
 	return check("cuLaunchKernel", C.driver_launch(C.handle(k), C.uint(blocks), C.PROGRAM_THREADS, C.handle(s), argument))
 }

@@ -6,6 +6,8 @@ import "C"
 // Stream is a CUstream or a cudaStream_t.
 type Stream uintptr
 
+const perThread Stream = 2
+
 // NewStream makes a stream that does not synchronise with the legacy stream.
 func NewStream() (Stream, error) {
 	const nonBlocking = 1
@@ -28,10 +30,10 @@ func (s Stream) Destroy() error {
 }
 
 // IsDefault reports whether s stands for a default stream of the thread's current context.
-func (s Stream) IsDefault() bool {
-	const perThread = 2
-	return s <= perThread
-}
+func (s Stream) IsDefault() bool { return s <= perThread }
+
+// IsPerThread reports whether s stands for another stream on each thread.
+func (s Stream) IsPerThread() bool { return s == perThread }
 
 // Context returns the stream's context. Only a default stream needs a current one for this.
 func (s Stream) Context() (Context, error) {
@@ -64,6 +66,27 @@ func (s Stream) Synchronize() error {
 // Copy enqueues a copy. It is asynchronous unless a side is pageable host memory.
 func (s Stream) Copy(to, from uintptr, bytes uint64) error {
 	return check("cuMemcpyAsync", C.drv_cuMemcpyAsync(C.handle(to), C.handle(from), C.size_t(bytes), C.handle(s)))
+}
+
+// Event orders streams.
+type Event uintptr
+
+// NewEvent makes one that keeps no time.
+func NewEvent() (Event, error) {
+	const noTiming = 2
+	var e C.handle
+	err := check("cuEventCreate", C.drv_cuEventCreate(&e, noTiming))
+	return Event(e), err
+}
+
+// Record makes the event stand for the stream's work so far.
+func (s Stream) Record(e Event) error {
+	return check("cuEventRecord", C.drv_cuEventRecord(C.handle(e), C.handle(s)))
+}
+
+// Await holds the stream until the work that the event stands for now is done.
+func (s Stream) Await(e Event) error {
+	return check("cuStreamWaitEvent", C.drv_cuStreamWaitEvent(C.handle(s), C.handle(e), 0))
 }
 
 // Box is a collectives.Box.

@@ -105,15 +105,23 @@ func (c *communicator) reach(h *handoff) *fault.Error {
 		case p.IsMessage():
 			err = c.reachMessage(p)
 		default:
-			if p.operation.awaited--; p.operation.awaited == 0 {
-				c.activate(p.operation)
-			}
+			c.reachCollective(p.operation)
 		}
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (c *communicator) reachCollective(o *operation) {
+	switch o.awaited--; {
+	case o.awaited > 0 || o.launched:
+	case o.gated:
+		c.gated.due = append(c.gated.due, o)
+	default:
+		c.activate(o)
+	}
 }
 
 func (c *communicator) newPart(m *member, h *handoff, index uint32) (*part, error) {
@@ -139,6 +147,9 @@ func (c *communicator) newPart(m *member, h *handoff, index uint32) (*part, erro
 	if err == nil && !p.recorded() {
 		err = m.count(&p.Description)
 	}
+	if err == nil {
+		err = p.holdBeacon()
+	}
 	for side := collectives.Send; side <= collectives.Recv && err == nil; side++ {
 		if p.buffers[side].Blocks, err = p.readBlocks(side, len(c.members)); err == nil {
 			err = p.locate(side, len(c.members))
@@ -153,9 +164,10 @@ func (m *member) count(d *wire.Description) error {
 	if d.IsMessage() {
 		sequence = &m.messages
 	}
-	if *sequence++; d.Sequence != *sequence {
-		return fmt.Errorf("it is numbered %d, not %d", d.Sequence, *sequence)
+	if d.Sequence <= *sequence {
+		return fmt.Errorf("it is numbered %d, which is not above %d", d.Sequence, *sequence)
 	}
+	*sequence = d.Sequence
 	return nil
 }
 
@@ -247,6 +259,7 @@ func (c *communicator) gather(p *part) *fault.Error {
 				return o.parts[rank].buffers[side].Blocks
 			})
 		}
+		c.gated.noteCalled(o)
 	}
 	if err != nil {
 		return fault.New(fault.Mismatch, "in operation #%d %v", p.Sequence, err)

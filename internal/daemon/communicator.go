@@ -36,7 +36,9 @@ type communicator struct {
 	peeks     []*part               // to be answered at the end of the next poll
 	listening []*part               // the waits for signals that their streams have reached
 	accesses  int                   // the one-sided operations that are moving data
+	gated     gated
 
+	pace     shm.Pace
 	executor *engine.Executor
 	job      engine.Job
 	running  shm.Backoff // paces the wait for a kernel
@@ -45,11 +47,11 @@ type communicator struct {
 	checkCost time.Duration
 }
 
-func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, log *slog.Logger) *communicator {
+func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, pace shm.Pace, log *slog.Logger) *communicator {
 	c := &communicator{
 		log: log, members: members, present: len(members), board: board, bell: &shm.View[wire.Board](board).Bell,
 		departures: make(chan departure, len(members)), gathering: map[uint64]*operation{},
-		running: shm.Backoff{Polled: true}, executor: executor,
+		pace: pace, running: shm.Backoff{Polled: true, Pace: pace}, executor: executor,
 	}
 	c.executor.Pause = c.running.Pause
 	return c
@@ -66,7 +68,7 @@ func (c *communicator) announce(d departure) {
 func (c *communicator) run() {
 	c.log.Info("formed", "ranks", len(c.members))
 	defer c.executor.Close()
-	var backoff shm.Backoff
+	backoff := shm.Backoff{Pace: c.pace}
 	for c.present > 0 {
 		rung := c.bell.Load()
 		progress := c.takeDepartures()
@@ -79,7 +81,7 @@ func (c *communicator) run() {
 		}
 		limit := idleSleep
 		// A CPU rings the bell when it has done something, but a GPU cannot.
-		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0
+		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0 || len(c.gated.launched) > 0
 		for _, m := range c.members {
 			if backoff.Polled = backoff.Polled || len(m.streams) > 0 || len(m.doors) > 0; len(m.parts) > 0 {
 				limit = shm.Tick
@@ -115,7 +117,10 @@ func (c *communicator) poll() (progress bool) {
 		p.member.answer(p)
 		p.finishWithoutData()
 	}
-	ran, err := c.runActive()
+	ran, err := c.runGated()
+	if progress = progress || ran; err == nil {
+		ran, err = c.runActive()
+	}
 	if err == nil {
 		progress = c.deliverSignals() || progress
 		err = c.checkWaits()
@@ -132,6 +137,7 @@ func (c *communicator) fail(err *fault.Error) {
 	}
 	c.failed = true
 	_ = c.executor.Wait()
+	c.executor.Settle()
 	busy := false
 	for _, m := range c.members {
 		for _, p := range m.parts {
@@ -148,5 +154,5 @@ func (c *communicator) fail(err *fault.Error) {
 	if busy {
 		c.log.Warn("failed", "error", err.Text)
 	}
-	c.gathering, c.active, c.peeks, c.listening = nil, nil, nil, nil
+	c.gathering, c.active, c.peeks, c.listening, c.gated = nil, nil, nil, nil, gated{}
 }

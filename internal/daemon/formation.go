@@ -36,6 +36,7 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 	m := &member{
 		session: s, id: join.GetMember(), rank: rank, timeout: time.Duration(join.GetTimeoutNs()),
 		segment: segment, mailbox: shm.View[wire.Mailbox](segment), joinRequest: request,
+		cpus: join.GetCpus(), quota: int(join.GetQuota()),
 	}
 	s.members[m.id] = m
 	return s.server.gather(groupName{string(join.GetName()), join.GetLaunched(), join.GetParent()}, m, size)
@@ -112,14 +113,15 @@ func (s *Server) startLocked(f *formation) {
 	}
 	s.lastNumber++
 	s.communicators++
-	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), s.log.With("communicator", s.lastNumber))
+	ranksPace, ownPace := paces(f.members, len(s.sessions))
+	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), ownPace, s.log.With("communicator", s.lastNumber))
 	local := map[*session][]int32{}
 	for _, m := range c.members {
 		local[m.session] = append(local[m.session], int32(m.rank))
 	}
 	for _, m := range c.members {
 		m.communicator = c
-		joined := &wire.Joined{Communicator: s.lastNumber, LocalRanks: local[m.session]}
+		joined := &wire.Joined{Communicator: s.lastNumber, LocalRanks: local[m.session], Pace: uint32(ranksPace)}
 		m.session.send(&wire.Reply{Id: m.joinRequest, Joined: joined}, board.FD())
 	}
 	s.running.Go(func() {

@@ -16,6 +16,8 @@ type member struct {
 	id      uint64
 	rank    int
 	timeout time.Duration // 0 for none
+	cpus    []byte
+	quota   int
 	segment *shm.Segment
 	mailbox *wire.Mailbox
 
@@ -74,6 +76,8 @@ func (d departure) complete() {
 func (c *communicator) takeDepartures() (progress bool) {
 	for len(c.departures) > 0 {
 		d := <-c.departures
+		// A kernel may have let the rank go on, which the next poll must find.
+		c.executor.Settle()
 		c.fail(d.complaint())
 		if d.lost && !d.mailbox.Exiting.Load() {
 			c.fail(fault.New(fault.PeerLost, "%v was killed, or exited with an error", d.member))

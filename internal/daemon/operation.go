@@ -36,6 +36,7 @@ type operation struct {
 	pieces collectives.Pieces
 	piece  uint32 // the current one
 	phase  phase
+	gating
 }
 
 // present yields the parts that are not nil.
@@ -47,15 +48,21 @@ func (o *operation) present(yield func(*part) bool) {
 	}
 }
 
-// activate takes an operation that every stream has reached.
-func (c *communicator) activate(o *operation) {
-	var longest uint64
-	piecewise := false
+// longest returns the bytes of the longest block.
+func (o *operation) longest() (longest uint64) {
 	for p := range o.present {
-		for _, b := range p.buffers {
-			_, bytes, _ := b.Blocks.Measure()
+		for side := range p.buffers {
+			_, bytes, _ := p.buffers[side].Blocks.Measure()
 			longest = max(longest, bytes)
 		}
+	}
+	return longest
+}
+
+// activate takes an operation that every stream has reached.
+func (c *communicator) activate(o *operation) {
+	longest, piecewise := o.longest(), false
+	for p := range o.present {
 		piecewise = piecewise || p.uses(wire.Relayed) || p.uses(wire.Carried)
 	}
 	if o.message != nil {
@@ -151,8 +158,8 @@ func (o *operation) unclaim() {
 	}
 }
 
-// start gives the executor the current piece of a claimed operation.
-func (c *communicator) start(o *operation) error {
+// jobOf returns the current piece of an operation. It is valid until the next call.
+func (c *communicator) jobOf(o *operation) engine.Job {
 	piece, job := o.pieces.Span(o.piece), &c.job
 	job.Call, job.Buffers, job.Factors = o.call, job.Buffers[:0], job.Factors[:0]
 	for position, p := range o.parts {
@@ -165,9 +172,14 @@ func (c *communicator) start(o *operation) error {
 		}
 		job.Buffers = append(job.Buffers, buffers)
 	}
+	return *job
+}
+
+// start gives the executor the current piece of a claimed operation.
+func (c *communicator) start(o *operation) error {
 	o.phase = running
 	c.running.Reset()
-	processor, err := c.executor.Start(*job)
+	processor, err := c.executor.Start(c.jobOf(o))
 	for p := range o.present {
 		p.outcome.OnGPU = processor == engine.GPU
 	}

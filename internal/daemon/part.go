@@ -26,7 +26,7 @@ type part struct {
 	index            uint32
 	slot             *wire.Slot
 	buffers          [2]engine.Buffer // by side, with their whole blocks
-	regions          [2]*ipc.Region
+	regions          [3]*ipc.Region   // by side, and then the beacon's
 
 	operation *operation    // for a message, only while data moves
 	message   *message      // of a send, or of a matched receive
@@ -38,6 +38,8 @@ type part struct {
 	// waitingSince is when the part was first seen waiting for its next piece.
 	waitingSince time.Time
 }
+
+const beaconRegion = 2
 
 func (p *part) reached() bool { return p.handoff.reached }
 
@@ -79,7 +81,7 @@ func (p *part) releaseRegions() {
 			region.Release()
 		}
 	}
-	p.regions = [2]*ipc.Region{}
+	clear(p.regions[:])
 }
 
 // finish ends a claimed part. Its owner may free the buffers, and reuse the slot, once it sees Done.

@@ -63,6 +63,7 @@ type Executor struct {
 	busy    []*gpu
 	failure error
 	bounce  bounce
+	gates   gates
 
 	// These only save allocations.
 	step     step
@@ -115,6 +116,7 @@ func (e *Executor) Run(job Job) (Processor, error) {
 // Close frees the executor's streams and memory. Every job must have been waited for.
 func (e *Executor) Close() {
 	e.bounce.close()
+	e.gates.close()
 	for _, g := range e.gpus {
 		g.close()
 	}

@@ -7,52 +7,86 @@ import (
 	"github.com/commsvc/commsvc/internal/cuda/kernels"
 )
 
-// modules holds each context's loading of the kernels, as a func() (cuda.Module, error).
-var modules sync.Map
+// Kernels are those of kernels.cu in one context, by name.
+type Kernels map[string]cuda.Kernel
 
-// Prepare loads the kernels into a context, once. That can take a second the first time on a
-// machine, so it is best done before any rank waits.
-func Prepare(ctx cuda.Context) (cuda.Module, error) {
-	load, _ := modules.LoadOrStore(ctx, sync.OnceValues(func() (module cuda.Module, err error) {
-		err = ctx.Do(func() error {
-			module, err = cuda.LoadModule(kernels.PTX)
-			return err
-		})
-		return module, err
-	}))
-	return load.(func() (cuda.Module, error))()
+// LoadKernels compiles them for the current context. That can take a second the first time on a machine.
+func LoadKernels() (Kernels, error) {
+	module, err := cuda.LoadModule(kernels.PTX)
+	if err != nil {
+		return nil, err
+	}
+	all := Kernels{mover: 0, stridedMover: 0}
+	for _, r := range reductions {
+		all[r.kernel] = 0
+	}
+	for name := range all {
+		if all[name], err = module.Kernel(name); err != nil {
+			return nil, err
+		}
+	}
+	return all, nil
 }
 
-// lane names one of an executor's streams. It has one in each context, unless it slices by rank.
+// The kernels that do not reduce.
+const mover, stridedMover = "move", "move_strided"
+
+// Warm launches each kernel that runs plans, with nothing to do. A first launch can wait for every stream.
+func (all Kernels) Warm(s cuda.Stream) (err error) {
+	for name, k := range all {
+		if name != stridedMover && err == nil {
+			err = s.Launch(k, &cuda.Program{})
+		}
+	}
+	return err
+}
+
+// loaded holds each context's loading of the kernels, as a func() (Kernels, error).
+var loaded sync.Map
+
+// Prepare loads the kernels into a context that is never destroyed, once. It is best done before any rank waits.
+func Prepare(ctx cuda.Context) (Kernels, error) {
+	load, _ := loaded.LoadOrStore(ctx, sync.OnceValues(func() (all Kernels, err error) {
+		err = ctx.Do(func() error {
+			all, err = LoadKernels()
+			return err
+		})
+		return all, err
+	}))
+	return load.(func() (Kernels, error))()
+}
+
+// lane names one of an executor's streams. It has one of each kind in each context, unless it slices by rank.
 type lane struct {
 	ctx  cuda.Context
 	rank int
+	kind laneKind
 }
 
-// gpu is a lane's stream. That stream never waits for anything, so no driver call of the sidecar
-// can deadlock.
+type laneKind int
+
+const (
+	bulk laneKind = iota
+	// The blocks of a short kernel go ahead of those that any job's long one has yet to start.
+	urgent
+	// Only here may a kernel wait, briefly.
+	ahead
+)
+
+// shortBytes is the longest block of a short kernel, all of whose threads fit a GPU at once.
+const shortBytes = 1 << 20
+
+// gpu is a lane's stream. That stream never waits for long, so no driver call of the sidecar can deadlock.
 type gpu struct {
 	ctx     cuda.Context
 	stream  cuda.Stream
-	kernels map[string]cuda.Kernel
+	kernels Kernels
 	busy    bool // not seen idle since it was last given work
 }
 
 // enqueue runs f with the lane's context current. Wait covers whatever f puts on the stream.
 func (e *Executor) enqueue(l lane, f func(*gpu) error) error {
-	return l.ctx.Do(func() error {
-		g := e.gpus[l]
-		if g == nil {
-			stream, err := cuda.NewStream()
-			if err != nil {
-				return err
-			}
-			if e.gpus == nil {
-				e.gpus = map[lane]*gpu{}
-			}
-			g = &gpu{ctx: l.ctx, stream: stream, kernels: map[string]cuda.Kernel{}}
-			e.gpus[l] = g
-		}
+	return e.onLane(l, func(g *gpu) error {
 		if !g.busy {
 			g.busy, e.busy = true, append(e.busy, g)
 		}
@@ -60,22 +94,31 @@ func (e *Executor) enqueue(l lane, f func(*gpu) error) error {
 	})
 }
 
-func (g *gpu) close() { _ = g.ctx.Do(g.stream.Destroy) }
-
-func (g *gpu) kernel(name string) (cuda.Kernel, error) {
-	if k, ok := g.kernels[name]; ok {
-		return k, nil
-	}
-	module, err := Prepare(g.ctx)
-	if err != nil {
-		return 0, err
-	}
-	k, err := module.Kernel(name)
-	if err == nil {
-		g.kernels[name] = k
-	}
-	return k, err
+func (e *Executor) onLane(l lane, f func(*gpu) error) error {
+	return l.ctx.Do(func() (err error) {
+		g := e.gpus[l]
+		if g == nil {
+			newStream := cuda.NewUrgentStream
+			if l.kind == bulk {
+				newStream = cuda.NewStream
+			}
+			g = &gpu{ctx: l.ctx}
+			if g.kernels, err = Prepare(l.ctx); err == nil {
+				g.stream, err = newStream()
+			}
+			if err != nil {
+				return err
+			}
+			if e.gpus == nil {
+				e.gpus = map[lane]*gpu{}
+			}
+			e.gpus[l] = g
+		}
+		return f(g)
+	})
 }
+
+func (g *gpu) close() { _ = g.ctx.Do(g.stream.Destroy) }
 
 // drain waits until the stream is idle or its context has failed.
 func (g *gpu) drain(pause func()) error {

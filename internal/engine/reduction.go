@@ -36,7 +36,7 @@ var reductions = func() map[typedOp]reduction {
 // reductionOf returns the kernels of a job whose call has passed Check.
 func reductionOf(job Job) reduction {
 	if !job.Call.Kind.Reduces() {
-		return reduction{kernel: "move"}
+		return reduction{kernel: mover}
 	}
 	r := reductions[typedOp{job.Call.Type, job.Call.Op}]
 	if job.Call.Op == collectives.PremulSum {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -22,7 +23,7 @@ type launch struct {
 
 func (e *Executor) laneOf(ctx cuda.Context, rank int) lane {
 	if e.SliceByRank {
-		return lane{ctx, rank}
+		return lane{ctx: ctx, rank: rank}
 	}
 	return lane{ctx: ctx}
 }
@@ -165,16 +166,43 @@ func (e *Executor) shift(b *Buffer, ctx cuda.Context) (delta uintptr, ok bool) {
 }
 
 func (e *Executor) launchAll(r reduction) error {
+	// The launches of one job must keep their order.
+	kind := urgent
+	for i := range e.launches {
+		if e.launches[i].program.Longest() > shortBytes {
+			kind = bulk
+		}
+	}
 	for i := range e.launches {
 		next := &e.launches[i]
-		err := e.enqueue(next.lane, func(g *gpu) error {
-			kernel, err := g.kernel(r.kernel)
-			if err != nil {
-				return err
-			}
-			return g.stream.Launch(kernel, &next.program)
-		})
-		if err != nil {
+		next.lane.kind = kind
+		if err := e.enqueue(next.lane, func(g *gpu) error { return g.stream.Launch(g.kernels[r.kernel], &next.program) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// compileFor is compile for a job that must be all on one lane of a context, or have no data.
+func (e *Executor) compileFor(ctx cuda.Context, job Job, r reduction) bool {
+	if e.findLanes(job) {
+		return len(e.lanes) == 1 && e.lanes[0].ctx == ctx && e.compile(job, r)
+	}
+	e.launches = e.launches[:0]
+	return !slices.ContainsFunc(job.Buffers, func(b [2]Buffer) bool { return b[0].Addr != 0 || b[1].Addr != 0 })
+}
+
+// MostRanksOnStream is the most for which Enqueue's programs always have room.
+const MostRanksOnStream = 128
+
+// Enqueue puts a job on the caller's own stream. All its buffers must be dense and in the current context.
+func (e *Executor) Enqueue(job Job, ctx cuda.Context, s cuda.Stream, kernels Kernels) error {
+	r := reductionOf(job)
+	if !e.compileFor(ctx, job, r) {
+		return errors.New("the operation does not fit a kernel")
+	}
+	for i := range e.launches {
+		if err := s.Launch(kernels[r.kernel], &e.launches[i].program); err != nil {
 			return err
 		}
 	}

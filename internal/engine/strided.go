@@ -5,10 +5,7 @@ import (
 	"github.com/commsvc/commsvc/internal/cuda"
 )
 
-const (
-	stridedKernel = "move_strided"
-	widestWord    = 16
-)
+const widestWord = 16
 
 func ends(message Job) (from, to *Buffer) {
 	return &message.Buffers[0][collectives.Send], &message.Buffers[1][collectives.Recv]
@@ -77,12 +74,8 @@ func wordOf(c cuda.StridedCopy) uint32 {
 }
 
 func (g *gpu) launchStrided(c cuda.StridedCopy) error {
-	kernel, err := g.kernel(stridedKernel)
-	if err != nil {
-		return err
-	}
 	c.Word = wordOf(c)
-	return g.stream.LaunchStrided(kernel, c)
+	return g.stream.LaunchStrided(g.kernels[stridedMover], c)
 }
 
 // repack moves a part of a buffer's packed form into the bounce memory if `pack` is set, and

@@ -381,6 +381,8 @@ type Join struct {
 	Size          int32                  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
 	TimeoutNs     int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"` // 0 for none
 	Parent        uint64                 `protobuf:"varint,7,opt,name=parent,proto3" json:"parent,omitempty"`                        // the communicator whose ranks chose the name, or 0
+	Cpus          []byte                 `protobuf:"bytes,8,opt,name=cpus,proto3" json:"cpus,omitempty"`                             // a bit for each that the rank may run on
+	Quota         uint32                 `protobuf:"varint,9,opt,name=quota,proto3" json:"quota,omitempty"`                          // how many CPUs' worth of time its cgroup has, if that is fewer; else 0
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -464,11 +466,26 @@ func (x *Join) GetParent() uint64 {
 	return 0
 }
 
+func (x *Join) GetCpus() []byte {
+	if x != nil {
+		return x.Cpus
+	}
+	return nil
+}
+
+func (x *Join) GetQuota() uint32 {
+	if x != nil {
+		return x.Quota
+	}
+	return 0
+}
+
 // Carries the descriptor of the communicator's Board.
 type Joined struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Communicator  uint64                 `protobuf:"varint,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
 	LocalRanks    []int32                `protobuf:"varint,2,rep,packed,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
+	Pace          uint32                 `protobuf:"varint,3,opt,name=pace,proto3" json:"pace,omitempty"`                                      // the shm.Pace for waits between the ranks
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -515,6 +532,13 @@ func (x *Joined) GetLocalRanks() []int32 {
 		return x.LocalRanks
 	}
 	return nil
+}
+
+func (x *Joined) GetPace() uint32 {
+	if x != nil {
+		return x.Pace
+	}
+	return 0
 }
 
 // Ends a membership, or a Join that still waits. Once answered, the Mailbox is the process's alone.
@@ -864,7 +888,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\"!\n" +
 	"\x05Hello\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\rR\aversion\"\xad\x01\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\"\xd7\x01\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -873,11 +897,14 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04size\x18\x05 \x01(\x05R\x04size\x12\x1d\n" +
 	"\n" +
 	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x16\n" +
-	"\x06parent\x18\a \x01(\x04R\x06parent\"M\n" +
+	"\x06parent\x18\a \x01(\x04R\x06parent\x12\x12\n" +
+	"\x04cpus\x18\b \x01(\fR\x04cpus\x12\x14\n" +
+	"\x05quota\x18\t \x01(\rR\x05quota\"a\n" +
 	"\x06Joined\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x04R\fcommunicator\x12\x1f\n" +
 	"\vlocal_ranks\x18\x02 \x03(\x05R\n" +
-	"localRanks\"\x1f\n" +
+	"localRanks\x12\x12\n" +
+	"\x04pace\x18\x03 \x01(\rR\x04pace\"\x1f\n" +
 	"\x05Leave\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\"\x1d\n" +
 	"\aOpenGPU\x12\x12\n" +

@@ -42,7 +42,7 @@ type Slot struct {
 	Runs atomic.Uint32
 	// Dropped answers an entry with Drop.
 	Dropped atomic.Bool
-	_       [112]byte
+	_       [88]byte
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag
@@ -72,7 +72,8 @@ const Door = 64
 
 // Description says what a rank has called. The sidecar copies it once, and then checks the copy.
 type Description struct {
-	// Sequence counts from 1: the rank's collectives, or apart from them its messages.
+	// Sequence counts from 1: the rank's collectives, or apart from them its messages. Those that take
+	// a shortcut leave gaps.
 	Sequence uint64
 	// Stream is the same for hand-offs that become ready in call order, or else 0.
 	Stream uint64
@@ -90,6 +91,15 @@ type Description struct {
 	Factor float64            // for PremulSum
 	Places [2]Place           // by side
 	Layout collectives.Layout // of a message's Direct buffer
+	Beacon Beacon
+}
+
+// Beacon says that the rank's stream keeps a cuda.Vigil, and where. The zero Beacon is none.
+type Beacon struct {
+	Ticket         uint64
+	Region, Offset uint32
+	// Early lets the sidecar claim the operation before the stream has reached it.
+	Early bool
 }
 
 // IsMessage tells a message, or a one-sided operation, from a collective.

@@ -1,69 +1,12 @@
-// The sidecar's kernels. One launch runs a whole plan over every rank's buffers.
+// The kernels that run plans. One launch runs a whole plan over every rank's buffers.
 //
 // A thread owns the same 16 bytes of every block and takes the steps in order, reading a step's
 // sources before it writes. So the in-place forms need no synchronisation between threads.
 //
 // `make generate` compiles this file to kernels.ptx.
 #include "arithmetic.h"
-#include "program.h"
+#include "gate.h"
 #include "strided.h"
-
-struct alignas(PROGRAM_CHUNK) Chunk {
-    uint64_t low, high;
-};
-
-INLINE uint64_t my_number() { return (uint64_t)blockIdx.x * PROGRAM_THREADS + threadIdx.x; }
-
-// The part of a step's blocks that this thread owns. It is short or empty at their end.
-struct Share {
-    uint64_t offset;
-    uint32_t bytes;
-};
-
-INLINE Share my_share(uint64_t length) {
-    uint64_t offset = my_number() * PROGRAM_CHUNK, left = offset < length ? length - offset : 0;
-    return {offset, (uint32_t)(left < PROGRAM_CHUNK ? left : PROGRAM_CHUNK)};
-}
-
-// The slow accesses are functions of their own, which keeps the module quick to load.
-// They are not static, because nvcc would put a hash of this file's path into their names.
-extern "C" __device__ __noinline__ Chunk load_unaligned(uint64_t address, uint32_t bytes) {
-    if (bytes == PROGRAM_CHUNK && address % 4 == 0) {
-        const uint32_t *word = (const uint32_t *)address;
-        return {word[0] | (uint64_t)word[1] << 32, word[2] | (uint64_t)word[3] << 32};
-    }
-    Chunk c = {0, 0};
-#pragma unroll
-    for (uint32_t i = 0; i < PROGRAM_CHUNK; i++)
-        if (i < bytes) (i < 8 ? c.low : c.high) |= (uint64_t)((const uint8_t *)address)[i] << i % 8 * 8;
-    return c;
-}
-
-extern "C" __device__ __noinline__ void store_unaligned(uint64_t address, uint32_t bytes, Chunk c) {
-    if (bytes == PROGRAM_CHUNK && address % 4 == 0) {
-#pragma unroll
-        for (uint32_t i = 0; i < 4; i++)
-            ((uint32_t *)address)[i] = (uint32_t)((i < 2 ? c.low : c.high) >> i % 2 * 32);
-        return;
-    }
-#pragma unroll
-    for (uint32_t i = 0; i < PROGRAM_CHUNK; i++)
-        if (i < bytes) ((uint8_t *)address)[i] = (uint8_t)((i < 8 ? c.low : c.high) >> i % 8 * 8);
-}
-
-INLINE Chunk load(uint64_t block, Share share) {
-    uint64_t address = block + share.offset;
-    if (share.bytes == PROGRAM_CHUNK && block % PROGRAM_CHUNK == 0) return *(const Chunk *)address;
-    return load_unaligned(address, share.bytes);
-}
-
-INLINE void store(uint64_t block, Share share, Chunk c) {
-    uint64_t address = block + share.offset;
-    if (share.bytes == PROGRAM_CHUNK && block % PROGRAM_CHUNK == 0)
-        *(Chunk *)address = c;
-    else
-        store_unaligned(address, share.bytes, c);
-}
 
 // A step of a program: `from` and `to` are positions in its words.
 struct Step {
@@ -81,15 +24,9 @@ INLINE void store_all(const program &p, Step step, Share share, Chunk c) {
     for (uint32_t i = step.to; i < step.end; i++) store(p.words[i], share, c);
 }
 
-// The tests compile this file for the CPU, with their own definition.
-#ifndef KERNEL
-#define KERNEL(name, Argument) \
-    extern "C" __global__ void __launch_bounds__(PROGRAM_THREADS) name(const __grid_constant__ Argument p)
-#endif
-
 // Steps with one source are copies, and those with two are exchanges.
 KERNEL(move, program) {
-    for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
+    for (Step step = {0, 0, enter(p) ? p.factors : p.length, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
         Share share = my_share(step.bytes);
         if (!share.bytes) continue;
@@ -101,6 +38,7 @@ KERNEL(move, program) {
             store(p.words[step.to], share, first);
         }
     }
+    leave(p);
 }
 
 // Returns the address of the byte that is `at` bytes into a copy.
@@ -161,7 +99,7 @@ template <class F> struct Lanes {
 };
 
 template <class F> INLINE void reduce(const program &p) {
-    for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
+    for (Step step = {0, 0, enter(p) ? p.factors : p.length, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
         Share share = my_share(step.bytes);
         if (!share.bytes) continue;
@@ -177,6 +115,7 @@ template <class F> INLINE void reduce(const program &p) {
         }
         store_all(p, step, share, total.result(p.op, (int)(step.to - step.from)));
     }
+    leave(p);
 }
 
 // The operator is chosen once a chunk, outside the loop over its elements.

@@ -1,10 +1,14 @@
-// Package kernels holds the sidecar's GPU kernels. It is apart from package cuda so that the
-// library, which launches none of them, does not carry their PTX.
+// Package kernels holds the GPU's code, as `make generate` has compiled it.
 package kernels
 
 import _ "embed" // for the PTX
 
-// PTX is kernels.cu, compiled by `make generate`.
+// PTX is kernels.cu, which runs plans.
 //
 //go:embed kernels.ptx
 var PTX string
+
+// RankPTX is rank.cu.
+//
+//go:embed rank.ptx
+var RankPTX string

@@ -1,0 +1,25 @@
+// The kernels that run on a rank's own stream. `make generate` compiles this file to rank.ptx.
+#include "rank.h"
+#include "threads.h"
+
+// Copies small buffers to or from pinned memory. A kernel does that within the turn on the GPU that
+// its process has anyway.
+KERNEL(ferry, ferry_load) {
+    uint32_t i = blockIdx.x / p.blocks_each;
+    if (i >= p.count) return;
+    Share share = share_of(blockIdx.x % p.blocks_each * PROGRAM_THREADS + threadIdx.x, p.copies[i].bytes);
+    if (share.bytes) store(p.copies[i].to, share, load(p.copies[i].from, share));
+}
+
+// One thread hands an operation over, and waits for it: under MPS that is quicker than a stream's
+// own writes and waits. The sidecar's kernel answers in the beacon. Its CPU, and a failure, answer in
+// host memory, which is slow to read.
+KERNEL(keep_vigil, vigil) {
+    if (!p.beacon) return;
+    shared_word<uint64_t>(p.beacon + BEACON_READY) = p.ticket;
+    shared_word<uint32_t>(p.ready) = p.all;
+    uint64_t start = nanoseconds();
+    for (uint32_t polls = 1; shared_word<uint64_t>(p.beacon + BEACON_DONE) != p.ticket; polls++)
+        if (polls % 32 == 0 && (shared_word<uint32_t>(p.done) == p.all || nanoseconds() - start > p.patience)) break;
+    shared_word<uint32_t>(p.passed) = 1;
+}
