@@ -128,7 +128,7 @@ func TestStagingGivesItsReason(t *testing.T) {
 		c := r.join("reasons")
 		r.allreduce(c, []scratch.Memory{scratch.Host, scratch.Managed, scratch.Device, scratch.Device}[r.me], r.stream(scratch.CUDAStream))
 		require.Equal(r, []string{
-			"send was staged because it is host memory", "send was staged because it is managed memory",
+			"send was staged because it is host memory, and not from commsvc_alloc", "send was staged because it is managed memory",
 			"send was staged because COMMSVC_STAGING is always", "",
 		}[r.me], c.Stats().Reason)
 		require.EqualValues(r, 1, c.Stats().OnCPU)

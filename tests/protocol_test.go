@@ -49,7 +49,7 @@ func TestFaultyDescriptions(t *testing.T) {
 		"larger than any buffer": func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 62 },
 		"but route 0":            func(d *wire.Description, _ *uint32) { d.Places[0] = wire.Place{} },
 		"but route 1":            func(d *wire.Description, _ *uint32) { d.Places[1].Route = wire.Omitted },
-		"region 2 is not shared": func(d *wire.Description, _ *uint32) { d.Places[1] = wire.Place{Route: wire.Direct, Region: 2} },
+		"has freed or remapped":  func(d *wire.Description, _ *uint32) { d.Places[1] = wire.Place{Route: wire.Direct, Region: 2} },
 		"do not fit the arena":   func(d *wire.Description, _ *uint32) { d.Places[1].Offset = wire.ArenaBytes - 39 },
 		"at offset 184467":       func(d *wire.Description, _ *uint32) { d.Places[1].Offset = 1<<64 - 8 },
 		"1073741824 bytes":       func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 28 },
@@ -57,7 +57,7 @@ func TestFaultyDescriptions(t *testing.T) {
 			d.Call.Kind, d.Places[1].Table = collectives.Gatherv, wire.ArenaBytes-8
 		},
 		"a block has 3 bytes":   func(d *wire.Description, _ *uint32) { d.Call.Kind = collectives.Gatherv },
-		"verb 9":                func(d *wire.Description, _ *uint32) { message(d).Verb = 9 },
+		"verb 99":               func(d *wire.Description, _ *uint32) { message(d).Verb = 99 },
 		"dest -2":               func(d *wire.Description, _ *uint32) { message(d).Peer = collectives.ProcNull },
 		"tag -1":                func(d *wire.Description, _ *uint32) { message(d).Tag = collectives.AnyTag },
 		"a probe has no buffer": func(d *wire.Description, _ *uint32) { message(d).Verb = collectives.Probes },
@@ -65,6 +65,13 @@ func TestFaultyDescriptions(t *testing.T) {
 			message(d)
 			d.Places[0].Route, d.Layout.Run, d.Layout.Dims[0] = wire.Direct, 4, collectives.Dim{Count: 2, Stride: 1 << 63}
 		},
+		"there is no slot 500000": func(_ *wire.Description, slot *uint32) { *slot = wire.Record | 500000 },
+		"recorded in one respect": func(d *wire.Description, _ *uint32) { message(d); d.Pairing = 1 },
+		"signal 4": func(d *wire.Description, _ *uint32) {
+			m := message(d)
+			m.Verb, m.Tag = collectives.Puts, collectives.Signals
+		},
+		"a window has no stream": func(d *wire.Description, slot *uint32) { message(d).Verb, *slot = collectives.Exposes, wire.Record },
 	} {
 		p, segment := s.greet(), newSegment(t, shm.SizeOf[wire.Mailbox]())
 		// Posted before the join, so that no bell is needed.
