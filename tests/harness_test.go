@@ -6,6 +6,7 @@ package tests
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -33,6 +34,7 @@ var (
 	root, _  = filepath.Abs("..")
 	realGPU  = os.Getenv("COMMSVC_TEST_GPU") == "real"
 	fakeCUDA = filepath.Join(root, "build/test/fakecuda")
+	timeout  = cmp.Or(os.Getenv("COMMSVC_TEST_TIMEOUT"), "60")
 	skipped  sync.Map
 )
 
@@ -118,7 +120,7 @@ func newSite(t *testing.T, env ...string) *site {
 	require.NoError(t, err)
 	s := &site{t: t, dir: dir}
 	s.env = append(slices.DeleteFunc(os.Environ(), foreignVariable.MatchString),
-		"SUITE_DIR="+dir, "COMMSVC_SOCKET="+s.socket(), "COMMSVC_LOG="+dir+"/log", "COMMSVC_TIMEOUT=60",
+		"SUITE_DIR="+dir, "COMMSVC_SOCKET="+s.socket(), "COMMSVC_LOG="+dir+"/log", "COMMSVC_TIMEOUT="+timeout,
 		"GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
 	if !realGPU {
 		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA)

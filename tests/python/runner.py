@@ -92,7 +92,8 @@ def stop_sidecar(path):
 
 def main():
     options, counts = parse_options(), {"passed": 0, "failed": 0, "skipped": 0}
-    os.environ.update(COMMSVC_TIMEOUT="60", PYTHONPATH=str(ROOT / "bindings/python"))
+    timeout = os.environ.get("COMMSVC_TEST_TIMEOUT", "60")
+    os.environ.update(COMMSVC_TIMEOUT=timeout, PYTHONPATH=str(ROOT / "bindings/python"))
     if not REAL_GPU:
         os.environ["LD_LIBRARY_PATH"] = str(FAKE_CUDA)
     if not (tests := choose(options)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import commsvc
 import kits
-from gpu_team import NATIVE, TEAM
+from gpu_team import NATIVE, POOLED, TEAM
 from harness import HERE
 from kits import neighbours
 from test_persistent import check_persistent
@@ -106,6 +106,8 @@ class PyTorch(unittest.TestCase):
         import torch
 
         (left, right), (x, y, halo) = neighbours(comm), torch.zeros(3, LENGTH, device="cuda")
+        if comm.rank == POOLED:  # a kernel's first launch would hold up a staged window
+            halo = torch.as_tensor(commsvc.alloc(4 * LENGTH, "device"), device="cuda").view(x.dtype)
         with comm.create_window(halo) as window:
             with commsvc.record() as reduction:
                 comm.allreduce(halo, y)
