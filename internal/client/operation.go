@@ -3,7 +3,6 @@ package client
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -76,8 +75,14 @@ func (o *operation) uses(route wire.Route) bool {
 	return o.Places[0].Route == route || o.Places[1].Route == route
 }
 
+// stagesDevice needs no lock, so it must not copy a buffer, whose leases change when it retires.
 func (o *operation) stagesDevice() bool {
-	return slices.ContainsFunc(o.buffers[:], func(b buffer) bool { return b.whyStaged != "" && !b.OnHost() })
+	for side := range o.buffers {
+		if b := &o.buffers[side]; b.whyStaged != "" && !b.OnHost() {
+			return true
+		}
+	}
+	return false
 }
 
 // carriesDevice reports whether the operation needs driver calls of the courier. A stream that waits

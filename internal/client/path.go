@@ -24,8 +24,8 @@ type Path struct {
 // path returns what is known of a posted operation before it runs.
 func (o *operation) path() (p Path) {
 	var reasons []string
-	for side, b := range o.buffers {
-		switch {
+	for side := range o.buffers {
+		switch b := &o.buffers[side]; {
 		case b.whyStaged != "":
 			p.Buffers[side] = PathStaged
 			if side == 0 || b.whyStaged != o.buffers[0].whyStaged {
