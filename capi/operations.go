@@ -54,10 +54,26 @@ func submitOn[T any](find func(C.uintptr_t) (*T, error), how C.shim_how, check f
 	})
 }
 
+// blocksAlone returns the communicator of a plain blocking call outside a group, or nil.
+func blocksAlone(how C.shim_how) *client.Comm {
+	if how.stream != blocking || how.group != 0 || how.detached != 0 {
+		return nil
+	}
+	return comms.get(uintptr(how.handle))
+}
+
 //export goCollective
 func goCollective(how C.shim_how, a C.shim_collective) C.int {
+	call := collectives.Call{
+		Kind: collectives.Kind(a.kind), Count: uint64(a.count), Type: collectives.Datatype(a.datatype), Op: collectives.Op(a.op), Root: int32(a.root),
+	}
+	if c := blocksAlone(how); c != nil {
+		done := true
+		if code := guard(func() (err error) { done, err = c.Repeat(call, uintptr(a.send), uintptr(a.recv)); return err }); done {
+			return code
+		}
+	}
 	return submit(how, func(c *client.Comm, stream streams.Stream) (_ *client.Work, err error) {
-		call := collectives.Call{Kind: collectives.Kind(a.kind), Count: uint64(a.count), Root: int32(a.root)}
 		arguments := collectives.Arguments{Addrs: [2]uintptr{uintptr(a.send), uintptr(a.recv)}}
 		for side := range arguments.Counts {
 			arguments.Counts[side], arguments.Displs[side] = sizes(a.counts[side], c.Size()), sizes(a.displs[side], c.Size())
@@ -79,20 +95,33 @@ var errStatusOfStream = fault.New(fault.Arg, "status must be NULL unless the cal
 
 //export goMessages
 func goMessages(how C.shim_how, first, second C.shim_end, datatype C.int, status *C.commsvc_status_t) C.int {
-	return submit(how, func(c *client.Comm, stream streams.Stream) (*client.Work, error) {
-		t, err := typeOf(datatype)
-		if err != nil {
+	var room [2]client.End
+	ends := room[:0]
+	for _, e := range [2]*C.shim_end{&first, &second} {
+		if e.verb != 0 {
+			ends = ends[:len(ends)+1]
+			end := &ends[len(ends)-1]
+			end.Verb, end.Peer, end.Tag, end.Addr, end.Count = collectives.Verb(e.verb), int32(e.peer), int32(e.tag), uintptr(e.buf), uint64(e.count)
+		}
+	}
+	if c := blocksAlone(how); c != nil && len(ends) == 1 {
+		return guard(func() (err error) {
+			if room[0].Type, err = typeOf(datatype); err != nil {
+				return err
+			}
+			s, err := c.Pass(&room[0])
+			// A call that is refused leaves the status alone.
+			if err == nil || s.Err != nil {
+				giveStatus(status, s)
+			}
+			return err
+		})
+	}
+	return submit(how, func(c *client.Comm, stream streams.Stream) (_ *client.Work, err error) {
+		if room[0].Type, err = typeOf(datatype); err != nil {
 			return nil, err
 		}
-		var ends []client.End
-		for _, e := range []C.shim_end{first, second} {
-			if e.verb != 0 {
-				ends = append(ends, client.End{
-					Verb: collectives.Verb(e.verb), Peer: int32(e.peer), Tag: int32(e.tag),
-					Addr: uintptr(e.buf), Count: uint64(e.count), Type: t,
-				})
-			}
-		}
+		room[1].Type = room[0].Type
 		w, err := c.Messages(stream, ends...)
 		if err != nil || status == nil {
 			return w, err

@@ -4,6 +4,8 @@ package main
 import "C"
 
 import (
+	"sync/atomic"
+
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/streams"
 )
@@ -22,7 +24,20 @@ func streamOf(handle C.uintptr_t) (streams.Stream, error) {
 	case handle > blocking && handle < 4096:
 		return nil, fault.New(fault.Arg, "%d is not a stream", handle)
 	}
-	return streams.CUDA(handle), nil
+	return boxed(streams.CUDA(handle)), nil
+}
+
+// boxes holds recent CUDA streams as interface values, which take an allocation to make.
+var boxes [61]atomic.Pointer[streams.Stream]
+
+func boxed(s streams.CUDA) streams.Stream {
+	box := &boxes[uintptr(s)%uintptr(len(boxes))]
+	if known := box.Load(); known != nil && (*known).(streams.CUDA) == s {
+		return *known
+	}
+	made := streams.Stream(s)
+	box.Store(&made)
+	return made
 }
 
 func hostStreamOf(handle C.uintptr_t) (*streams.Host, error) {

@@ -30,6 +30,20 @@ func Agree(rankA int, a Call, rankB int, b Call) error {
 	return nil
 }
 
+// Essence returns a call without what its Kind ignores, so that two agree if they are equal.
+func (c Call) Essence() Call {
+	if c.Kind.Bare() {
+		return Call{Kind: c.Kind}
+	}
+	if !c.Kind.Reduces() {
+		c.Op = 0
+	}
+	if !c.Kind.Rooted() {
+		c.Root = 0
+	}
+	return c
+}
+
 // AgreeOnLengths returns an error if the two ends of a block of a varying call differ in length.
 // `blocks` gives a rank's blocks, of which an output in place has none.
 func (c Call) AgreeOnLengths(size int, blocks func(rank int, side Side) Blocks) error {

@@ -33,6 +33,23 @@ type Step struct {
 // the ranks from 0 up.
 func (c Call) Plan(size int) []Step { return kinds[c.Kind].plan(size, int(c.Root)) }
 
+// PlanFor returns the steps that write one rank's output, each with that one destination and with no
+// Exchange. They need the other ranks' inputs to stay as they are.
+func (c Call) PlanFor(rank, size int) (own []Step) {
+	for _, s := range c.Plan(size) {
+		for i, to := range s.To {
+			switch {
+			case to.Rank != rank:
+			case s.Action == Exchange:
+				own = append(own, Step{Copy, s.From[i : i+1], s.To[i : i+1]})
+			default:
+				own = append(own, Step{s.Action, s.From, s.To[i : i+1]})
+			}
+		}
+	}
+	return own
+}
+
 // across returns the same block of every rank.
 func across(size int, side Side, index int) []Block {
 	blocks := make([]Block, size)

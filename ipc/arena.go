@@ -36,6 +36,9 @@ func (a *Arena) Take(bytes, limit uint64) (Lease, bool) {
 	return l, true
 }
 
+// Top returns an offset from which all is free.
+func (a *Arena) Top() uint64 { return a.top }
+
 // Return frees a range from Take.
 func (a *Arena) Return(l Lease) {
 	if l.Bytes == 0 {

@@ -100,6 +100,15 @@ func (h *Heap) Inspect(addr uintptr, bytes uint64) (Memory, error) {
 	return m, nil
 }
 
+// OnHost reports whether Inspect would find a buffer to be host memory. It is quicker.
+func (h *Heap) OnHost(addr uintptr, bytes uint64) bool {
+	if m, found := h.find(addr); found {
+		return bytes <= uint64(m.End()-addr)
+	}
+	_, onDevice := cuda.Lookup(addr)
+	return !onDevice && addr+uintptr(bytes) > addr && shm.Probe(addr, bytes) == nil
+}
+
 // contextFor returns a context, without starting one, for memory that belongs to none.
 func contextFor(ordinal int) (cuda.Context, error) {
 	device, err := cuda.DeviceAt(ordinal)

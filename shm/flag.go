@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"math"
 	"sync/atomic"
 	"time"
 )
@@ -43,4 +44,39 @@ func (f *Flag) Pause(seen uint32, b *Backoff, limit time.Duration) {
 	if nap := b.next(limit); nap > 0 {
 		f.sleep(seen, nap)
 	}
+}
+
+// Nudge wakes those who are in Await. It only reads unless one sleeps, so it can follow every change.
+func (f *Flag) Nudge() {
+	if f.sleepers.Load() != 0 {
+		f.Ring()
+	}
+}
+
+// spins is how often a condition is tried between two looks at the clock.
+const spins = 128
+
+// Await takes the next step of a wait for a condition on atomic words, whose writers then call Nudge.
+// It lasts at most limit, and reports whether it has seen the condition hold.
+func (f *Flag) Await(holds func() bool, b *Backoff, limit time.Duration) bool {
+	if b.Pace == Roomy {
+		for range spins {
+			if holds() {
+				return true
+			}
+		}
+	}
+	nap := b.next(limit)
+	if nap == 0 {
+		return holds()
+	}
+	seen := f.Load()
+	// Either the condition's writer sees this, or the next line sees what it wrote.
+	f.sleepers.Add(1)
+	defer f.sleepers.Add(math.MaxUint32)
+	if holds() {
+		return true
+	}
+	f.sleep(seen, nap)
+	return false
 }

@@ -35,15 +35,46 @@ func CopyRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) (err err
 	return nil
 }
 
-// Probe returns an error if either end of a range of the application's memory cannot be read.
-func Probe(addr uintptr, bytes uint64) (err error) {
+// Guard runs f, and returns an error if that meets a bad address in Move or Touch.
+func Guard(f func()) (err error) {
 	defer catchFault(debug.SetPanicOnFault(true), &err)
-	touch(foreign(addr, bytes))
+	f()
 	return nil
 }
 
-// Earlier work on a stream may still be writing the bytes. Their values do not matter here.
+// Move is Copy within a Guard.
+func Move(to, from uintptr, bytes uint64) { copy(foreign(to, bytes), foreign(from, bytes)) }
+
+// Touch reads a byte of every page of a range, and if asked writes it back, within a Guard. C code,
+// whose faults cannot be caught, may then use the range.
+//
+//go:norace
+func Touch(addr uintptr, bytes uint64, write bool) {
+	const page = 4096
+	for at, end := addr, addr+uintptr(bytes); at < end; at = (at + page) &^ (page - 1) {
+		if b := &foreign(at, 1)[0]; write {
+			put(b, get(b))
+		} else {
+			get(b)
+		}
+	}
+}
+
+// The compiler would drop these accesses if it saw them together.
 //
 //go:norace
 //go:noinline
-func touch(b []byte) byte { return b[0] + b[len(b)-1] }
+func get(b *byte) byte { return *b }
+
+//go:norace
+//go:noinline
+func put(b *byte, value byte) { *b = value }
+
+// Probe returns an error if either end of a range of the application's memory cannot be read.
+func Probe(addr uintptr, bytes uint64) (err error) {
+	defer catchFault(debug.SetPanicOnFault(true), &err)
+	// Earlier work on a stream may still be writing the bytes. Their values do not matter here.
+	get(&foreign(addr, bytes)[0])
+	get(&foreign(addr, bytes)[bytes-1])
+	return nil
+}

@@ -96,6 +96,13 @@ func (q *Enqueued) add(op cuda.MemOp) {
 	}
 }
 
+// KeepVigil puts a kernel's hand-off on the stream.
+func (q *Enqueued) KeepVigil(k cuda.Kernel, v cuda.Vigil) {
+	if q.Flush() == nil {
+		q.err = cuda.Stream(q.Stream).KeepVigil(k, v)
+	}
+}
+
 // Flush implements Queue.
 func (q *Enqueued) Flush() error {
 	switch {

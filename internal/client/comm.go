@@ -1,7 +1,6 @@
 package client
 
 import (
-	"container/list"
 	"fmt"
 	"slices"
 	"sync"
@@ -30,6 +29,7 @@ type Comm struct {
 	segment    *ipc.Segment
 	mailbox    *wire.Mailbox
 	failed     chan struct{} // closed once failure is set
+	broken     atomic.Bool   // the same, for spinning
 	// order has a lock for each CUDA stream, though streams may share one.
 	order [32]sync.Mutex
 
@@ -44,13 +44,16 @@ type Comm struct {
 	board    *shm.Segment
 	bell     *shm.Flag
 	siblings *siblings
+	pace     shm.Pace
+	desks    desks
 
 	// Guarded by p.mu.
 	failure    *failure
 	truncation *failure // the first on a stream that no call has returned
 	// The hand-offs in flight: with a waiter, in the order of their marks; and without.
-	waited, loose         list.List
-	recorded              list.List // the hand-offs that run any number of times
+	waited, loose         list
+	spare                 list // retired, for blankWork
+	recorded              list // the hand-offs that run any number of times
 	sweepAt               int
 	collectives, messages uint64                // the last sequence numbers
 	slots                 []*operation          // all that have ever been used
@@ -60,7 +63,8 @@ type Comm struct {
 	windows               [collectives.MaxWindows]bool // which indices are in use
 	lastWindow            uint32
 	registered            []collectives.Span
-	last                  *operation
+	last                  *operation // or nil, and its path
+	lastPath              Path
 	freeSlots             []uint32
 	arena                 ipc.Arena
 	courier               courier
@@ -146,8 +150,8 @@ func (c *Comm) Stats() Stats {
 	if stats.Staged > 0 {
 		stats.Reason = c.stagedName + " was staged because " + c.stagedWhy
 	}
-	if oldest := c.waited.Front(); oldest != nil {
-		stats.Retired = oldest.Value.(*handoff).mark - 1
+	if oldest := c.waited.first; oldest != nil {
+		stats.Retired = oldest.mark - 1
 	}
 	for h := range c.recordingsLocked {
 		h.passStepsLocked()
@@ -174,6 +178,10 @@ func (c *Comm) enter() error {
 func (c *Comm) exit() {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
+	c.exitLocked()
+}
+
+func (c *Comm) exitLocked() {
 	c.users--
 	c.retireOldestLocked()
 	c.closeIfUnusedLocked()
@@ -189,6 +197,7 @@ func (c *Comm) Free() error {
 	if freed {
 		return errFreed
 	}
+	c.awaitShortcuts()
 	for !c.drain(c.timeout, nil) {
 		c.fail(errInterrupted)
 	}
@@ -214,7 +223,7 @@ func (c *Comm) leave() {
 	request := &wire.Request{Body: &wire.Request_Leave{Leave: &wire.Leave{Member: c.member}}}
 	answered := c.session == nil || c.session.askWithin(request, leaveLimit)
 	c.p.mu.Lock()
-	if c.left, c.tainted = answered, c.tainted || !answered; !answered && c.recorded.Len() > 0 {
+	if c.left, c.tainted = answered, c.tainted || !answered; !answered && c.recorded.length > 0 {
 		// Only a failure takes a window back without the sidecar's help.
 		c.failLocked(fault.New(fault.Timeout, "the sidecar (pid %d) did not answer when the rank left", c.session.conn.PID))
 	}
@@ -232,7 +241,7 @@ func (c *Comm) leave() {
 // closeIfUnusedLocked gives back what a freed communicator holds, once nothing uses it.
 func (c *Comm) closeIfUnusedLocked() {
 	p := c.p
-	if c.users > 0 || c.countInflightLocked()+c.recorded.Len() > 0 || p.comms[c.member] != c {
+	if c.users > 0 || c.countInflightLocked()+c.recorded.length > 0 || p.comms[c.member] != c {
 		return
 	}
 	delete(p.comms, c.member)

@@ -31,7 +31,11 @@ func (g *Group) Add(w *Work) error {
 }
 
 // End starts all the work, waits for that which blocks, and returns the first error.
-func (g *Group) End() error { return run(g.works) }
+func (g *Group) End() error {
+	works := g.works
+	*g = Group{}
+	return run(works)
+}
 
 // Discard drops the work. Its requests count as cancelled.
 func (g *Group) Discard() {
@@ -50,13 +54,15 @@ func run(works []*Work) (first error) {
 			w.prelude()
 		}
 	}
-	handoffs := fuse(works)
-	for _, h := range handoffs {
-		if h.start(len(handoffs) == 1); h.refusal == nil {
-			defer h.comm.exit()
-		}
+	var room [2][4]*handoff
+	handoffs, unwaited := room[0][:0], room[1][:0]
+	defer func() { finish(works, handoffs) }()
+	if !meet(works) {
+		handoffs = fuse(works, handoffs)
 	}
-	var unwaited []*handoff
+	for _, h := range handoffs {
+		h.start(len(handoffs) == 1)
+	}
 	for _, h := range handoffs {
 		if h.refusal == nil && h.needsWait {
 			unwaited = append(unwaited, h)
@@ -95,22 +101,46 @@ func run(works []*Work) (first error) {
 
 // fuse gives plain calls in a row on one communicator and stream one hand-off. A request has its
 // own, since it is waited for on its own.
-func fuse(works []*Work) (handoffs []*handoff) {
+func fuse(works []*Work, handoffs []*handoff) []*handoff {
 	var last *handoff
 	for _, w := range works {
-		if len(w.ops) == 0 {
+		switch {
+		case len(w.ops) == 0:
 			continue
-		}
-		if last == nil || w.request != nil || last.isRequest || last.comm != w.comm || last.on != w.on {
-			last = &handoff{comm: w.comm, on: w.on, isRequest: w.request != nil}
+		case last == nil || w.request != nil || last.isRequest || last.comm != w.comm || last.on != w.on:
+			last = &w.own
+			last.comm, last.ops, last.on, last.isRequest = w.comm, slices.Clip(w.ops), w.on, w.request != nil
 			if w.on.capture.Active() {
 				last.recording = &recording{}
 			}
 			handoffs = append(handoffs, last)
+		default:
+			last.ops = append(last.ops, w.ops...)
 		}
-		w.handoff, last.ops = last, append(last.ops, w.ops...)
+		w.handoff = last
 	}
 	return handoffs
+}
+
+// finish ends a call's use of the hand-offs that it has started, and of its work.
+func finish(works []*Work, started []*handoff) {
+	if len(works) == 0 {
+		return
+	}
+	p := works[0].comm.p
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, w := range works {
+		if h := &w.own; w.handoff == h && len(h.ops) == len(w.ops) && h.on.onCUDA() && !h.isRequest && h.recording == nil {
+			h.spent = w
+			h.recycleLocked()
+		}
+	}
+	for _, h := range started {
+		if h.entered {
+			h.comm.exitLocked()
+		}
+	}
 }
 
 func waitsOnCUDA(handoffs []*handoff) bool {

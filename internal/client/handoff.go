@@ -1,7 +1,6 @@
 package client
 
 import (
-	"container/list"
 	"errors"
 	"slices"
 	"time"
@@ -30,6 +29,9 @@ type handoff struct {
 
 	// Set while it starts.
 	refusal error // why it was not posted
+	entered bool  // its communicator, which the caller must exit
+	kit     *kit  // if a kernel of the library has a part in it
+	local   bool  // its own process runs it
 	flags   *wire.Slot
 	ticket  uint64 // orders what the whole process puts on streams
 	pieces  collectives.Pieces
@@ -43,14 +45,16 @@ type handoff struct {
 	waitTicket uint64
 	mark       uint64 // what Stats.Retired stays below while it is in flight
 	attached   bool
-	place      *list.Element // in c.waited, c.loose or c.recorded
-	watchers   int           // callers that read its flags, and keep it from retiring
-	announced  uint32        // the pieces whose "ready" needs no further driver call
+	place      place
+	watchers   int    // callers that read its flags, and keep it from retiring
+	announced  uint32 // the pieces whose "ready" needs no further driver call
 	cancelling bool
 	spoiled    *operation // the first that has failed
 	released   bool       // the failure of its communicator has dealt with it
 	orphaned   bool       // a stream of its is broken, and may never pass it
 	retired    bool
+	spent      *Work // which holds it, once the call has returned
+	kept       bool  // something may look at it after it has retired
 
 	waitingSince time.Time
 	waitingFor   [2]uint32 // which run and piece
@@ -68,13 +72,13 @@ func (h *handoff) err() error {
 	return h.refusal
 }
 
-// start posts and announces the hand-off. Unless it is refused, the caller must then call comm.exit.
-// `alone` says that nothing else is starting with it.
+// start posts and announces the hand-off. `alone` says that nothing else is starting with it.
 func (h *handoff) start(alone bool) {
 	c := h.comm
 	if h.refusal = c.enter(); h.refusal != nil {
 		return
 	}
+	h.entered = true
 	switch stream := h.on.stream.(type) {
 	case streams.CUDA:
 		var err error
@@ -95,9 +99,6 @@ func (h *handoff) start(alone bool) {
 			h.announceInline()
 		}
 	}
-	if h.refusal != nil {
-		c.exit()
-	}
 }
 
 // enqueueLocked runs f on a host stream, with the mailbox mapped.
@@ -117,13 +118,19 @@ func (h *handoff) startOnCUDA(alone bool) {
 	order := &c.order[h.on.id>>1%uint64(len(c.order))]
 	order.Lock()
 	defer order.Unlock()
+	h.chooseKernel(alone)
 	if h.refusal = h.post(alone, nil); h.refusal != nil {
 		return
 	}
 	err := h.enqueue(h.on, func(q streams.Queue) {
-		if h.recording == nil {
+		switch {
+		case h.hasBeacon():
+			h.needsWait = false
+			q.(*streams.Enqueued).KeepVigil(h.kit.vigil, h.vigil())
+			return
+		case h.recording == nil:
 			h.announce(q, 0)
-		} else {
+		default:
 			h.startRun(q, h.isRequest)
 		}
 		if alone && h.needsWait && (h.recording != nil || c.siblings == nil && !h.carriesDevice()) {
@@ -140,16 +147,25 @@ func (h *handoff) startOnCUDA(alone bool) {
 
 // enqueue puts steps on a CUDA stream, whose context must be current.
 func (h *handoff) enqueue(on target, steps func(streams.Queue)) error {
-	shift, err := h.comm.segment.Pin(h.flags.Ready.Addr(), 1, flagChunk)
+	h.comm.p.awaitLoading()
+	shift, err := h.pinFlags()
 	if err == nil {
-		q := &streams.Enqueued{Stream: on.stream.(streams.CUDA), Shift: shift}
+		q := on.stream.(streams.CUDA).Enqueue(shift, h.ferry())
 		steps(q)
-		err = q.Flush()
+		err = q.Close()
 	}
 	if err != nil {
-		return fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err)
+		return cannotEnqueue(err)
 	}
 	return nil
+}
+
+func (h *handoff) pinFlags() (shift uintptr, err error) {
+	return h.comm.segment.Pin(h.flags.Ready.Addr(), 1, flagChunk)
+}
+
+func cannotEnqueue(err error) *fault.Error {
+	return fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err)
 }
 
 // through returns the value of a flag that covers the pieces up to k.

@@ -3,7 +3,9 @@ package client
 import (
 	"cmp"
 	"crypto/sha256"
+	"encoding/binary"
 	"fmt"
+	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -68,6 +70,7 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if err := c.join(request); err != nil {
 		return nil, err
 	}
+	c.equipCurrentContext()
 	return c, nil
 }
 
@@ -76,6 +79,7 @@ func (c *Comm) join(request *wire.Join) error {
 		return err
 	}
 	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(c.rank), int32(c.size), int64(c.timeout)
+	request.Cpus, request.Quota = cpus()
 	if err := c.enrol(request); err != nil {
 		cause := fault.From(err, fault.System)
 		c.fail(cause)
@@ -83,6 +87,18 @@ func (c *Comm) join(request *wire.Join) error {
 		return fault.New(cause.Code, "rank %d cannot join %s: %s", c.rank, c.label(), cause.Text)
 	}
 	return nil
+}
+
+// cpus returns the fields of a Join that say where the rank can run.
+func cpus() (mask []byte, quota uint32) {
+	var set [1]unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &set[0])
+	mask, _ = binary.Append(nil, binary.LittleEndian, set)
+	// Go's runtime follows the cgroup's quota.
+	if procs := runtime.GOMAXPROCS(0); procs < runtime.NumCPU() {
+		quota = uint32(procs)
+	}
+	return mask, quota
 }
 
 // configuredGPU returns the UUID of the GPU with the given ordinal, or nil for NoDevice.
@@ -128,6 +144,8 @@ func (c *Comm) enrol(request *wire.Join) error {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.board, c.bell = board, &shm.View[wire.Board](board).Bell
+	c.pace = min(shm.Pace(reply.GetJoined().GetPace()), shm.Throttled)
+	c.desks.open(board, c.size)
 	c.joinSiblingsLocked(reply.GetJoined(), c.creator)
 	c.joined, c.number, c.parent = true, reply.GetJoined().GetCommunicator(), nil
 	// An abort that came too late for the join must still reach the sidecar.

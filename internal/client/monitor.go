@@ -56,7 +56,7 @@ func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
 		for h := range c.inflightLocked {
 			stalls[c] = max(stalls[c], h.stalledLocked(now))
 		}
-		busy = busy || c.lingers || c.recorded.Len() > 0
+		busy = busy || c.lingers || c.recorded.length > 0
 	}
 	p.monitoring = busy || len(stalls) > 0 || len(p.graphs) > 0
 	return stalls, p.monitoring

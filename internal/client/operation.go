@@ -54,10 +54,10 @@ func (o *operation) bufferName(side collectives.Side) string {
 }
 
 // inspect finds out what memory the buffers are.
-func (o *operation) inspect(c *Comm, buffers [2]collectives.Buffer, on target) (err error) {
-	for side, described := range buffers {
+func (o *operation) inspect(c *Comm, buffers *[2]collectives.Buffer, on target) (err error) {
+	for side := range buffers {
 		b := &o.buffers[side]
-		if b.Buffer = described; b.Extent == 0 {
+		if b.Buffer = buffers[side]; b.Extent == 0 {
 			continue
 		}
 		b.Memory, err = c.p.heap.Inspect(b.Addr, b.Extent)

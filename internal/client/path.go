@@ -45,7 +45,7 @@ func (c *Comm) LastPath() Path {
 	defer c.p.mu.Unlock()
 	o := c.last
 	if o == nil {
-		return Path{}
+		return c.lastPath
 	}
 	p := o.path()
 	if !o.handoff.retired {
@@ -73,4 +73,33 @@ func (o *operation) readOutcome() {
 	if o.ran = o.slot.State.Load() == wire.Finished || h.recording != nil && h.flags.Runs.Load() > 0; o.ran {
 		o.outcome = o.slot.Outcome
 	}
+}
+
+// shortPath is the Path of an operation at the desks, with what Stats says of it.
+type shortPath struct {
+	Path
+	stagedName, stagedWhy string
+}
+
+const whyShortcut = "it is host memory in a blocking call, which the ranks copy to each other through shared memory"
+
+// deskReasons holds a Reason for each name of a buffer, so that a call need not build one.
+var deskReasons = func() map[string]string {
+	reasons := map[string]string{}
+	for _, name := range []string{"send", "recv", "buf", "the buffer"} {
+		reasons[name] = name + " is staged because " + whyShortcut
+	}
+	return reasons
+}()
+
+// pathAtDesks returns the path of an operation whose data goes through the board.
+func (o *operation) pathAtDesks() (p shortPath) {
+	p.Processor = OnCPU
+	for _, side := range [2]collectives.Side{collectives.Recv, collectives.Send} {
+		if o.buffers[side].Extent > 0 {
+			p.stagedName, p.stagedWhy = o.bufferName(side), whyShortcut
+			p.Buffers[side], p.Reason = PathStaged, deskReasons[p.stagedName]
+		}
+	}
+	return p
 }

@@ -18,6 +18,9 @@ func (h *handoff) post(alone bool, then func()) (err error) {
 		}
 	}
 	if err == nil {
+		err = h.shareBeacons()
+	}
+	if err == nil {
 		err = h.reserve(alone)
 	}
 	for _, o := range h.ops {
@@ -36,7 +39,7 @@ func (h *handoff) reserve(alone bool) error {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.retireSomeLocked()
-	for len(h.ops) > wire.Slots-len(c.slots)+len(c.freeSlots) || !h.takeTablesLocked() || h.recording != nil && !h.routeRecordingLocked(alone) {
+	for !c.hasSlotsLocked(len(h.ops)) || !h.takeTablesLocked() || h.recording != nil && !h.routeRecordingLocked(alone) {
 		if c.failure != nil {
 			return c.failure.cause
 		}
@@ -59,6 +62,16 @@ func (h *handoff) reserve(alone bool) error {
 		c.p.mu.Lock()
 		c.retireOldestLocked()
 	}
+	if h.takeSlotsLocked(); h.recording == nil {
+		h.routeLocked(alone)
+	}
+	return nil
+}
+
+func (c *Comm) hasSlotsLocked(n int) bool { return n <= wire.Slots-len(c.slots)+len(c.freeSlots) }
+
+func (h *handoff) takeSlotsLocked() {
+	c := h.comm
 	for _, o := range h.ops {
 		if last := len(c.freeSlots) - 1; last >= 0 {
 			o.index, c.freeSlots = c.freeSlots[last], c.freeSlots[:last]
@@ -68,10 +81,6 @@ func (h *handoff) reserve(alone bool) error {
 		o.slot = &c.mailbox.Slots[o.index]
 	}
 	h.flags = h.ops[0].slot
-	if h.recording == nil {
-		h.routeLocked(alone)
-	}
-	return nil
 }
 
 var errNoRoom = fault.New(fault.Unsupported, "there is no room to record it: the rank's graphs and persistent operations can have %d operations, "+
@@ -103,6 +112,9 @@ func (h *handoff) takeTablesLocked() bool {
 func (h *handoff) commit(err error, then func()) error {
 	c, p := h.comm, h.comm.p
 	p.mu.Lock()
+	if !h.ops[0].IsMessage() || len(h.ops) > 1 {
+		c.awaitRoundLocked()
+	}
 	earlier := p.unseenLocked(h.on.id)
 	switch {
 	case c.freed:
@@ -156,7 +168,9 @@ func (h *handoff) publishLocked() {
 		h.announced = wire.All
 	}
 	p.tickets++
-	h.ticket, h.place = p.tickets, c.loose.PushBack(h)
+	h.ticket = p.tickets
+	c.loose.push(h)
+	h.takeBeaconLocked()
 	c.stats.Issued++
 	if !h.isRequest {
 		h.attachLocked(h.on)
@@ -182,6 +196,7 @@ func (h *handoff) describeLocked(mark uint32) {
 		o.slot.Partner.Clear()
 		o.slot.State.Store(wire.Posted)
 		c.slots[o.index] = o
+		c.showPostedLocked(o)
 		if c.siblings != nil && !o.IsMessage() {
 			c.bySequence[o.Sequence] = o
 		}
@@ -192,16 +207,18 @@ func (h *handoff) describeLocked(mark uint32) {
 			c.last = o
 		}
 	}
-	c.mailbox.Posted.Push(mark | h.ops[0].index)
+	if !h.local {
+		c.mailbox.Posted.Push(mark | h.ops[0].index)
+	}
 }
 
 // attachLocked gives the hand-off its waiter, which must then do the second half.
 func (h *handoff) attachLocked(waiter target) {
 	c := h.comm
-	c.loose.Remove(h.place)
-	h.place = c.waited.PushBack(h)
+	c.waited.push(h)
 	h.waiter, h.waitTicket, h.mark, h.attached = waiter, c.p.tickets, c.stats.Issued, true
 	h.flags.Awaited.Store(true)
+	h.joinTailLocked()
 }
 
 func (c *Comm) countStagingLocked(o *operation) {

@@ -5,6 +5,7 @@
 //
 //	Comm.order   one call at a time posts and announces on a CUDA stream; may be held while blocked
 //	Process.watching, Persistent.mu, Window.mu
+//	Process.loading
 //	Process.mu   all bookkeeping; never held during a driver call or a wait, so abort always works
 package client
 
@@ -36,6 +37,8 @@ type Process struct {
 	heap      ipc.Heap
 	// watching is held while a graph is added.
 	watching sync.Mutex
+	// loading is held while kernels are loaded. No wait may be put on a stream meanwhile.
+	loading sync.RWMutex
 	// announcements is rung when a hand-off that others may wait for has been announced.
 	announcements shm.Flag
 	// connecting has room for one: the thread that looks for the sidecar.
@@ -50,6 +53,9 @@ type Process struct {
 	streamFailures map[uint64][]*failure
 	graphs         map[uint64]*graph // by capture
 	monitoring     bool
+	kits           map[uint64]*kit // by context
+	tails          map[uint64]tail // by CUDA stream
+	recordings     int             // that have not retired
 }
 
 // NewProcess returns the client for this process. There should be only one.
@@ -61,6 +67,8 @@ func NewProcess(env Env) *Process {
 		comms:          map[uint64]*Comm{},
 		streamFailures: map[uint64][]*failure{},
 		graphs:         map[uint64]*graph{},
+		kits:           map[uint64]*kit{},
+		tails:          map[uint64]tail{},
 	}
 }
 
@@ -72,4 +80,11 @@ func (p *Process) Exiting() {
 	for _, c := range p.comms {
 		c.mailbox.Exiting.Store(true)
 	}
+}
+
+// unlocked lets go of p.mu while f runs.
+func (p *Process) unlocked(f func()) {
+	p.mu.Unlock()
+	defer p.mu.Lock()
+	f()
 }

@@ -49,7 +49,7 @@ type step struct {
 func (r *recording) blind() bool { return r.graphs > 0 || r.kernels }
 
 // recordingsLocked yields the recorded hand-offs. The loop may retire the one that it has.
-func (c *Comm) recordingsLocked(yield func(*handoff) bool) { each(&c.recorded, yield) }
+func (c *Comm) recordingsLocked(yield func(*handoff) bool) { c.recorded.each(yield) }
 
 func (c *Comm) blindLocked() bool {
 	for h := range c.recordingsLocked {
@@ -94,7 +94,8 @@ func (h *handoff) recordLocked() {
 	f.Runs.Store(0)
 	f.Dropped.Store(false)
 	f.Awaited.Store(true)
-	h.place = c.recorded.PushBack(h)
+	c.recorded.push(h)
+	c.p.recordings++
 	if h.graph != nil {
 		h.graph.holdLocked(h)
 		h.waiter, h.attached, h.needsWait = h.on, !h.isRequest, !h.isRequest
@@ -263,7 +264,7 @@ func (c *Comm) keepReleasing() {
 			}
 		}
 		held := c.releaseRecordingsLocked(gone)
-		more = c.recorded.Len() > 0
+		more = c.recorded.length > 0
 		c.p.mu.Unlock()
 		if held && total.Waited() > grace {
 			c.session.probe()

@@ -16,9 +16,11 @@ func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
 	for _, c := range comms {
 		c.failure = &failure{comm: c, cause: cause}
 		close(c.failed)
+		c.broken.Store(true)
 		c.mailbox.Failure.Set(cause)
 		if c.bell != nil {
 			c.bell.Ring()
+			c.desks.wake(c.rank)
 		}
 	}
 	// Every operation is cancelled before any is released, so that none can start behind another.
@@ -35,7 +37,7 @@ func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
 		}
 	}
 	for _, c := range comms {
-		if c.recorded.Len() > 0 {
+		if c.recorded.length > 0 {
 			c.users++
 			c.releaseRecordingsLocked(false)
 			go c.keepReleasing()

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"container/list"
 	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -10,21 +9,10 @@ import (
 
 // inflightLocked yields the hand-offs that have not retired. The loop may retire the one that it has.
 func (c *Comm) inflightLocked(yield func(*handoff) bool) {
-	_ = each(&c.waited, yield) && each(&c.loose, yield)
+	_ = c.waited.each(yield) && c.loose.each(yield)
 }
 
-// each reports whether it has yielded the whole list.
-func each(l *list.List, yield func(*handoff) bool) bool {
-	for e := l.Front(); e != nil; {
-		h := e.Value.(*handoff)
-		if e = e.Next(); !yield(h) {
-			return false
-		}
-	}
-	return true
-}
-
-func (c *Comm) countInflightLocked() int { return c.waited.Len() + c.loose.Len() }
+func (c *Comm) countInflightLocked() int { return c.waited.length + c.loose.length }
 
 // doneLocked reports whether a wait for the hand-off would be over at once.
 func (h *handoff) doneLocked() bool { return h.retired || h.flags.Done.Load() == wire.All }
@@ -42,7 +30,8 @@ func (h *handoff) overLocked() bool {
 		return h.doneLocked() && h.flags.Ready.Load() == wire.All && (h.spoiled != nil || !h.hasMirroredOutput())
 	}
 	// A failure can release a waiter before the stream that starts the hand-off has reached it.
-	return h.flags.Passed.Load() != 0 && h.flags.Ready.Load() != 0
+	// And the sidecar's kernel can release one before its CPU has finished with the slot.
+	return h.flags.Passed.Load() != 0 && h.flags.Ready.Load() != 0 && (!h.hasBeacon() || h.doneLocked())
 }
 
 func (h *handoff) hasMirroredOutput() bool {
@@ -59,9 +48,9 @@ func (c *Comm) retireLocked() {
 
 // retireOldestLocked stops at the first that is not.
 func (c *Comm) retireOldestLocked() {
-	for _, l := range []*list.List{&c.waited, &c.loose} {
-		for retired := true; retired && l.Len() > 0; {
-			retired = c.retireIfOverLocked(l.Front().Value.(*handoff))
+	for _, l := range []*list{&c.waited, &c.loose} {
+		for retired := true; retired && l.length > 0; {
+			retired = c.retireIfOverLocked(l.first)
 		}
 	}
 }
@@ -87,10 +76,9 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 	if h.retired || !h.overLocked() {
 		return h.retired
 	}
-	// A list ignores an element of another.
-	c.waited.Remove(h.place)
-	c.loose.Remove(h.place)
-	c.recorded.Remove(h.place)
+	h.unlist()
+	h.leaveTailLocked()
+	h.returnBeaconLocked()
 	h.retired = true
 	for _, o := range h.ops {
 		c.slots[o.index] = nil
@@ -103,6 +91,7 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 		if o.Pairing != 0 {
 			delete(c.paired, o.pairing())
 		}
+		c.showRetiredLocked(o)
 		if o.readOutcome(); h.spoiled != nil || h.recording != nil {
 			continue
 		}
@@ -116,7 +105,33 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 		h.recordTruncationLocked(h.waiter)
 	}
 	h.giveBackLocked()
+	h.recycleLocked()
 	return true
+}
+
+// mostSpare is about as many calls as a stream's queue holds.
+const mostSpare = 1024
+
+// recycleLocked keeps a lone call's memory for another, if both its caller and its stream are done with it.
+func (h *handoff) recycleLocked() {
+	if c := h.comm; h.retired && h.spent != nil && !h.kept && c.failure == nil && c.spare.length < mostSpare {
+		c.spare.push(h)
+	}
+}
+
+// blankWork returns new or recycled memory for a call.
+func (c *Comm) blankWork() *Work {
+	c.p.mu.Lock()
+	h := c.spare.first
+	if h == nil || slices.Contains(h.ops, c.last) {
+		c.p.mu.Unlock()
+		return &Work{comm: c, status: EmptyStatus()}
+	}
+	h.unlist()
+	c.p.mu.Unlock()
+	w := h.spent
+	*w = Work{comm: c, status: EmptyStatus(), second: w.second}
+	return w
 }
 
 // giveBackLocked keeps what a broken stream may still write to.

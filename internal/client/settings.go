@@ -34,6 +34,8 @@ type settings struct {
 	timeout      time.Duration // 0 for none
 	timeoutIsSet bool          // by the user
 	forceStaging bool
+	// shortcuts lets ranks do without the sidecar, and kernels lets them launch some.
+	shortcuts, kernels bool
 }
 
 func readSettings(config Config, getenv func(string) string) (settings, error) {
@@ -57,6 +59,16 @@ func readSettings(config Config, getenv func(string) string) (settings, error) {
 	default:
 		return s, fault.New(fault.Arg, "COMMSVC_STAGING is %q: set it to auto or always", staging)
 	}
+	switch executor := getenv("COMMSVC_EXECUTOR"); strings.ToLower(strings.TrimSpace(executor)) {
+	case "", "auto":
+		s.shortcuts = true
+	case "sidecar":
+	default:
+		return s, fault.New(fault.Arg, "COMMSVC_EXECUTOR is %q: set it to auto or sidecar", executor)
+	}
+	// With that setting a launch would block the caller until its stream has stopped waiting.
+	blocking := strings.TrimSpace(getenv("CUDA_LAUNCH_BLOCKING"))
+	s.kernels = s.shortcuts && (blocking == "" || blocking == "0")
 	return s, nil
 }
 

@@ -24,7 +24,8 @@ type siblings struct {
 	ranks        []int32       // in order
 	members      map[int]*Comm // by rank; guarded by p.mu
 	// thread is the only one that has used them, or 0 once there have been two.
-	thread atomic.Int64
+	thread  atomic.Int64
+	meeting meeting
 }
 
 // joinSiblingsLocked makes a new member, which the given thread asked for, known to its siblings.

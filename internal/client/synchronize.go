@@ -29,7 +29,9 @@ func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) 
 	case *streams.Host:
 		err = p.awaitHost(s)
 	case streams.CUDA:
-		err = p.awaitCUDA(t.context, cuda.Stream(s))
+		if err = p.awaitCUDA(t.context, cuda.Stream(s)); err == nil {
+			err = p.awaitVerdicts(t.id)
+		}
 	}
 	if err != nil {
 		return false, err
@@ -48,6 +50,7 @@ func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) 
 		failures, p.streamFailures[everyStream] = append(failures, blind...), blind
 	}
 	p.mu.Unlock()
+	p.equipIfWanted(t)
 	for _, f := range failures {
 		err = cmp.Or(err, f.report())
 	}
@@ -96,7 +99,7 @@ func (p *Process) orphanContext(ctx cuda.Context, err error) *fault.Error {
 		c.retireLocked()
 		for h := range c.inflightLocked {
 			if h.on.context == ctx || h.waiter.context == ctx {
-				stranded = append(stranded, h)
+				h.kept, stranded = true, append(stranded, h)
 			}
 		}
 		inContext := func(s step) bool { return s.on.context == ctx }
@@ -142,6 +145,7 @@ func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 	remaining := slices.AppendSeq(slices.Collect(c.inflightLocked), c.recordingsLocked)
 	remaining = slices.DeleteFunc(remaining, func(h *handoff) bool { return filter != nil && !slices.ContainsFunc(h.ops, filter) })
 	for _, h := range remaining {
+		h.kept = true
 		h.flags.Awaited.Store(true)
 	}
 	c.p.mu.Unlock()
@@ -159,7 +163,7 @@ func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 			return true
 		}
 		oldest := remaining[0]
-		failed, reached := c.failure != nil, oldest.flags.Ready.Load() > 0
+		failed, reached := c.failure != nil, oldest.flags.Ready.Load() > 0 && !oldest.local
 		uncollected := oldest.recording == nil && !oldest.attached && oldest.spoiled == nil && oldest.doneLocked()
 		on := oldest.on
 		if r := oldest.recording; r != nil && len(r.steps) > 0 {

@@ -55,7 +55,7 @@ func (c *Comm) CreateWindow(addr uintptr, bytes uint64, deliver func(*Window)) (
 	message := collectives.Message{Verb: collectives.Exposes, Peer: int32(c.rank)}
 	if o.Message, b, err = message.Resolve(addr, bytes, collectives.Byte.Type(), c.size); err == nil {
 		// It is both read and written.
-		err = o.inspect(c, [2]collectives.Buffer{b, b}, target{})
+		err = o.inspect(c, &[2]collectives.Buffer{b, b}, target{})
 	}
 	c.p.mu.Lock()
 	if err == nil && !slices.Contains(c.windows[:], false) {
@@ -204,22 +204,20 @@ func (w *Window) Size(rank int) (uint64, error) {
 // Access checks a one-sided operation. The Tag of its End is a signal, or collectives.NoSignal.
 func (w *Window) Access(e End, access collectives.Access, stream streams.Stream) (*Work, error) {
 	c, name := w.comm, e.Verb.String()
-	on, err := targetOf(stream)
+	work := c.blankWork()
+	var err error
+	if work.on, err = targetOf(stream); err == nil {
+		err = work.resolve(&e)
+	}
+	if access.Window = w.id(); err == nil && len(work.ops) > 0 {
+		work.ops[0].Access = access
+		err = w.check(work.ops[0])
+	}
 	if err != nil {
 		return nil, c.refuse(name, err)
 	}
-	o, err := c.resolve(e, on)
-	if access.Window = w.id(); err == nil && o != nil {
-		o.Access = access
-		err = w.check(o)
-	}
-	if err != nil {
-		return nil, c.refuse(name, err)
-	}
-	if o == nil {
-		return c.newWork(nil, EmptyStatus(), on)
-	}
-	return c.newWork([]*operation{o}, EmptyStatus(), on)
+	work.status = EmptyStatus()
+	return work.checked()
 }
 
 func (w *Window) check(o *operation) error {

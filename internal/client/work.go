@@ -25,15 +25,41 @@ type Work struct {
 	// sequel is given its error, and returns the final one.
 	prelude func()
 	sequel  func(error) error
+	// met is what has become of it in a meeting. It is guarded by p.mu.
+	met meetingOutcome
+
+	// given is the call as it was made, if Repeat could be given the same.
+	given givenCall
+
+	// Room for what a call needs, so that all of it can be recycled.
+	own      handoff
+	first    operation
+	second   *operation
+	pointers [2]*operation
+}
+
+// add gives the work another operation, which is blank.
+func (w *Work) add() *operation {
+	o := &w.first
+	if len(w.ops) > 0 {
+		if w.second == nil {
+			w.second = &operation{}
+		}
+		o = w.second
+		*o = operation{}
+	}
+	w.ops = append(w.pointers[:len(w.ops)], o)
+	return o
 }
 
 // target is a stream, as it was when a call named it.
 type target struct {
 	stream streams.Stream
 	// id tells streams apart. It is 0 for a blocking call, which is a stream of its own.
-	id      uint64
-	context cuda.Context // of a CUDA stream
-	capture cuda.Capture
+	id        uint64
+	context   cuda.Context // of a CUDA stream
+	contextID uint64
+	capture   cuda.Capture
 }
 
 // everyStream is the id of a capturing stream, since its graph can be launched on any CUDA stream.
@@ -60,7 +86,9 @@ func targetOf(stream streams.Stream) (t target, err error) {
 			return t, err
 		}
 		err = t.context.Do(func() (err error) {
-			t.id, t.capture, err = s.Identify()
+			if t.id, t.capture, err = s.Identify(); err == nil {
+				t.contextID, err = t.context.ID()
+			}
 			return err
 		})
 		if t.id = t.id<<1 | 1; t.capture.Active() {
@@ -72,25 +100,33 @@ func targetOf(stream streams.Stream) (t target, err error) {
 
 // Collective checks a collective call.
 func (c *Comm) Collective(call collectives.Call, arguments collectives.Arguments, stream streams.Stream) (*Work, error) {
-	o := &operation{}
+	w := c.blankWork()
+	o := w.add()
 	var buffers [2]collectives.Buffer
-	o.Factor = arguments.Factor
-	on, err := targetOf(stream)
-	if err == nil {
+	var err error
+	if o.Factor = arguments.Factor; arguments.Type.Base == 0 || arguments.Type.Base == call.Type {
+		w.given = givenCall{call, arguments.Addrs}
+	}
+	if w.on, err = targetOf(stream); err == nil {
 		o.Call, buffers, err = call.Resolve(arguments, c.rank, c.size)
 	}
 	if err == nil {
-		err = o.inspect(c, buffers, on)
+		err = o.inspect(c, &buffers, w.on)
 	}
 	if err != nil {
 		return nil, c.refuse(call.Kind.String(), err)
 	}
-	return c.newWork([]*operation{o}, EmptyStatus(), on)
+	return w.checked()
 }
 
 // Issue makes a collective call that has nothing but a Call and two pointers. A bcast passes its
 // buffer as both.
 func (c *Comm) Issue(call collectives.Call, send, recv uintptr, stream streams.Stream) error {
+	if stream == streams.Stream(streams.Blocking{}) {
+		if done, err := c.Repeat(call, send, recv); done {
+			return err
+		}
+	}
 	w, err := c.Collective(call, collectives.Arguments{Addrs: [2]uintptr{send, recv}}, stream)
 	if err != nil {
 		return err
@@ -109,50 +145,50 @@ type End struct {
 
 // Messages checks one end of a message, or the send and then the receive of a sendrecv.
 func (c *Comm) Messages(stream streams.Stream, ends ...End) (*Work, error) {
-	name, status := ends[0].Verb.String(), EmptyStatus()
+	w, name := c.blankWork(), ends[0].Verb.String()
 	if len(ends) > 1 {
 		name = "sendrecv"
 	}
-	on, err := targetOf(stream)
+	var err error
+	w.on, err = targetOf(stream)
+	for i := 0; i < len(ends) && err == nil; i++ {
+		err = w.resolve(&ends[i])
+	}
+	if err == nil && len(w.ops) == 2 && collectives.Overlap(w.ops[0].buffers[collectives.Send].Buffer, w.ops[1].buffers[collectives.Recv].Buffer) {
+		err = errors.New("send and recv overlap: pass separate buffers")
+	}
 	if err != nil {
 		return nil, c.refuse(name, err)
 	}
-	var ops []*operation
-	for _, e := range ends {
-		switch o, err := c.resolve(e, on); {
-		case err != nil:
-			return nil, c.refuse(name, err)
-		case o != nil:
-			ops = append(ops, o)
-		case e.Verb.Side() == collectives.Recv:
-			status.Source = collectives.ProcNull
-		}
-	}
-	if len(ops) == 2 && collectives.Overlap(ops[0].buffers[collectives.Send].Buffer, ops[1].buffers[collectives.Recv].Buffer) {
-		return nil, c.refuse(name, errors.New("send and recv overlap: pass separate buffers"))
-	}
-	return c.newWork(ops, status, on)
+	return w.checked()
 }
 
-// resolve returns the operation of an end, or nil if its peer is the null one.
-func (c *Comm) resolve(e End, on target) (_ *operation, err error) {
-	o := &operation{elementBytes: e.Type.Bytes}
+// resolve adds the operation of an end, unless its peer is the null one.
+func (w *Work) resolve(e *End) (err error) {
 	var buffers [2]collectives.Buffer
 	message := collectives.Message{Verb: e.Verb, Peer: e.Peer, Tag: e.Tag}
-	if o.Message, buffers[e.Verb.Side()], err = message.Resolve(e.Addr, e.Count, e.Type, c.size); err != nil || e.Peer == collectives.ProcNull {
-		return nil, err
+	if message, buffers[e.Verb.Side()], err = message.Resolve(e.Addr, e.Count, e.Type, w.comm.size); err != nil {
+		return err
 	}
-	return o, o.inspect(c, buffers, on)
+	if e.Peer == collectives.ProcNull {
+		if e.Verb.Side() == collectives.Recv {
+			w.status.Source = collectives.ProcNull
+		}
+		return nil
+	}
+	o := w.add()
+	o.Message, o.elementBytes = message, e.Type.Bytes
+	return o.inspect(w.comm, &buffers, w.on)
 }
 
-func (c *Comm) newWork(ops []*operation, status Status, on target) (*Work, error) {
-	w := &Work{comm: c, ops: ops, on: on, status: status}
-	if on.capture.Active() {
+// checked ends the checking of a call.
+func (w *Work) checked() (*Work, error) {
+	if w.on.capture.Active() {
 		if err := w.checkRecordable(); err != nil {
 			return nil, err
 		}
 	}
-	c.siblings.noteThread()
+	w.comm.siblings.noteThread()
 	return w, nil
 }
 
@@ -166,8 +202,13 @@ func refusal(err error) error { return fault.From(err, fault.Arg) }
 // Blocks reports whether the caller will wait for the work.
 func (w *Work) Blocks() bool { return w.on.blocking() && w.request == nil }
 
-// Run starts the work on its own, and waits for it if it blocks.
-func (w *Work) Run() error { return run([]*Work{w}) }
+// Run starts the work on its own, and waits for it if it blocks. The work must not be used again.
+func (w *Work) Run() error {
+	if done, err := w.takeShortcut(); done {
+		return err
+	}
+	return run([]*Work{w})
+}
 
 // result returns the status of work whose hand-off has retired or failed, or that had none.
 func (w *Work) result() Status {

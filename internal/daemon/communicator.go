@@ -24,6 +24,7 @@ type communicator struct {
 	members    []*member // by rank
 	board      *shm.Segment
 	bell       *shm.Flag
+	desks      wire.Desks
 	departures chan departure
 
 	present int
@@ -53,7 +54,10 @@ func newCommunicator(members []*member, board *shm.Segment, executor *engine.Exe
 		departures: make(chan departure, len(members)), gathering: map[uint64]*operation{},
 		pace: pace, running: shm.Backoff{Polled: true, Pace: pace}, executor: executor,
 	}
-	c.executor.Pause = c.running.Pause
+	c.executor.Pause, c.desks = c.running.Pause, wire.DesksOf(board, len(members))
+	for rank := range c.desks.Desks {
+		members[rank].desk, members[rank].detours = &c.desks.Desks[rank], make([]uint64, len(members))
+	}
 	return c
 }
 
@@ -112,6 +116,11 @@ func (c *communicator) poll() (progress bool) {
 			return true
 		}
 		progress = progress || collected
+	}
+	took, err := c.emptyChutes()
+	if progress = progress || took; err != nil {
+		c.fail(err)
+		return true
 	}
 	for _, p := range peeks {
 		p.member.answer(p)

@@ -29,6 +29,8 @@ type member struct {
 
 	// Owned by the communicator's goroutine.
 	traffic
+	desk              *wire.Desk // nil in a large communicator
+	detours           []uint64   // its posted sends, by destination, if it has a desk
 	leaving, departed bool
 }
 
@@ -113,6 +115,7 @@ func (c *communicator) completeDepartures() (progress bool) {
 		d.departed, progress = true, true
 		c.present--
 		c.dropInbox(d.member)
+		c.clearDesk(d.member)
 		d.closeWindows()
 		d.doors = nil
 		d.complete()

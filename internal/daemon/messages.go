@@ -43,6 +43,12 @@ type message struct {
 	queued           bool   // for room in the pool
 }
 
+// offered returns a new message as a matcher takes it.
+func (g *message) offered() *collectives.Offer[*message] {
+	g.offer.Pattern, g.offer.Value = collectives.Pattern{Source: g.sent.Peer, Tag: g.sent.Tag}, g
+	return &g.offer
+}
+
 // moving returns how many bytes the message's current operation moves.
 func (g *message) moving() uint64 {
 	if g.sender != nil && g.kept != nil {
@@ -73,10 +79,12 @@ func (c *communicator) address(p *part) *fault.Error {
 		p.want = &want{Pattern: p.pattern(), Value: p}
 		to.matcher(p.Pairing).Want(p.want)
 	default:
-		g := &message{sent: p.Message, from: p.member, sender: p}
-		g.sent.Peer = int32(p.member.rank)
-		g.offer.Pattern, g.offer.Value, p.message = collectives.Pattern{Source: g.sent.Peer, Tag: g.sent.Tag}, g, g
-		to.matcher(p.Pairing).Offer(&g.offer)
+		if err := c.noteDetour(p, to); err != nil {
+			return err
+		}
+		p.message = &message{sent: p.Message, from: p.member, sender: p}
+		p.message.sent.Peer = int32(p.member.rank)
+		to.matcher(p.Pairing).Offer(p.message.offered())
 	}
 	return c.match(to, p.Pairing)
 }
@@ -119,6 +127,7 @@ func (c *communicator) match(to *member, pairing uint32) *fault.Error {
 				g.sent.Tag, g.from.rank, g.sent.Bytes, to.rank, p.Message.Bytes)
 		}
 		g.receiver, p.message, p.outcome.Found = p, g, g.sent
+		c.settle(g.from, to, pairing)
 		if g.sender == nil {
 			p.slot.Partner.Set(g.from.rank, wire.NoSlot)
 		} else {
@@ -197,6 +206,7 @@ func (c *communicator) cancel(p *part) *fault.Error {
 	case p.want != nil && to.matcher(p.Pairing).Retract(p.want):
 	case p.want == nil && g != nil && !g.busy && to.matcher(p.Pairing).Withdraw(&g.offer):
 		g.busy = true // for good, since it may be queued for the pool
+		c.settle(g.from, to, p.Pairing)
 	default:
 		return nil
 	}

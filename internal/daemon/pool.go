@@ -1,5 +1,7 @@
 package daemon
 
+import "github.com/commsvc/commsvc/collectives"
+
 // The bounds of one rank's pool on one communicator.
 const (
 	poolBytes    = 64 << 20
@@ -27,9 +29,21 @@ func (m *member) reserve(g *message) bool {
 		}
 		return false
 	}
-	m.keptMessages, m.keptBytes = m.keptMessages+1, m.keptBytes+g.sent.Bytes
-	g.kept = make([]byte, g.sent.Bytes)
+	m.keep(g, make([]byte, g.sent.Bytes))
 	return true
+}
+
+func (m *member) keep(g *message, data []byte) {
+	m.keptMessages, m.keptBytes, g.kept = m.keptMessages+1, m.keptBytes+g.sent.Bytes, data
+	m.showIfFull()
+}
+
+// showIfFull keeps a rank from its chutes, whose letters must be taken whether or not there is room.
+func (m *member) showIfFull() {
+	full := m.keptMessages >= poolMessages || m.keptBytes+collectives.EagerBytes > poolBytes
+	if m.desk != nil && m.desk.Full.Load() != full {
+		m.desk.Full.Store(full)
+	}
 }
 
 // release gives back the room of a message that is over, if it had any.
@@ -37,6 +51,7 @@ func (c *communicator) release(g *message) {
 	m := g.from
 	if g.kept != nil {
 		m.keptMessages, m.keptBytes, g.kept = m.keptMessages-1, m.keptBytes-g.sent.Bytes, nil
+		m.showIfFull()
 	}
 	c.admitToPool(m)
 }

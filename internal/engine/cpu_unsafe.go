@@ -33,6 +33,21 @@ func runOnCPU(action collectives.Action, r reduction, from, to []uintptr, bytes 
 	}
 }
 
+// Combiner is the CPU's kernel for one call, for a caller that follows a plan by itself.
+type Combiner struct{ format, op C.int }
+
+// CombinerOf takes a call that has passed Check, and is no pre-multiplied sum.
+func CombinerOf(call collectives.Call) Combiner {
+	r := reductionOf(Job{Call: call})
+	return Combiner{C.int(r.cpu), C.int(r.op)}
+}
+
+// Combine runs a step with that Action.
+func (c Combiner) Combine(from, to []uintptr, bytes uint64) {
+	C.cpu_combine(c.format, c.op, nil, (*C.uintptr_t)(unsafe.Pointer(&from[0])), C.int(len(from)),
+		(*C.uintptr_t)(unsafe.Pointer(&to[0])), C.int(len(to)), C.size_t(bytes))
+}
+
 // copyStrided runs a copy between host addresses.
 func copyStrided(c cuda.StridedCopy) { C.cpu_copy_strided((*C.strided_copy)(unsafe.Pointer(&c))) }
 

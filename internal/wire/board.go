@@ -9,11 +9,14 @@ import (
 )
 
 // Board is the start of the segment that the sidecar shares with all ranks of a communicator. The
-// segment has a panel for this, and then one for the Counters of each window. Only the pages in use
-// take memory.
+// segment has a panel for this, one for the Counters of each window, and then its Desks. Only the
+// pages in use take memory.
 type Board struct {
 	// Bell is rung by a rank whose CPU has changed its Mailbox.
 	Bell shm.Flag
+	_    [64]byte
+	// Round is nudged by a rank that has changed its Desk for a collective.
+	Round shm.Flag
 }
 
 // Counter is one signal from one rank to another. Each word has one writer, because a GPU's atomics
@@ -35,7 +38,9 @@ func PanelBytes(ranks int) int {
 }
 
 // BoardBytes returns the size of the segment.
-func BoardBytes(ranks int) int { return (1 + collectives.MaxWindows) * PanelBytes(ranks) }
+func BoardBytes(ranks int) int { return panelsBytes(ranks) + desksBytes(ranks) }
+
+func panelsBytes(ranks int) int { return (1 + collectives.MaxWindows) * PanelBytes(ranks) }
 
 // Counters returns those that a target has in the window with this index, by source and signal. The
 // targets' follow one another.

@@ -105,6 +105,13 @@ API cuDeviceGetName(char *name, int size, int device) {
     return SUCCESS;
 }
 
+API cuDeviceGetAttribute(int *value, int attribute, int device) {
+    enum { HOST_POINTERS = 91, MPS = 133 };
+    NEED_DEVICE(device);
+    *value = attribute == HOST_POINTERS || setting("FAKE_CUDA_MPS", 0);
+    return attribute == HOST_POINTERS || attribute == MPS ? SUCCESS : INVALID_VALUE;
+}
+
 API cuDeviceCanAccessPeer(int *can, int device, int peer) {
     NEED_DEVICE(device);
     NEED_DEVICE(peer);

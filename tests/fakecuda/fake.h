@@ -9,13 +9,15 @@
 //   CUDA_VISIBLE_DEVICES       as in the driver, by ordinals
 //   CUDA_DEVICE_MAX_CONNECTIONS, CUDA_LAUNCH_BLOCKING  as in the driver
 //   FAKE_CUDA_NO_CONTEXT=1     no context can be started
-//   FAKE_CUDA_LAUNCH_MS=N      each kernel first takes this long
+//   FAKE_CUDA_LAUNCH_MS=N      each kernel that runs a plan first takes this long
+//   FAKE_CUDA_MPS=1            the driver says that MPS is on
 //   FAKE_CUDA_PEER_GROUP=N     devices reach each other in groups of N, so 1 is no peer access (default: all)
 //   FAKE_CUDA_NO_PEER_MAPPING=1  opening another device's handle fails, although the two are peers
 //   FAKE_CUDA_NO_IPC=N         no handle of device N's memory can be opened or imported, as with a MIG slice
 //   FAKE_CUDA_OPEN_MEMORY=1    the CPU can touch device memory, for the kernels of runtime/cuda_runtime.h
 //   FAKE_CUDA_TRACE=FILE       every process appends lines to it:
 //                                kernel DEVICE STREAM BYTES    a kernel moved BYTES over links between devices
+//                                early                         the next such kernel was launched to wait for beacons
 //                                open DEVICE, close DEVICE     it mapped or unmapped another device's memory
 #pragma once
 

@@ -3,22 +3,37 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "fake.h"
 
 static thread_local struct {
     unsigned x;
-} blockIdx, threadIdx;
+} blockIdx, threadIdx, gridDim;
 
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
 #define KERNEL(name, Argument) static void name(const Argument &p)
+// A block's first thread runs last, so each finds out for itself.
+#define BLOCK_FINDS(condition) (condition)
+static void __syncthreads() {}
+static void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+static void __threadfence_system() { __threadfence(); }
+static uint32_t atomicCAS(uint32_t *word, uint32_t from, uint32_t to) { return __sync_val_compare_and_swap(word, from, to); }
+static uint32_t atomicInc(uint32_t *word, uint32_t most) { return std::exchange(*word, *word >= most ? 0 : *word + 1); }
+// Only waits ask. They leave the core to others, and their clock is slow, as all else is here.
+static uint64_t nanoseconds() {
+    usleep(20);
+    return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(20);
+}
 #include "../../internal/cuda/kernels/kernels.cu"
+#include "../../internal/cuda/kernels/rank.cu"
 
 namespace {
 
@@ -45,7 +60,21 @@ bool translate(program &p, Launch &launch) {
         for (uint32_t i = step.from; i < step.end; i++)
             if (!translate(p.words[i], step.bytes, step.bytes, launch)) return false;
     }
-    return true;
+    for (uint32_t i = 0; i < p.beacons; i++)
+        if (!translate(p.words[p.length + 2 * i], BEACON_BYTES, 0, launch)) return false;
+    if (p.patience) trace("early");
+    return !p.beacons || (translate(p.gate, sizeof(gate), 0, launch) && translate(p.report, 4, 0, launch));
+}
+
+bool translate(ferry_load &p, Launch &launch) {
+    return std::all_of(p.copies, p.copies + p.count, [&](auto &c) {
+        return translate(c.to, c.bytes, c.bytes, launch) && translate(c.from, c.bytes, c.bytes, launch);
+    });
+}
+
+bool translate(vigil &p, Launch &launch) {
+    return !p.beacon || (translate(p.beacon, BEACON_BYTES, 0, launch) && translate(p.ready, 4, 0, launch) &&
+                         translate(p.done, 4, 0, launch) && translate(p.passed, 4, 0, launch));
 }
 
 // The CPU forgives a misaligned word, which a GPU does not.
@@ -63,14 +92,16 @@ bool translate(strided_copy &p, Launch &launch) {
 }
 
 template <class Argument> void run(void (*entry)(const Argument &), Argument p, Launch launch) {
-    if (int delay = setting("FAKE_CUDA_LAUNCH_MS", 0)) usleep(delay * 1000);
+    constexpr bool runs_plan = std::is_same_v<Argument, program> || std::is_same_v<Argument, strided_copy>;
+    if (int delay = setting("FAKE_CUDA_LAUNCH_MS", 0); delay && runs_plan) usleep(delay * 1000);
     if (!translate(p, launch)) {
         launch.ctx->error = ILLEGAL_ADDRESS;
         return;
     }
     // Backwards, so that a kernel which relies on the order of its threads goes wrong.
-    for (blockIdx.x = launch.blocks; blockIdx.x--;)
+    for (blockIdx.x = gridDim.x = launch.blocks; blockIdx.x--;)
         for (threadIdx.x = launch.threads; threadIdx.x--;) entry(p);
+    if (!runs_plan) return;
     trace("kernel " + std::to_string(launch.ctx->physical) + " " + std::to_string((uintptr_t)launch.stream) + " " +
           std::to_string(launch.crossed));
 }
@@ -101,7 +132,7 @@ struct Kernel {
 #define REDUCE_ENTRY(F, OPS) ENTRY(reduce_##F)
 #define PREMUL_ENTRY(F) ENTRY(reduce_premul_##F)
 const auto &functions = *new std::map<std::string, Function *>{
-    ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
+    ENTRY(ferry) ENTRY(keep_vigil) ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
 
 }  // namespace
 

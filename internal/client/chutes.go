@@ -1,0 +1,263 @@
+package client
+
+import (
+	"math/bits"
+	"time"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+const (
+	// roomPatience is how long a send waits for room in its chute, before the sidecar keeps it.
+	roomPatience = time.Millisecond
+	// The receiver copies one stretch while the sender copies the next.
+	shortStretch, longStretch = 8 << 10, 32 << 10
+)
+
+// passage is an end of a message on its way through a wire.Chute.
+type passage struct {
+	collectives.Message
+	addr  uintptr
+	state passageState
+
+	// Once it has a letter.
+	chute    *wire.Chute
+	position uint64
+	found    collectives.Message // whose Peer is the other end
+	start    uint64
+	moved    uint64
+}
+
+type passageState uint8
+
+const (
+	seeking   passageState = iota // room, or a letter
+	proposing                     // a send waits for its receiver
+	moving                        // and can no longer go to the sidecar
+	arrived
+	detouring
+)
+
+// outlet is what a sender knows of its chute: the next positions, and those before which all is free.
+type outlet struct {
+	letter, written         uint64
+	freeLetters, freeBefore uint64
+	used                    bool
+}
+
+// fits reports whether there is room for a letter with so many bytes of Data.
+func (o *outlet) fits(chute *wire.Chute, bytes uint64) bool {
+	for looked := false; ; looked = true {
+		if fits := o.letter-o.freeLetters < wire.ChuteLetters && o.written+bytes-o.freeBefore <= wire.ChuteBytes; fits || looked {
+			return fits
+		}
+		oldest := chute.Head.Load()
+		if reading := chute.Reading.Load(); reading != 0 {
+			oldest = min(oldest, reading-1)
+		}
+		// A receiver that is about to lose a letter to the sidecar may show an old one.
+		if o.freeLetters = max(o.freeLetters, oldest); o.freeLetters >= o.letter {
+			o.freeBefore = o.written
+		} else {
+			letter, _ := chute.At(o.freeLetters)
+			o.freeBefore = max(letter.Start, chute.Read.Load())
+		}
+	}
+}
+
+// send takes a send as far as it can go now, and reports whether that was any further.
+func (c *Comm) send(s *passage) (progress bool) {
+	d := &c.desks
+	peer, out := d.of(int(s.Peer)), &d.outlets[s.Peer]
+	if s.state == seeking {
+		if c.post(s, peer, out); s.state == seeking {
+			return false
+		}
+		progress = true
+	}
+	if s.state == proposing {
+		switch _, state := s.chute.At(s.position); {
+		case state == wire.Accepted:
+			s.state, progress = moving, true
+		case state == wire.Void || peer.Left.Load():
+			s.giveUp()
+			return true
+		}
+	}
+	for s.state == moving {
+		if s.moved == s.Bytes {
+			s.state = arrived
+			break
+		}
+		bytes := min(s.Bytes-s.moved, shortStretch)
+		if !s.Eager() {
+			bytes = min(s.Bytes-s.moved, longStretch)
+			if out.written+bytes-max(s.start, s.chute.Read.Load()) > wire.ChuteBytes {
+				return progress
+			}
+		}
+		s.write(out, bytes)
+		s.chute.Written.Store(out.written)
+		peer.Bell.Nudge()
+		progress = true
+	}
+	// The sidecar takes the letter if the receiver is there, and may be asleep.
+	if progress && s.state != detouring && peer.Listening.Load() != 0 {
+		c.bell.Ring()
+	}
+	return progress
+}
+
+func (s *passage) write(out *outlet, bytes uint64) {
+	for end := s.moved + bytes; s.moved < end; {
+		to, n := s.chute.Stretch(s.start+s.moved, end-s.moved)
+		shm.Move(to, s.addr+uintptr(s.moved), n)
+		s.moved += n
+	}
+	out.written = s.start + s.moved
+}
+
+// post writes a send's letter if there is room.
+func (c *Comm) post(s *passage, peer *wire.Desk, out *outlet) {
+	s.chute, s.found.Peer = c.desks.Chute(c.rank, int(s.Peer)), s.Peer
+	letter := &s.chute.Letters[out.letter%wire.ChuteLetters]
+	eager, inline := s.Eager(), s.Bytes <= uint64(len(letter.Inline))
+	start, room := (out.written+63)&^63, uint64(0)
+	if eager && !inline {
+		room = s.Bytes
+	}
+	switch {
+	case peer.Left.Load() || c.desks.of(c.rank).Full.Load() || !eager && (peer.Listening.Load() != 0 || s.chute.Backlogged()):
+		s.state = detouring
+		return
+	case !out.fits(s.chute, start-out.written+room):
+		if s.chute.Backlogged() && peer.Listening.Load() == 0 {
+			s.state = detouring
+		}
+		return
+	case !out.used:
+		peer.Senders.Or(1 << c.rank)
+		out.used = true
+	}
+
+	state := wire.Whole
+	switch s.start, s.position = start, out.letter; {
+	case !eager:
+		state, out.written = wire.Proposed, start
+	case inline:
+		shm.Move(shm.AddressOf(letter.Inline[:]), s.addr, s.Bytes)
+		s.moved, out.written = s.Bytes, start
+	default:
+		if s.write(out, min(s.Bytes, shortStretch)); s.moved < s.Bytes {
+			state = wire.Streaming
+			s.chute.Written.Store(out.written)
+		}
+	}
+	letter.Envelope = wire.Envelope{Start: start, Bytes: s.Bytes, After: s.chute.Detoured.Load(), Tag: s.Tag, Type: s.Type}
+	if out.letter, s.state = out.letter+1, moving; !eager {
+		s.state = proposing
+	}
+	s.chute.Stamp(s.position, state)
+	peer.Bell.Nudge()
+}
+
+// giveUp sends a passage to the sidecar, unless it is too late for that.
+func (s *passage) giveUp() {
+	if s.state == proposing && !s.chute.Decide(s.position, wire.Void) {
+		if _, state := s.chute.At(s.position); state == wire.Accepted {
+			s.state = moving
+		}
+	}
+	if s.state < moving {
+		s.state = detouring
+	}
+}
+
+// receive is send for a receive.
+func (c *Comm) receive(r *passage) (progress bool) {
+	d := &c.desks
+	switch {
+	case r.state != seeking:
+	case r.Peer != collectives.AnySource:
+		// Whatever it sent is in the chute by the time that it has left.
+		left := d.of(int(r.Peer)).Left.Load()
+		if progress = c.seek(r, int(r.Peer)); left && !progress {
+			r.state = detouring
+		}
+	default:
+		// Sources take turns.
+		for sources := bits.RotateLeft64(1<<c.size-1, -d.turn); sources != 0 && r.state == seeking; sources &= sources - 1 {
+			source := (bits.TrailingZeros64(sources) + d.turn) % 64
+			if progress = c.seek(r, source) || progress; r.state >= moving {
+				d.turn = source + 1
+			}
+		}
+	}
+	for r.state == moving {
+		if r.moved == r.found.Bytes {
+			r.state = arrived
+			r.chute.Reading.Store(0)
+			break
+		}
+		ready := int64(r.chute.Written.Load() - r.start - r.moved)
+		if ready <= 0 {
+			return progress
+		}
+		r.read(min(uint64(ready), r.found.Bytes-r.moved, longStretch))
+		if progress = true; !r.found.Eager() {
+			r.chute.Read.Store(r.start + r.moved)
+			d.of(int(r.found.Peer)).Bell.Nudge()
+		}
+	}
+	return progress || r.state == detouring
+}
+
+func (r *passage) read(bytes uint64) {
+	for end := r.moved + bytes; r.moved < end; {
+		from, n := r.chute.Stretch(r.start+r.moved, end-r.moved)
+		shm.Move(r.addr+uintptr(r.moved), from, n)
+		r.moved += n
+	}
+}
+
+// seek takes a source's first letter if that is the one, and reports whether anything has changed.
+func (c *Comm) seek(r *passage, source int) bool {
+	chute := c.desks.Chute(source, c.rank)
+	head := chute.Head.Load()
+	letter, state := chute.At(head)
+	e := letter.Envelope
+	found := collectives.Message{Verb: collectives.Sends, Bytes: e.Bytes, Type: e.Type, Peer: int32(source), Tag: e.Tag}
+	switch {
+	case chute.Backlogged():
+		r.state = detouring
+		return true
+	case state == wire.Unwritten:
+		return false
+	case state == wire.Void:
+		chute.Head.CompareAndSwap(head, head+1)
+		return true
+	case r.Tag != e.Tag && r.Tag != collectives.AnyTag || e.Bytes > r.Bytes || !r.Takes(found):
+		r.state = detouring
+		return true
+	}
+	chute.Reading.Store(head + 1)
+	if !chute.Head.CompareAndSwap(head, head+1) || state == wire.Proposed && !chute.Decide(head, wire.Accepted) {
+		chute.Reading.Store(0)
+		return true
+	}
+	r.state, r.chute, r.found, r.start = moving, chute, found, e.Start
+	switch {
+	case state == wire.Proposed:
+		r.found.Verb = collectives.SendsSynchronously
+		c.desks.of(source).Bell.Nudge()
+	case state == wire.Streaming:
+	case e.Bytes <= uint64(len(letter.Inline)):
+		shm.Move(r.addr, shm.AddressOf(letter.Inline[:]), e.Bytes)
+		r.moved = e.Bytes
+	default:
+		r.read(e.Bytes)
+	}
+	return true
+}

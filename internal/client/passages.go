@@ -1,0 +1,163 @@
+package client
+
+import (
+	"slices"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/shm"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// Pass is Messages and Run for one blocking end, and is quicker.
+func (c *Comm) Pass(e *End) (status Status, err error) {
+	const plausible = 1 << 40
+	ends := [1]passage{{addr: e.Addr, Message: collectives.Message{
+		Verb: e.Verb, Peer: e.Peer, Tag: e.Tag, Type: e.Type.Base, Bytes: e.Count * e.Type.Bytes,
+	}}}
+	p := &ends[0]
+	simple := c.shortcuts && c.desks.exist() && e.Verb <= collectives.Receives && e.Count < plausible && e.Type.Bytes <= 16 &&
+		e.Type.Bytes == e.Type.Extent && e.Type.Layout.Dense() && p.Check(c.size) == nil && (p.Bytes == 0 || c.p.heap.OnHost(e.Addr, p.Bytes))
+	if simple {
+		if err = c.pass(ends[:]); err != nil || p.state == arrived {
+			status = EmptyStatus()
+			p.report(&status, e.Type.Bytes)
+			status.Err = err
+			return status, err
+		}
+	}
+	return c.passSlowly(*e, simple)
+}
+
+func (c *Comm) passSlowly(e End, tried bool) (Status, error) {
+	status := EmptyStatus()
+	w, err := c.Messages(streams.Blocking{}, e)
+	if err != nil {
+		return status, err
+	}
+	if w.OnStatus = func(s Status) { status = s }; tried {
+		err = run([]*Work{w})
+	} else {
+		err = w.Run()
+	}
+	return status, err
+}
+
+func (p *passage) report(s *Status, elementBytes uint64) {
+	if p.Verb == collectives.Receives && p.state == arrived {
+		s.Source, s.Tag, s.Type, s.Bytes = int(p.found.Peer), int(p.found.Tag), p.found.Type, p.found.Bytes
+		s.Count = s.Bytes / max(elementBytes, 1)
+	}
+}
+
+// passAtDesks leaves the work those operations that must go to the sidecar.
+func (w *Work) passAtDesks() (done bool, err error) {
+	var room [2]passage
+	ends := room[:len(w.ops)]
+	for i, o := range w.ops {
+		ends[i] = passage{Message: o.Message, addr: o.buffers[o.Message.Verb.Side()].Addr}
+	}
+	err = w.comm.pass(ends)
+	remaining := w.ops[:0]
+	for i, o := range w.ops {
+		if ends[i].report(&w.status, o.elementBytes); ends[i].state != arrived {
+			remaining = append(remaining, o)
+		}
+	}
+	w.ops = remaining
+	return err != nil || len(remaining) == 0, err
+}
+
+// messagePaths is indexed by side, and by whether the message has any bytes.
+var messagePaths = func() (paths [2][2]shortPath) {
+	for side := range paths {
+		for extent := range paths[side] {
+			var o operation
+			o.Message.Verb, o.buffers[side].Extent = collectives.Sends, uint64(extent)
+			paths[side][extent] = o.pathAtDesks()
+		}
+	}
+	return paths
+}()
+
+// pass takes a send, a receive or both through the chutes. Those that have not arrived must go to the sidecar.
+func (c *Comm) pass(ends []passage) error {
+	var roles role
+	for i := range ends {
+		roles |= sending << ends[i].Verb.Side()
+	}
+	c.p.mu.Lock()
+	seated := c.sitLocked(roles)
+	// An earlier receive comes first.
+	if listening := &c.desks.of(c.rank).Listening; seated && roles&receiving != 0 && listening.Load() != 0 {
+		if c.retireOldestLocked(); listening.Load() != 0 {
+			c.riseLocked(roles)
+			seated = false
+		}
+	}
+	if c.p.mu.Unlock(); !seated {
+		return nil
+	}
+
+	var trouble *fault.Error
+	if err := shm.Guard(func() { trouble = c.pump(ends) }); err != nil {
+		trouble = copyFailure(err)
+	}
+
+	c.p.mu.Lock()
+	var label string
+	for i := range ends {
+		if e := &ends[i]; e.state == arrived {
+			c.messages++
+			c.countShortcutLocked(&messagePaths[e.Verb.Side()][min(e.Bytes, 1)])
+		} else if trouble != nil {
+			label = e.Label(c.messages + 1)
+		}
+	}
+	c.riseLocked(roles)
+	if c.p.mu.Unlock(); trouble != nil {
+		return c.strike(label, trouble)
+	}
+	return nil
+}
+
+// pump returns when each end has arrived or is detouring, or with the reason why one never will.
+func (c *Comm) pump(ends []passage) *fault.Error {
+	advance := func() (progress bool) {
+		for i := range ends {
+			if e := &ends[i]; e.state < arrived && e.Verb == collectives.Receives {
+				progress = c.receive(e) || progress
+			} else if e.state < arrived {
+				progress = c.send(e) || progress
+			}
+		}
+		return progress || c.broken.Load()
+	}
+	backoff := shm.Backoff{Pace: c.pace}
+	for progress := advance(); ; {
+		first, last := &ends[0], &ends[len(ends)-1]
+		if first.state >= arrived && last.state >= arrived {
+			return nil
+		}
+		patience := deskPatience
+		if first.state == seeking && first.Verb != collectives.Receives {
+			patience = roomPatience
+		}
+		if progress {
+			backoff.Reset()
+		}
+		// The peers of one end may be waiting for the other, at the sidecar.
+		if first.state == detouring || last.state == detouring || c.broken.Load() || !progress && backoff.Waited() > patience {
+			first.giveUp()
+			last.giveUp()
+			i := slices.IndexFunc(ends, func(e passage) bool { return e.state == moving })
+			if i < 0 {
+				return nil
+			}
+			if trouble := c.stalled(int(ends[i].found.Peer), &backoff); trouble != nil {
+				return trouble
+			}
+		}
+		progress = c.desks.of(c.rank).Bell.Await(advance, &backoff, min(patience, shm.Tick))
+	}
+}
