@@ -1,0 +1,90 @@
+/* What the benchmarks' processes share, so that no library under test has a part in timing it.
+ * BENCH_TEAM names a file that does not exist yet. */
+#ifndef BENCH_TEAM_H
+#define BENCH_TEAM_H
+
+#include <fcntl.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MOST_RANKS = 256, ROUNDS = 5 };
+
+static int rank, ranks;
+static struct team {
+    unsigned arrived;
+    double values[MOST_RANKS];
+    char note[256]; /* for a library that needs one to start */
+} *team;
+
+static inline void fail(const char *reason) {
+    fprintf(stderr, "rank %d: %s\n", rank, reason);
+    exit(1);
+}
+
+static inline double micros(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (double)t.tv_sec * 1e6 + (double)t.tv_nsec / 1e3;
+}
+
+/* `rank` and `ranks` must be set. */
+static inline void join_team(void) {
+    const char *path = getenv("BENCH_TEAM");
+    int fd = path ? open(path, O_RDWR | O_CREAT, 0600) : -1;
+    if (fd < 0 || ftruncate(fd, sizeof *team)) fail("set BENCH_TEAM to a new file, or use bench/compare.py");
+    team = (struct team *)mmap(NULL, sizeof *team, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (team == MAP_FAILED || ranks > MOST_RANKS) fail("cannot map the team's file");
+    close(fd);
+}
+
+static inline void meet(void) {
+    static unsigned meetings;
+    meetings++;
+    __atomic_add_fetch(&team->arrived, 1, __ATOMIC_SEQ_CST);
+    while (__atomic_load_n(&team->arrived, __ATOMIC_SEQ_CST) < meetings * (unsigned)ranks) sched_yield();
+}
+
+static inline double most(double value) {
+    team->values[rank] = value;
+    meet();
+    for (int r = 0; r < ranks; r++) value = team->values[r] > value ? team->values[r] : value;
+    meet();
+    return value;
+}
+
+static inline int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Does so many steps of a workload, and returns when they are over. */
+typedef void workload(size_t bytes, int steps);
+
+static inline double time_of(workload *run, size_t bytes, int steps) {
+    meet();
+    double start = micros();
+    run(bytes, steps);
+    return most(micros() - start) / steps;
+}
+
+/* Returns the microseconds a step: the median of a few rounds, each of about `budget` microseconds and as
+ * long as its slowest rank. Where one step is far longer than that, there is one round. */
+static inline double measure(workload *run, size_t bytes, double budget) {
+    double times[ROUNDS], each = time_of(run, bytes, 1);
+    for (int steps = 1; steps < 1000 && (each = time_of(run, bytes, steps)) * steps < budget / 10;) steps *= 10;
+    if (each > 10 * budget) return each;
+    for (int round = 0; round < ROUNDS; round++) times[round] = time_of(run, bytes, 2 + (int)(budget / each));
+    qsort(times, ROUNDS, sizeof *times, ascending);
+    return times[ROUNDS / 2];
+}
+
+/* The line that bench/compare.py reads. */
+static inline void report(const char *what, size_t bytes, double value) {
+    if (rank == 0) printf("result %s %zu %.3f\n", what, bytes, value);
+    fflush(stdout);
+}
+
+#endif
