@@ -26,8 +26,8 @@ type Region struct {
 
 	// mapInto makes device memory reachable from another context, and returns its address there.
 	mapInto func(cuda.Context) (uintptr, error)
-	mu     sync.Mutex
-	peers  map[cuda.Context]uintptr // its addresses on other GPUs
+	mu      sync.Mutex
+	peers   map[cuda.Context]uintptr // its addresses on other GPUs
 }
 
 // Release gives up one hold on the region.

@@ -10,8 +10,10 @@ import (
 
 // The ways of a buffer, and the processors, with the values of commsvc.h.
 const (
-	PathDirect, OnCPU = 1, 1
-	PathStaged, OnGPU = 2, 2
+	PathDirect = 1
+	PathStaged = 2
+	OnCPU      = 1
+	OnGPU      = 2
 )
 
 // Path is commsvc_path_t.
