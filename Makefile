@@ -55,6 +55,7 @@ test: test-programs
 	@$(MAKE) --no-print-directory tools || echo "The tools could not be installed, so some tests will be skipped."
 	$(GO) test -race -trimpath $$($(GO) list ./... | grep -v /tests$$)
 	$(GO) build -race -trimpath -o build/test/race/commsvc ./cmd/commsvc
+	$(GO) build -race -trimpath -buildmode=c-archive -o build/test/race/libcommsvc.a ./capi
 	$(GO) test -c -race -trimpath -o build/test/race/suite ./tests
 	tests/run fake
 

@@ -30,8 +30,8 @@ func TestCPrograms(t *testing.T) {
 		{"opposite_orders", 2, true},
 	} {
 		for language, compiler := range languages {
-			// The language changes nothing on the GPU, where each process costs a context.
-			if realGPU && language != "c99" {
+			// The language changes nothing on the GPU, where each process costs a context, or for the race detector.
+			if (realGPU || testing.Short()) && language != "c99" {
 				continue
 			}
 			t.Run(program.command+" "+language, func(t *testing.T) {

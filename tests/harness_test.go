@@ -125,6 +125,9 @@ func newSite(t *testing.T, env ...string) *site {
 	if !realGPU {
 		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA)
 	}
+	if raceEnabled {
+		s.env = append(s.env, "SUITE_RACE=1", "COMMSVC_COMMAND="+command())
+	}
 	s.env = append(s.env, env...)
 	t.Cleanup(s.close)
 	return s

@@ -40,6 +40,10 @@ func (s *site) build(compiler, sources, links []string) string {
 }
 
 func commsvcLinks() []string {
+	// The race detector works only in a program at a fixed address.
+	if raceEnabled {
+		return []string{"-no-pie", "-L", filepath.Dir(command()), "-lcommsvc", "-ldl", "-lpthread"}
+	}
 	lib := filepath.Join(root, "build/lib")
 	return []string{"-L", lib, "-lcommsvc", "-ldl", "-lpthread", "-Xlinker", "-rpath=" + lib}
 }

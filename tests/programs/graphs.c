@@ -189,6 +189,34 @@ static void graph_outlives_its_communicator(void) {
     discard(b);
 }
 
+/* One thread drives two: first in a group on one stream, and then with a graph and a stream for each. */
+static void endpoints(void) {
+    const commsvc_stream_t streams[] = {stream, other_stream};
+    Buffer b[] = {allocate(PLAIN, 100), allocate(rank ? POOLED : PLAIN, 100)};
+    commsvc_comm_t comms[2];
+    void *together, *apart[2];
+    OK(commsvc_comm_create_endpoints(world, 2, comms));
+    begin_capture(stream);
+    OK(commsvc_group_start());
+    for (int e = 0; e < 2; e++) OK(sum_in_place(b[e], comms[e], stream));
+    OK(commsvc_group_end());
+    together = end_capture(stream);
+    for (int e = 0; e < 2; e++) apart[e] = capture_sum(b[e], comms[e]);
+
+    for (uint32_t seed = 0; seed < 10; seed++) {
+        fill(b[0], seed), fill(b[1], 2 * seed);
+        if (seed % 2) replay(together, stream);
+        else replay(apart[0], streams[0]), replay(apart[1], streams[1]);
+        for (int e = 0; e < 2; e++) OK(commsvc_stream_synchronize(streams[e]));
+        for (int e = 0; e < 2; e++) EXPECT_WORDS(b[e], total(seed, size, i) + total(2 * seed, size, i));
+    }
+    destroy(together);
+    for (int e = 0; e < 2; e++) {
+        destroy(apart[e]), discard(b[e]);
+        OK(commsvc_comm_free(&comms[e]));
+    }
+}
+
 /* None of these harms the capture, the request or the communicator. */
 static void refusals(void) {
     const commsvc_datatype_t type = COMMSVC_UINT32;
@@ -231,6 +259,7 @@ int main(int argc, char *argv[]) {
     RUN(recorded_messages_match_only_each_other);
     RUN(captured_and_destroyed_many_times);
     RUN(graph_outlives_its_communicator);
+    RUN(endpoints);
     RUN(refusals);
     return passed(rank);
 }

@@ -1,6 +1,12 @@
 /* Every allocator, and the paths that its memory takes. Run with three ranks. */
 #include "catalogue.h"
 
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
 static const char *const reasons[KINDS] = {
     [PRIVATE_VIRTUAL] = "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
     [POOLED] = "memory pool",
@@ -230,7 +236,22 @@ static void wrong_arguments(void) {
     discard(b);
 }
 
+/* As in a container without CAP_SYS_PTRACE. The sidecar inherits it from the rank that starts it. */
+static void give_up_ptrace(void) {
+#define DENY(call) BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_##call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        DENY(ptrace), DENY(pidfd_getfd), DENY(process_vm_readv), DENY(process_vm_writev),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+#undef DENY
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+    EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    EXPECT(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) == 0);
+}
+
 int main(int argc, char *argv[]) {
+    give_up_ptrace();
     open_device(0);
     join_world();
     RUN(each_kind);
@@ -240,7 +261,8 @@ int main(int argc, char *argv[]) {
     RUN(remapped_between_calls);
     RUN(freed_memory_is_let_go);
     RUN(registration);
-    RUN(staging_is_bounded);
+    /* The race detector's own memory grows with what is copied. */
+    if (!getenv("SUITE_RACE")) RUN(staging_is_bounded);
     RUN(wrong_arguments);
     return passed(rank);
 }

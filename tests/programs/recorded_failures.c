@@ -120,6 +120,54 @@ static void ranks_disagree(void) {
     discard(b);
 }
 
+/* A replay must not reach the memory, which may be another allocation's by now. */
+static void buffer_is_freed(void) {
+    commsvc_comm_t comm = copy_of_world();
+    Buffer b = allocate(PLAIN, 100);
+    void *graph = capture_sum(b, comm);
+    replay_and_wait(graph);
+    if (rank == 1) discard(b);
+    OK(commsvc_trim());
+    meet();
+    replay(graph, stream);
+    FAILS(commsvc_stream_synchronize(stream), COMMSVC_ERR_ARG, "freed or remapped");
+    destroy(graph);
+    OK(commsvc_comm_free(&comm));
+    if (rank == 0) discard(b);
+}
+
+static void no_room_to_record(void) {
+    commsvc_comm_t comm = copy_of_world();
+    if (rank == 0) {
+        Buffer b = allocate(POOLED, 16 << 20);
+        commsvc_persistent_t p;
+        OK(commsvc_group_start());
+        for (int i = 0; i < 4; i++) OK(commsvc_send(b.at, b.count, COMMSVC_UINT32, next, i, comm, COMMSVC_BLOCKING));
+        FAILS(commsvc_group_record(&p), COMMSVC_ERR_UNSUPPORTED, "no room to record");
+        discard(b);
+    }
+    EVENTUALLY(commsvc_comm_error(comm) != COMMSVC_SUCCESS);
+    OK(commsvc_comm_free(&comm));
+}
+
+/* The start is left to a kernel, so the call cannot be refused, and the sidecar sees nothing. */
+static void stream_waits_without_a_start(void) {
+    commsvc_comm_t comm = impatient_copy(world);
+    commsvc_device_persistent_t handle;
+    Buffer b = allocate(PLAIN, 100);
+    commsvc_persistent_t p = record_sum(b, comm);
+    OK(commsvc_persistent_device(p, 1, &handle));
+    meet();
+    if (rank == 0) {
+        OK(commsvc_persistent_wait(p, stream));
+        FAILS(commsvc_stream_synchronize(stream), COMMSVC_ERR_TIMEOUT, "has not been started");
+    }
+    EVENTUALLY(commsvc_comm_error(comm) == COMMSVC_ERR_TIMEOUT);
+    OK(commsvc_persistent_free(&p));
+    OK(commsvc_comm_free(&comm));
+    discard(b);
+}
+
 /* What a failed replay leaves in its buffer must not reach the ranks of another communicator. */
 static void garbage_goes_no_further(void) {
     commsvc_comm_t failing = copy_of_world(), behind = copy_of_world();
@@ -170,6 +218,9 @@ int main(int argc, char *argv[]) {
     RUN(peer_aborts);
     RUN(times_out);
     RUN(ranks_disagree);
+    RUN(buffer_is_freed);
+    RUN(no_room_to_record);
+    RUN(stream_waits_without_a_start);
     RUN(garbage_goes_no_further);
     peer_dies();
     sidecar_dies();
