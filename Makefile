@@ -17,7 +17,7 @@ COMMAND := build/bin/commsvc
 LIBRARY := build/lib/libcommsvc.so
 LINK := -Wl,-soname,libcommsvc.so.1 -Wl,--version-script=$(CURDIR)/capi/exports.map
 
-.PHONY: all demo test test-gpu test-programs tools lint generate check-generated clean FORCE
+.PHONY: all demo test test-gpu test-programs race-programs tools lint generate check-generated clean FORCE
 all: $(COMMAND) $(LIBRARY)
 
 # Go knows best what is out of date.
@@ -51,12 +51,14 @@ $(FAKE_NVML): tests/fakecuda/nvml.c
 test-programs: all $(if $(HAVE_CXX),$(FAKE) $(FAKE_NVML))
 	$(GO) test -c -trimpath -o build/test/suite ./tests
 
-test: test-programs
-	@$(MAKE) --no-print-directory tools || echo "The tools could not be installed, so some tests will be skipped."
-	$(GO) test -race -trimpath $$($(GO) list ./... | grep -v /tests$$)
+race-programs:
 	$(GO) build -race -trimpath -o build/test/race/commsvc ./cmd/commsvc
 	$(GO) build -race -trimpath -buildmode=c-archive -o build/test/race/libcommsvc.a ./capi
 	$(GO) test -c -race -trimpath -o build/test/race/suite ./tests
+
+test: test-programs race-programs
+	@$(MAKE) --no-print-directory tools || echo "The tools could not be installed, so some tests will be skipped."
+	$(GO) test -race -trimpath $$($(GO) list ./... | grep -v /tests$$)
 	tests/run fake
 
 test-gpu: test-programs
