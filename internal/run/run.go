@@ -39,12 +39,8 @@ type job struct {
 	terminate, kill <-chan time.Time
 }
 
-// Ranks runs n copies of a program, and returns the exit status of the first that fails, or 0.
-func Ranks(n int, argv []string) (status int, err error) {
-	env, err := jobEnvironment(n)
-	if err != nil {
-		return 1, err
-	}
+// launch runs n copies of a program, and returns the exit status of the first that fails, or 0.
+func launch(n int, argv []string, environment func(rank int) []string) (status int, err error) {
 	// The kernel kills the ranks if this thread ends, so even a killed launcher leaves none behind.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -62,17 +58,21 @@ func Ranks(n int, argv []string) (status int, err error) {
 	j := &job{running: map[int]*os.Process{}, exits: make(chan int, n)}
 	out := &output{}
 	for rank := 0; rank < n && err == nil; rank++ {
-		if err = j.start(rank, argv, rankEnvironment(env, rank), out); err != nil {
-			j.status = statusCannotRun
-			if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-				j.status = statusNotFound
-			}
+		if err = j.start(rank, argv, environment(rank), out); err != nil {
+			j.status = statusOfStart(err)
 			j.signal(unix.SIGKILL)
 		}
 	}
 	j.supervise(signals)
 	out.finish()
 	return j.status, err
+}
+
+func statusOfStart(err error) int {
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		return statusNotFound
+	}
+	return statusCannotRun
 }
 
 func (j *job) start(rank int, argv, env []string, out *output) error {

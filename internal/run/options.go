@@ -1,0 +1,134 @@
+package run
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/commsvc/commsvc/internal/cuda"
+)
+
+// Options says how to run a job.
+type Options struct {
+	Ranks int
+	// MPS gives the job an MPS server and a sidecar of its own.
+	MPS bool
+	// NCCL preloads commsvc's libnccl.so.2, and makes LOCAL_RANK the number of a GPU.
+	NCCL bool
+	// MPI preloads libcommsvc_mpi.so, and leaves the starting of ranks to the MPI's launcher.
+	MPI bool
+}
+
+// Job runs a program, and returns the exit status of its first rank that fails, or 0.
+func Job(o Options, argv []string) (status int, err error) {
+	env, err := o.environment()
+	if err != nil {
+		return 1, err
+	}
+	if o.MPI && !o.MPS {
+		return replaceSelf(argv, env)
+	}
+	gpus := o.Ranks
+	if o.NCCL && o.Ranks > 1 {
+		if gpus, err = countGPUs(); err != nil {
+			return 1, err
+		}
+	}
+	if o.MPS {
+		server, err := startMPS()
+		if err != nil {
+			return 1, err
+		}
+		defer server.stop()
+		env = append(env, server.variables()...)
+	}
+	if o.MPI {
+		return launch(1, argv, func(int) []string { return env })
+	}
+	return launch(o.Ranks, argv, func(rank int) []string { return rankEnvironment(env, rank, rank%gpus) })
+}
+
+// Ranks is Job for n plain ranks.
+func Ranks(n int, argv []string) (status int, err error) { return Job(Options{Ranks: n}, argv) }
+
+func (o Options) environment() (env []string, err error) {
+	switch {
+	case o.MPI && o.MPS && os.Getenv("OMPI_COMM_WORLD_RANK")+os.Getenv("PMI_RANK") != "":
+		return nil, errors.New("each rank would get an MPS server of its own: put the launcher last, as in: " +
+			"commsvc run --mps --mpi mpirun -n 4 ./app")
+	case o.MPI:
+		env = inheritedEnvironment()
+	default:
+		if env, err = jobEnvironment(o.Ranks); err != nil {
+			return nil, err
+		}
+	}
+	preloads := strings.Fields(os.Getenv("LD_PRELOAD"))
+	for _, layer := range []struct {
+		wanted     bool
+		file, cure string
+	}{
+		{o.NCCL, "nccl/libnccl.so.2", "run make"},
+		{o.MPI, "libcommsvc_mpi.so", "build it with your MPI's mpicc (see docs/mpi.md)"},
+	} {
+		if !layer.wanted {
+			continue
+		}
+		path, err := findLibrary(layer.file)
+		if err != nil {
+			return nil, fmt.Errorf("%w: %s", err, layer.cure)
+		}
+		if strings.ContainsAny(path, " :") {
+			return nil, fmt.Errorf("%s cannot be preloaded: move it to a path without spaces and colons", path)
+		}
+		// After the user's, since a sanitizer's library must come first.
+		preloads = append(preloads, path)
+	}
+	if o.NCCL || o.MPI {
+		env = append(env, "LD_PRELOAD="+strings.Join(preloads, ":"))
+	}
+	return env, nil
+}
+
+// findLibrary looks where libcommsvc.so is, if that can find this program.
+func findLibrary(file string) (string, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return "", err
+	}
+	folders := []string{filepath.Join(self, "../../lib"), filepath.Dir(self)}
+	for _, folder := range folders {
+		path := filepath.Join(folder, file)
+		if _, err := os.Stat(path); err == nil {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("%s is not in %s", file, folders[0])
+}
+
+func countGPUs() (n int, err error) {
+	if err = cuda.Init(); err == nil {
+		n, err = cuda.DeviceCount()
+	}
+	if err != nil {
+		return 0, fmt.Errorf("--nccl needs a GPU: %w", err)
+	}
+	if n == 0 {
+		return 0, errors.New("--nccl needs a GPU, and the driver shows none")
+	}
+	return n, nil
+}
+
+// replaceSelf returns only if it fails. An MPI's launcher knows a rank by its pid and descriptors.
+func replaceSelf(argv, env []string) (status int, err error) {
+	cmd := exec.Command(argv[0])
+	cmd.Env = env
+	if err = cmd.Err; err == nil {
+		err = syscall.Exec(cmd.Path, argv, cmd.Environ())
+	}
+	return statusOfStart(err), fmt.Errorf("cannot start %s: %w", argv[0], err)
+}

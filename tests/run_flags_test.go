@@ -1,0 +1,157 @@
+package tests
+
+import (
+	"bufio"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// newMPSSite has a stand-in for MPS's control program, and returns a reader of what that was asked.
+func newMPSSite(t *testing.T, env ...string) (s *site, asked func() string) {
+	s = newSite(t, env...)
+	require.NoError(t, os.Symlink(filepath.Join(root, "tests/programs/mps_control.sh"), s.dir+"/nvidia-cuda-mps-control"))
+	s.env = append(s.env, "PATH="+s.dir+":"+os.Getenv("PATH"))
+	return s, func() string {
+		text, _ := os.ReadFile(s.dir + "/mps")
+		return string(text)
+	}
+}
+
+const mpsLife = "start, GPUs: all\nquit\ngone\n"
+
+func TestRunWithMPSHasItsOwnSidecarAndLeavesNothing(t *testing.T) {
+	s, asked := newMPSSite(t, "CUDA_VISIBLE_DEVICES=", "CUDA_MPS_PIPE_DIRECTORY=/nowhere")
+	output, status := s.run(command(), "run", "--mps", "sh", "-c", `
+		"$0" bench --max-bytes 4KiB --rounds 1 >/dev/null || exit
+		sed -n 's/.*listening.* pid=//p' "$COMMSVC_LOG" | tee "$CUDA_MPS_PIPE_DIRECTORY/clients"
+		echo "$COMMSVC_SOCKET $CUDA_MPS_PIPE_DIRECTORY $CUDA_MPS_LOG_DIRECTORY [${CUDA_VISIBLE_DEVICES-unset}]"
+		stat -c %a "$CUDA_MPS_PIPE_DIRECTORY/.."
+		exit 3`, command())
+	require.Equal(t, 3, status, output)
+	fields := strings.Fields(strings.Replace(output, "commsvc run: rank 0 exited with status 3\n", "", 1))
+	require.Len(t, fields, 6, output)
+	sidecar, err := strconv.Atoi(fields[0])
+	require.NoError(t, err)
+	folder := filepath.Dir(fields[1])
+	assert.Equal(t, []string{folder + "/pipe", folder + "/log", "[]", "700"}, fields[2:])
+	assert.NotEqual(t, s.dir, folder)
+
+	assert.Equal(t, mpsLife, asked())
+	assert.False(t, alive(sidecar))
+	log, _ := os.ReadFile(s.dir + "/log")
+	assert.Contains(t, string(log), "msg=stopped", "the sidecar was not killed")
+	assert.NoDirExists(t, folder)
+}
+
+func TestMPSQuitsAfterAKilledLauncherAndWaitsForItsClients(t *testing.T) {
+	s, asked := newMPSSite(t)
+	cmd := s.command(command(), "run", "--mps", "sh", "-c",
+		`sleep 1000 >/dev/null 2>&1 & echo $! >"$CUDA_MPS_PIPE_DIRECTORY/clients"; echo $! "$CUDA_MPS_PIPE_DIRECTORY"; wait`)
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	line, err := bufio.NewReader(stdout).ReadString('\n')
+	require.NoError(t, err)
+	fields := strings.Fields(line)
+	client, err := strconv.Atoi(fields[0])
+	require.NoError(t, err)
+	require.NoError(t, cmd.Process.Kill())
+	_ = cmd.Wait()
+
+	eventually(t, "MPS is told to quit", func() bool { return strings.HasSuffix(asked(), "quit\n") })
+	assert.DirExists(t, fields[1])
+	require.True(t, alive(client))
+	require.NoError(t, syscall.Kill(client, syscall.SIGTERM))
+	eventually(t, "the folder goes", func() bool {
+		_, err := os.Stat(filepath.Dir(fields[1]))
+		return err != nil
+	})
+	assert.Equal(t, mpsLife, asked())
+}
+
+func TestRunReportsTroubleWithMPS(t *testing.T) {
+	s, asked := newMPSSite(t)
+	job := []string{command(), "run", "--mps", "/bin/sh", "-c", "echo it ran"}
+	for setting, says := range map[string]string{
+		"PATH=/nowhere":           "--mps needs nvidia-cuda-mps-control",
+		"MPS_REFUSES=no such GPU": "no such GPU",
+	} {
+		output, status := s.run("env", append([]string{setting}, job...)...)
+		assert.Equal(t, 1, status)
+		assert.Contains(t, output, says)
+		assert.NotContains(t, output, "it ran")
+	}
+	assert.Empty(t, asked())
+
+	_, logs, kept := strings.Cut(s.mustRun("env", append([]string{"MPS_QUIT_STATUS=1"}, job...)...), "its logs are in ")
+	require.True(t, kept)
+	require.FileExists(t, strings.TrimSpace(logs)+"/control.log")
+	assert.NoError(t, os.RemoveAll(filepath.Dir(logs)))
+}
+
+// install copies the command into the site, beside empty libraries of the given names.
+func (s *site) install(folder string, libraries ...string) (program, lib string) {
+	program, lib = filepath.Join(s.dir, folder, "bin/commsvc"), filepath.Join(s.dir, folder, "lib")
+	s.mustRun("install", "-D", command(), program)
+	require.NoError(s.t, os.MkdirAll(lib+"/nccl", 0o700))
+	for _, name := range libraries {
+		s.mustRun(needTool(s.t, "cc"), "-shared", "-x", "c", "/dev/null", "-o", filepath.Join(lib, name))
+	}
+	return program, lib
+}
+
+func TestRunWithMPIRunsItsCommandOnceAndInPlace(t *testing.T) {
+	s, asked := newMPSSite(t, "LD_PRELOAD=libm.so.6")
+	program, lib := s.install("full", "libcommsvc_mpi.so")
+	const show = `echo "$LD_PRELOAD ${RANK-no} ${WORLD_SIZE-no} ${CUDA_DEVICE_MAX_CONNECTIONS:+queues}"`
+	want := "libm.so.6:" + lib + "/libcommsvc_mpi.so no no queues\n"
+
+	// As under hydra, which gives a rank a descriptor.
+	output := s.mustRun("sh", "-c", `exec 7>&1; export WAS=$$; exec "$0" run --mpi sh -c "$1"`, program, `[ $WAS = $$ ] && `+show+` >&7`)
+	assert.Equal(t, want, output)
+	assert.Equal(t, want, s.mustRun(program, "run", "--mps", "--mpi", "sh", "-c", show))
+	assert.Equal(t, mpsLife, asked())
+
+	output, status := s.run("env", "PMI_RANK=0", program, "run", "--mps", "--mpi", "true")
+	assert.Equal(t, 1, status)
+	assert.Contains(t, output, "put the launcher last")
+	output, status = s.run(program, "run", "--mpi", "no-such-program")
+	assert.Equal(t, 127, status)
+	assert.Contains(t, output, "no-such-program")
+}
+
+func TestRunWithNCCLGivesEachRankAGPU(t *testing.T) {
+	needFakeGPU(t)
+	s := newSite(t, "FAKE_CUDA_DEVICES=2")
+	program, lib := s.install("full", "nccl/libnccl.so.2")
+	preload := " " + lib + "/nccl/libnccl.so.2"
+	output := s.mustRun(program, "run", "--nccl", "-n", "3", "sh", "-c", `echo $RANK $LOCAL_RANK $LD_PRELOAD`)
+	assert.Equal(t, []string{"0 0" + preload, "1 1" + preload, "2 0" + preload}, sortedLines(output))
+
+	output, status := s.run("env", "CUDA_VISIBLE_DEVICES=", program, "run", "--nccl", "-n", "2", "true")
+	assert.Equal(t, 1, status)
+	assert.Contains(t, output, "--nccl needs a GPU")
+}
+
+func TestRunRefusesALayerThatItCannotPreload(t *testing.T) {
+	s := newSite(t)
+	bare, _ := s.install("bare")
+	spaced, _ := s.install("a b", "libcommsvc_mpi.so")
+	for says, line := range map[string][]string{
+		"libnccl.so.2 is not in":      {bare, "run", "--nccl", "true"},
+		"libcommsvc_mpi.so is not in": {bare, "run", "--mpi", "true"},
+		"without spaces":              {spaced, "run", "--mpi", "true"},
+		"launcher starts the ranks":   {bare, "run", "--mpi", "-n", "2", "true"},
+	} {
+		output, status := s.run(line[0], line[1:]...)
+		assert.Equal(t, 1, status, says)
+		assert.Contains(t, output, says)
+	}
+}
