@@ -1,0 +1,120 @@
+/* The table of communicators, and the calls that ask about one. */
+#include <stdlib.h>
+
+#include "layer.h"
+
+pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_cond_t state_changed = PTHREAD_COND_INITIALIZER;
+
+static comm *listed;
+/* No handle is given twice, so a stale one is an error. */
+static uintptr_t last_handle = 0xcc100000;
+
+nc_result comm_new(const comm *model, comm **out) {
+    comm *c = *out = malloc(sizeof *c);
+    if (!c) return fail(NC_SYSTEM_ERROR, "there is no memory for a communicator");
+    *c = *model;
+    c->forming = true;
+    c->users = 2;
+    pthread_mutex_lock(&state_lock);
+    c->handle = (nc_comm)(last_handle += 16);
+    c->next = listed;
+    listed = c;
+    pthread_mutex_unlock(&state_lock);
+    return NC_OK;
+}
+
+static bool in_progress(const comm *c) { return c->forming || (!c->blocking && c->jobs != c->served); }
+
+static nc_result check(const comm *c, condition wanted) {
+    if (wanted == EXISTS) return NC_OK;
+    if (in_progress(c))
+        return fail(NC_BAD_ARGUMENT, "the communicator is not ready: end the group that makes it, and wait until "
+                                     "ncclCommGetAsyncError no longer gives ncclInProgress");
+    if (!c->service) return repeat(&c->failure);
+    if (wanted == SETTLED) return NC_OK;
+    if (c->revoked) return fail(NC_BAD_USAGE, "the communicator has been revoked: split, shrink or destroy it");
+    if (c->finalized) return fail(NC_BAD_ARGUMENT, "the communicator has been finalized: destroy it");
+    return repeat(&c->failure);
+}
+
+nc_result comm_acquire(nc_comm handle, condition wanted, comm **out) {
+    TRY(check_not_forked());
+    TRY(need(handle, "the communicator"));
+    pthread_mutex_lock(&state_lock);
+    comm *c = listed;
+    while (c && c->handle != handle) c = c->next;
+    nc_result result = c ? check(c, wanted) : fail(NC_BAD_ARGUMENT, "%p is not a communicator, or it has been destroyed", (void *)handle);
+    if (result == NC_OK) (*out = c)->users++;
+    pthread_mutex_unlock(&state_lock);
+    return result;
+}
+
+void comm_retain(comm *c) {
+    pthread_mutex_lock(&state_lock);
+    c->users++;
+    pthread_mutex_unlock(&state_lock);
+}
+
+void comm_release(comm *c) {
+    pthread_mutex_lock(&state_lock);
+    bool unused = --c->users == 0;
+    pthread_mutex_unlock(&state_lock);
+    if (unused) {
+        premuls_free(c->premuls);
+        free(c);
+    }
+}
+
+bool comm_unlist(comm *c) {
+    pthread_mutex_lock(&state_lock);
+    comm **link = &listed;
+    while (*link && *link != c) link = &(*link)->next;
+    bool found = *link != NULL;
+    if (found) {
+        *link = c->next;
+        c->users--;
+    }
+    pthread_mutex_unlock(&state_lock);
+    return found;
+}
+
+static nc_result give(nc_comm handle, size_t field, int *out) {
+    comm *c;
+    TRY(need(out, "the place for the answer"));
+    TRY(comm_acquire(handle, SETTLED, &c));
+    *out = *(const int *)((const char *)c + field);
+    comm_release(c);
+    return NC_OK;
+}
+
+nc_result ncclCommCount(nc_comm handle, int *size) { return give(handle, offsetof(comm, size), size); }
+nc_result ncclCommUserRank(nc_comm handle, int *rank) { return give(handle, offsetof(comm, rank), rank); }
+nc_result ncclCommCuDevice(nc_comm handle, int *device) { return give(handle, offsetof(comm, gpu.ordinal), device); }
+
+/* Programs end by aborting, or by just exiting, while their peers' watchdogs still poll. NCCL takes
+ * no notice of that, so it counts only once it has cost this rank an operation. */
+static nc_result poll_service(commsvc_comm_t service) {
+    int code = lib.commsvc_comm_error(service);
+    if (code == COMMSVC_ERR_ABORTED || code == COMMSVC_ERR_PEER_LOST) code = lib.commsvc_comm_synchronize(service);
+    /* Another thread is destroying it. */
+    return code == COMMSVC_ERR_ARG ? NC_OK : from_service(code);
+}
+
+nc_result ncclCommGetAsyncError(nc_comm handle, nc_result *state) {
+    comm *c;
+    TRY(need(state, "the place for the answer"));
+    TRY(comm_acquire(handle, EXISTS, &c));
+    pthread_mutex_lock(&state_lock);
+    bool busy = in_progress(c);
+    if (!busy && !c->revoked && c->failure.result == NC_OK) {
+        pthread_mutex_unlock(&state_lock);
+        nc_result result = poll_service(c->service);
+        pthread_mutex_lock(&state_lock);
+        keep(&c->failure, result);
+    }
+    *state = busy ? NC_IN_PROGRESS : c->revoked ? NC_OK : repeat(&c->failure);
+    pthread_mutex_unlock(&state_lock);
+    comm_release(c);
+    return NC_OK;
+}

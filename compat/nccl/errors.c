@@ -1,0 +1,116 @@
+/* Results, their reasons, and the version. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "layer.h"
+
+/* NCCL's last error belongs to the process. The thread's own is what keep() takes. */
+static char latest[TEXT_BYTES];
+static _Thread_local char own[TEXT_BYTES];
+static pthread_mutex_t latest_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* A thread that held the lock is gone in the child. */
+static void reset_lock(void) { pthread_mutex_init(&latest_lock, NULL); }
+__attribute__((constructor)) static void survive_forks(void) { pthread_atfork(NULL, NULL, reset_lock); }
+
+static bool warnings_are_on(void) {
+    const char *level = getenv("NCCL_DEBUG");
+    return level && (!strcasecmp(level, "WARN") || !strcasecmp(level, "INFO") || !strcasecmp(level, "TRACE"));
+}
+
+static void publish(void) {
+    pthread_mutex_lock(&latest_lock);
+    memcpy(latest, own, sizeof latest);
+    pthread_mutex_unlock(&latest_lock);
+}
+
+nc_result fail(nc_result result, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(own, sizeof own, format, arguments);
+    va_end(arguments);
+    publish();
+    if (warnings_are_on()) fprintf(stderr, "commsvc as NCCL: %s\n", own);
+    return result;
+}
+
+void keep(verdict *v, nc_result result) {
+    if (v->result != NC_OK || result == NC_OK || result == NC_IN_PROGRESS) return;
+    v->result = result;
+    memcpy(v->text, own, sizeof own);
+}
+
+nc_result repeat(const verdict *v) {
+    if (v->result != NC_OK) {
+        memcpy(own, v->text, sizeof own);
+        publish();
+    }
+    return v->result;
+}
+
+static nc_result translate(int code) {
+    switch (code) {
+    case COMMSVC_ERR_ARG: return NC_BAD_ARGUMENT;
+    case COMMSVC_ERR_MISMATCH:
+    case COMMSVC_ERR_TRUNCATE:
+    case COMMSVC_ERR_FORKED:
+    case COMMSVC_ERR_UNSUPPORTED: return NC_BAD_USAGE;
+    case COMMSVC_ERR_PEER_LOST:
+    case COMMSVC_ERR_TIMEOUT:
+    case COMMSVC_ERR_ABORTED: return NC_REMOTE_ERROR;
+    case COMMSVC_ERR_INTERRUPTED:
+    case COMMSVC_ERR_SIDECAR:
+    case COMMSVC_ERR_SYSTEM: return NC_SYSTEM_ERROR;
+    case COMMSVC_ERR_CUDA: return NC_CUDA_ERROR;
+    default: return NC_INTERNAL_ERROR;
+    }
+}
+
+nc_result from_service(int code) {
+    return code == COMMSVC_SUCCESS ? NC_OK : fail(translate(code), "%s", lib.commsvc_last_error());
+}
+
+nc_result from_driver(const char *call, int code) {
+    const char *name;
+    if (code == 0) return NC_OK;
+    if (lib.cuGetErrorName(code, &name)) return fail(NC_CUDA_ERROR, "%s returned CUDA error %d", call, code);
+    return fail(NC_CUDA_ERROR, "%s returned %s", call, name);
+}
+
+nc_result ncclGetVersion(int *version) {
+    TRY(need(version, "version"));
+    *version = FOLLOWED_VERSION;
+    return NC_OK;
+}
+
+/* Many programs show only this text. */
+#define HINT " (commsvc is in NCCL's place; NCCL_DEBUG=WARN prints the reason)"
+
+const char *ncclGetErrorString(nc_result result) {
+    switch (result) {
+    case NC_OK: return "no error";
+    case NC_CUDA_ERROR: return "a CUDA call failed" HINT;
+    case NC_SYSTEM_ERROR: return "system error" HINT;
+    case NC_INTERNAL_ERROR: return "internal error" HINT;
+    case NC_BAD_ARGUMENT: return "invalid argument" HINT;
+    case NC_BAD_USAGE: return "invalid usage" HINT;
+    case NC_REMOTE_ERROR: return "another rank died, aborted or did not arrive" HINT;
+    case NC_IN_PROGRESS: return "in progress";
+    }
+    return "not a result of NCCL";
+}
+
+const char *ncclGetLastError(nc_comm ignored) {
+    static _Thread_local char copy[TEXT_BYTES];
+    (void)ignored;
+    pthread_mutex_lock(&latest_lock);
+    memcpy(copy, latest, sizeof copy);
+    pthread_mutex_unlock(&latest_lock);
+    return copy;
+}
+
+/* NCCL_DEBUG is read at each failure, so there is nothing to read again. */
+void ncclResetDebugInit(void) {}

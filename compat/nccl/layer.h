@@ -1,0 +1,196 @@
+/* What the layer's files share. */
+#ifndef COMMSVC_NCCL_LAYER_H
+#define COMMSVC_NCCL_LAYER_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "abi.h"
+
+#define TRY(call)                               \
+    do {                                        \
+        nc_result tried = (call);               \
+        if (tried != NC_OK) return tried;       \
+    } while (0)
+
+/* ---- load.c ---- */
+
+#define SERVICE_CALLS(X)                                                                         \
+    X(last_error) X(comm_join) X(join_abort) X(comm_rank) X(comm_size) X(comm_split)             \
+    X(comm_set_name) X(comm_error) X(comm_synchronize) X(comm_abort) X(comm_free) X(comm_stats)  \
+    X(group_start) X(group_end) X(group_discard) X(op_create_premul_sum) X(op_free) X(alloc)     \
+    X(free) X(register) X(deregister) X(allreduce) X(reduce) X(reduce_scatter) X(bcast)          \
+    X(allgather) X(alltoall) X(gather) X(scatter) X(send) X(recv) X(sendrecv)
+
+#define DRIVER_CALLS(X)                                                          \
+    X(cuInit, (unsigned flags))                                                  \
+    X(cuDeviceGet, (int *device, int ordinal))                                   \
+    X(cuDevicePrimaryCtxRetain, (void **context, int device))                    \
+    X(cuCtxGetCurrent, (void **context))                                         \
+    X(cuCtxGetDevice, (int *device))                                             \
+    X(cuCtxPushCurrent_v2, (void *context))                                      \
+    X(cuCtxPopCurrent_v2, (void **context))                                      \
+    X(cuStreamIsCapturing, (nc_stream stream, int *status))                      \
+    X(cuStreamSynchronize, (nc_stream stream))                                   \
+    X(cuMemcpyAsync, (void *to, const void *from, size_t bytes, nc_stream stream)) \
+    X(cuGetErrorName, (int code, const char **name))
+
+#define SERVICE_FIELD(name) __typeof__(commsvc_##name) *commsvc_##name;
+#define DRIVER_FIELD(name, parameters) int(*name) parameters;
+
+/* Valid once load() has succeeded, which it has if there is a communicator. */
+extern struct libraries {
+    SERVICE_CALLS(SERVICE_FIELD)
+    DRIVER_CALLS(DRIVER_FIELD)
+} lib;
+
+/* Loads the driver and libcommsvc, and with it the Go runtime, which does not survive a fork. */
+nc_result load(void);
+
+/* Fails in the child of a process that had called load(). */
+nc_result check_not_forked(void);
+
+typedef struct {
+    int ordinal;
+    void *context;
+} gpu;
+
+/* The thread's current context. Without one, the CUDA runtime would use that of device 0. */
+nc_result current_gpu(gpu *out);
+nc_result gpu_at(int ordinal, gpu *out);
+
+/* Makes the GPU's context current, until leave_gpu(*pushed). */
+nc_result enter_gpu(gpu on, bool *pushed);
+void leave_gpu(bool pushed);
+
+/* ---- errors.c: these set the text of ncclGetLastError, unless they return NC_OK ---- */
+
+enum { TEXT_BYTES = 1024 };
+
+nc_result fail(nc_result result, const char *format, ...) __attribute__((format(printf, 2, 3)));
+nc_result from_service(int code);
+nc_result from_driver(const char *call, int code);
+#define SERVICE(name, ...) from_service(lib.commsvc_##name(__VA_ARGS__))
+#define DRIVER(name, ...) from_driver(#name, lib.name(__VA_ARGS__))
+
+static inline nc_result need(const void *pointer, const char *name) {
+    return pointer ? NC_OK : fail(NC_BAD_ARGUMENT, "%s is NULL", name);
+}
+
+/* A failure that is kept for later, or for another thread. */
+typedef struct {
+    nc_result result;
+    char text[TEXT_BYTES];
+} verdict;
+
+/* Keeps this thread's last failure, unless `result` is none or there is one already. */
+void keep(verdict *v, nc_result result);
+nc_result repeat(const verdict *v);
+
+/* ---- comm.c ---- */
+
+typedef struct comm {
+    /* Constant once the handle is known. */
+    nc_comm handle;
+    gpu gpu;
+    bool blocking;
+    uint64_t key; /* the same on all its ranks; names its join, and those of its children */
+    char name[COMMSVC_MAX_NAME];
+
+    /* Constant once it is no longer forming. `service` stays null if that fails. */
+    int rank, size;
+    commsvc_comm_t service;
+
+    /* Whether a graph may hold an operation of it. */
+    atomic_bool captured;
+
+    /* Guarded by `state_lock`. */
+    struct comm *next;
+    struct comm *splitting; /* the parent, while this forms by a split of it */
+    struct premul *premuls;
+    unsigned users;        /* the handle, and each call and job that has it */
+    unsigned jobs, served; /* its jobs that have started, and ended; they run in turn */
+    uint64_t splits;
+    uint64_t joining; /* the key of the latest join that a job has made on it or for it */
+    bool forming, started; /* whether its job has yet to end, and has begun */
+    bool revoked, finalized, aborted;
+    verdict failure;
+} comm;
+
+/* Never held during a call of commsvc or of the driver. */
+extern pthread_mutex_t state_lock;
+extern pthread_cond_t state_changed;
+
+/* Copies `model` into a forming communicator with a new handle. The caller must release it. */
+nc_result comm_new(const comm *model, comm **out);
+
+/* What a call asks of a communicator. Each level includes those before it. */
+typedef enum {
+    EXISTS,
+    SETTLED, /* formed, and no non-blocking call is in progress */
+    OPEN     /* not revoked, finalized or known to have failed */
+} condition;
+
+nc_result comm_acquire(nc_comm handle, condition wanted, comm **out);
+void comm_retain(comm *c);
+void comm_release(comm *c);
+
+/* Ends the handle's life. It returns false if another call already has. */
+bool comm_unlist(comm *c);
+
+/* ---- create.c ---- */
+
+typedef struct {
+    char text[32];
+} join_name;
+
+join_name name_of(uint64_t key);
+
+/* ---- teardown.c ---- */
+
+/* Stops the operations in flight, and refuses further ones. */
+void comm_revoke(comm *c);
+
+/* ---- group.c ---- */
+
+/* A call that may wait for other ranks. It gets a thread if it is in a group or does not block. */
+typedef struct job {
+    nc_result (*run)(struct job *j);
+    comm *on;   /* the communicator that is in progress meanwhile */
+    comm *made; /* the one that it forms, or NULL */
+    int color, key;
+    bool waits; /* the caller does, even if `on` is non-blocking */
+
+    struct job *next;
+    unsigned turn;
+    pthread_t thread;
+    bool threaded;
+    verdict outcome;
+} job;
+
+/* Runs a copy of the job, now or at the end of the group. */
+nc_result job_submit(const job *model);
+
+/* Opens commsvc's group, if the thread is in one of NCCL's. Call it before each operation. */
+nc_result group_join(void);
+
+/* Returns `result`. A failure also spoils the thread's group, if there is one. */
+nc_result group_note(nc_result result);
+
+/* ---- operators.c ---- */
+
+typedef struct {
+    commsvc_datatype_t service;
+    size_t bytes;
+} datatype;
+
+nc_result datatype_of(nc_type type, datatype *out);
+
+/* Gives commsvc's operator for one call, whose GPU must be current. Then call operator_close. */
+nc_result operator_open(comm *c, nc_op op, nc_type type, nc_stream stream, commsvc_op_t *out);
+void operator_close(nc_op op, commsvc_op_t opened);
+
+void premuls_free(struct premul *list);
+
+#endif

@@ -1,0 +1,83 @@
+/* Loads libcommsvc and the CUDA driver at first use, and finds CUDA contexts. */
+#include <dlfcn.h>
+#include <stdlib.h>
+
+#include "layer.h"
+
+struct libraries lib;
+
+static verdict loading;
+static bool forked;
+
+static void note_fork(void) { forked = true; }
+
+nc_result check_not_forked(void) {
+    if (!forked) return NC_OK;
+    return fail(NC_BAD_USAGE, "this process is a fork of one that had used commsvc: fork before the first communicator, or exec");
+}
+
+#define RESOLVE(name, result)                         \
+    if (!(*(void **)&lib.name = dlsym(library, #name))) \
+        return fail(result, "%s is too old: it lacks " #name, file);
+#define RESOLVE_SERVICE(name) RESOLVE(commsvc_##name, NC_SYSTEM_ERROR)
+#define RESOLVE_DRIVER(name, parameters) RESOLVE(name, NC_CUDA_ERROR)
+
+static nc_result load_driver(void) {
+    const char *file = "libcuda.so.1";
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!library) return fail(NC_CUDA_ERROR, "there is no CUDA driver: %s", dlerror());
+    DRIVER_CALLS(RESOLVE_DRIVER)
+    return DRIVER(cuInit, 0);
+}
+
+static nc_result load_service(void) {
+    const char *file = getenv("COMMSVC_LIBRARY");
+    if (!file || !*file) file = "libcommsvc.so.1";
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!library) return fail(NC_SYSTEM_ERROR, "cannot load commsvc: %s; set COMMSVC_LIBRARY to its library", dlerror());
+    pthread_atfork(NULL, NULL, note_fork);
+    SERVICE_CALLS(RESOLVE_SERVICE)
+    return NC_OK;
+}
+
+static void load_both(void) {
+    nc_result result = load_driver();
+    keep(&loading, result == NC_OK ? load_service() : result);
+}
+
+nc_result load(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    TRY(check_not_forked());
+    pthread_once(&once, load_both);
+    return repeat(&loading);
+}
+
+/* The context is never released: the application's runtime is about to use it, and may not hold it yet. */
+nc_result gpu_at(int ordinal, gpu *out) {
+    int device;
+    TRY(load());
+    if (lib.cuDeviceGet(&device, ordinal)) return fail(NC_BAD_ARGUMENT, "device %d is not a GPU of this process", ordinal);
+    out->ordinal = ordinal;
+    return DRIVER(cuDevicePrimaryCtxRetain, &out->context, device);
+}
+
+nc_result current_gpu(gpu *out) {
+    TRY(load());
+    TRY(DRIVER(cuCtxGetCurrent, &out->context));
+    return out->context ? DRIVER(cuCtxGetDevice, &out->ordinal) : gpu_at(0, out);
+}
+
+nc_result enter_gpu(gpu on, bool *pushed) {
+    void *current;
+    *pushed = false;
+    TRY(DRIVER(cuCtxGetCurrent, &current));
+    if (current == on.context) return NC_OK;
+    TRY(DRIVER(cuCtxPushCurrent_v2, on.context));
+    *pushed = true;
+    return NC_OK;
+}
+
+void leave_gpu(bool pushed) {
+    void *popped;
+    if (pushed) lib.cuCtxPopCurrent_v2(&popped);
+}

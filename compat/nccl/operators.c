@@ -1,0 +1,172 @@
+/* Datatypes and reduction operators. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "layer.h"
+
+static const datatype datatypes[NC_TYPES] = {
+    [NC_INT8] = {COMMSVC_INT8, 1},
+    [NC_UINT8] = {COMMSVC_UINT8, 1},
+    [NC_INT32] = {COMMSVC_INT32, 4},
+    [NC_UINT32] = {COMMSVC_UINT32, 4},
+    [NC_INT64] = {COMMSVC_INT64, 8},
+    [NC_UINT64] = {COMMSVC_UINT64, 8},
+    [NC_FLOAT16] = {COMMSVC_FLOAT16, 2},
+    [NC_FLOAT32] = {COMMSVC_FLOAT32, 4},
+    [NC_FLOAT64] = {COMMSVC_FLOAT64, 8},
+    [NC_BFLOAT16] = {COMMSVC_BFLOAT16, 2},
+    [NC_FLOAT8_E4M3] = {COMMSVC_FLOAT8_E4M3, 1},
+    [NC_FLOAT8_E5M2] = {COMMSVC_FLOAT8_E5M2, 1},
+};
+
+static const commsvc_op_t built_in[NC_BUILT_IN_OPS] = {
+    [NC_SUM] = COMMSVC_SUM, [NC_PROD] = COMMSVC_PROD, [NC_MAX] = COMMSVC_MAX, [NC_MIN] = COMMSVC_MIN, [NC_AVG] = COMMSVC_AVG,
+};
+
+nc_result datatype_of(nc_type type, datatype *out) {
+    if (type < 0 || type >= NC_TYPES) return fail(NC_BAD_ARGUMENT, "%d is not a datatype", type);
+    *out = datatypes[type];
+    return NC_OK;
+}
+
+typedef union {
+    int8_t i8;
+    uint16_t u16;
+    int32_t i32;
+    int64_t i64;
+    float f32;
+    double f64;
+} scalar;
+
+/* Widens a float with a sign, `exponent_bits` and `fraction_bits`, laid out as IEEE's are. */
+static double widen(unsigned bits, int exponent_bits, int fraction_bits, bool has_infinity) {
+    unsigned top = (1u << exponent_bits) - 1, one = 1u << fraction_bits;
+    unsigned exponent = bits >> fraction_bits & top, fraction = bits & (one - 1);
+    double sign = bits >> (exponent_bits + fraction_bits) & 1 ? -1 : 1;
+    if (exponent == top && has_infinity) return fraction ? NAN : sign * INFINITY;
+    if (exponent == top && fraction == one - 1) return NAN;
+    return sign * ldexp(exponent ? one + fraction : fraction, (int)(exponent ? exponent : 1) - (int)(top / 2) - fraction_bits);
+}
+
+/* Integers wrap, so a signed factor gives the same bits as an unsigned one. */
+static nc_result factor_of(scalar s, nc_type type, double *factor) {
+    const int64_t exact = INT64_C(1) << 53;
+    switch (type) {
+    case NC_INT8:
+    case NC_UINT8: *factor = s.i8; break;
+    case NC_INT32:
+    case NC_UINT32: *factor = s.i32; break;
+    case NC_FLOAT8_E4M3: *factor = widen((uint8_t)s.i8, 4, 3, false); break;
+    case NC_FLOAT8_E5M2: *factor = widen((uint8_t)s.i8, 5, 2, true); break;
+    case NC_FLOAT16: *factor = widen(s.u16, 5, 10, true); break;
+    case NC_BFLOAT16: *factor = widen(s.u16, 8, 7, true); break;
+    case NC_FLOAT32: *factor = s.f32; break;
+    case NC_FLOAT64: *factor = s.f64; break;
+    default:
+        if (s.i64 < -exact || s.i64 > exact) return fail(NC_BAD_USAGE, "commsvc takes no 64-bit integer scalar beyond 2^53");
+        *factor = (double)s.i64;
+    }
+    return NC_OK;
+}
+
+typedef struct premul {
+    struct premul *next;
+    nc_op op;
+    nc_type type;
+    const void *on_device; /* or NULL, and then `factor` counts */
+    double factor;
+} premul;
+
+void premuls_free(premul *list) {
+    for (premul *next; list; list = next) {
+        next = list->next;
+        free(list);
+    }
+}
+
+/* Call it with the lock. */
+static premul **find(comm *c, nc_op op) {
+    premul **link = &c->premuls;
+    while (*link && (*link)->op != op) link = &(*link)->next;
+    return link;
+}
+
+static nc_result unknown(nc_op op) { return fail(NC_BAD_ARGUMENT, "%d is not an operator that this communicator has made", op); }
+
+nc_result ncclRedOpCreatePreMulSum(nc_op *op, const void *value, nc_type type, int residence, nc_comm handle) {
+    static nc_op last = NC_BUILT_IN_OPS;
+    premul model = {.type = type};
+    datatype element;
+    comm *c;
+    TRY(need(op, "the place for the operator"));
+    TRY(need(value, "the scalar"));
+    TRY(datatype_of(type, &element));
+    if (residence == NC_SCALAR_ON_DEVICE) {
+        model.on_device = value;
+    } else if (residence == NC_SCALAR_ON_HOST) {
+        scalar s = {0};
+        memcpy(&s, value, element.bytes);
+        TRY(factor_of(s, type, &model.factor));
+    } else {
+        return fail(NC_BAD_ARGUMENT, "%d is not ncclScalarDevice or ncclScalarHostImmediate", residence);
+    }
+
+    TRY(comm_acquire(handle, SETTLED, &c));
+    premul *p = malloc(sizeof *p);
+    if (p) {
+        *p = model;
+        pthread_mutex_lock(&state_lock);
+        do last = last == INT_MAX ? NC_BUILT_IN_OPS : last + 1;
+        while (*find(c, last));
+        *op = p->op = last;
+        *find(c, last) = p;
+        pthread_mutex_unlock(&state_lock);
+    }
+    comm_release(c);
+    return p ? NC_OK : fail(NC_SYSTEM_ERROR, "there is no memory for an operator");
+}
+
+nc_result ncclRedOpDestroy(nc_op op, nc_comm handle) {
+    comm *c;
+    TRY(comm_acquire(handle, EXISTS, &c));
+    pthread_mutex_lock(&state_lock);
+    premul **link = find(c, op), *p = *link;
+    if (p) *link = p->next;
+    pthread_mutex_unlock(&state_lock);
+    comm_release(c);
+    if (!p) return unknown(op);
+    free(p);
+    return NC_OK;
+}
+
+/* commsvc takes a factor by value, so the call waits until the stream has produced it. */
+static nc_result fetch_factor(premul *p, nc_stream stream) {
+    int capturing;
+    scalar s = {0};
+    TRY(DRIVER(cuStreamIsCapturing, stream, &capturing));
+    if (capturing) return fail(NC_BAD_USAGE, "commsvc cannot capture a reduction whose scalar is on the device: use ncclScalarHostImmediate");
+    TRY(DRIVER(cuMemcpyAsync, &s, p->on_device, datatypes[p->type].bytes, stream));
+    TRY(DRIVER(cuStreamSynchronize, stream));
+    return factor_of(s, p->type, &p->factor);
+}
+
+static bool is_built_in(nc_op op) { return op >= 0 && op < NC_BUILT_IN_OPS; }
+
+nc_result operator_open(comm *c, nc_op op, nc_type type, nc_stream stream, commsvc_op_t *out) {
+    if (is_built_in(op)) {
+        *out = built_in[op];
+        return NC_OK;
+    }
+    pthread_mutex_lock(&state_lock);
+    premul *found = *find(c, op), p = found ? *found : (premul){0};
+    pthread_mutex_unlock(&state_lock);
+    if (!found) return unknown(op);
+    if (p.type != type) return fail(NC_BAD_ARGUMENT, "operator %d was made for datatype %d, not %d", op, p.type, type);
+    if (p.on_device) TRY(fetch_factor(&p, stream));
+    return SERVICE(op_create_premul_sum, p.factor, out);
+}
+
+void operator_close(nc_op op, commsvc_op_t opened) {
+    if (!is_built_in(op)) lib.commsvc_op_free(&opened);
+}

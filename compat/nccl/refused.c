@@ -1,0 +1,46 @@
+/* What commsvc does not offer. The names exist, because a program that lacks one does not load. The
+ * functions ignore their arguments, which the calling conventions allow. */
+#include "layer.h"
+
+#define DEVICE_API "kernels cannot use NCCL's device API here; see commsvc_device.cuh"
+#define TOO_NEW "it follows NCCL 2.28, which lacks this call"
+
+#define REFUSE(name, reason) \
+    nc_result name(void) { return group_note(fail(NC_BAD_USAGE, "commsvc does not offer " #name ": " reason)); }
+
+REFUSE(ncclDevCommCreate, DEVICE_API)
+REFUSE(ncclDevCommDestroy, DEVICE_API)
+REFUSE(ncclGetLsaDevicePointer, DEVICE_API)
+REFUSE(ncclGetLsaMultimemDevicePointer, DEVICE_API)
+REFUSE(ncclGetMultimemDevicePointer, DEVICE_API)
+REFUSE(ncclGetPeerDevicePointer, DEVICE_API)
+REFUSE(ncclGinBarrierCreateRequirement, DEVICE_API)
+REFUSE(ncclGinInboxA2ACreateRequirement, DEVICE_API)
+REFUSE(ncclGinOutboxCreateRequirement, DEVICE_API)
+REFUSE(ncclLLA2ACreateRequirement, DEVICE_API)
+REFUSE(ncclLsaBarrierCreateRequirement, DEVICE_API)
+
+REFUSE(ncclCommGetUniqueId, TOO_NEW)
+REFUSE(ncclCommGrow, TOO_NEW)
+REFUSE(ncclCommMemStats, TOO_NEW)
+REFUSE(ncclCommQueryProperties, TOO_NEW)
+REFUSE(ncclCommResume, TOO_NEW)
+REFUSE(ncclCommSuspend, TOO_NEW)
+REFUSE(ncclPutSignal, TOO_NEW)
+REFUSE(ncclSignal, TOO_NEW)
+REFUSE(ncclWaitSignal, TOO_NEW)
+REFUSE(ncclWinGetUserPtr, TOO_NEW)
+
+/* These have no result to fail with. They give an empty team or -1, and ncclGetLastError says why. */
+#define GIVE_NOTHING(Type, name, ...)                                        \
+    Type name(void) {                                                        \
+        fail(NC_BAD_USAGE, "commsvc does not offer " #name ": " DEVICE_API); \
+        return (Type){__VA_ARGS__};                                          \
+    }
+
+GIVE_NOTHING(nc_team, ncclTeamLsa, 0, 0, 0)
+GIVE_NOTHING(nc_team, ncclTeamRail, 0, 0, 0)
+GIVE_NOTHING(nc_team, ncclTeamWorld, 0, 0, 0)
+GIVE_NOTHING(int, ncclTeamRankToLsa, -1)
+GIVE_NOTHING(int, ncclTeamRankToWorld, -1)
+GIVE_NOTHING(int, ncclLLA2ACalcSlots, -1)

@@ -1,0 +1,102 @@
+/* The calls that stop and end communicators. */
+#include <time.h>
+
+#include "layer.h"
+
+/* An abort in commsvc fails every rank, and drops the messages that they have yet to receive. NCCL's
+ * is local, and programs use it for an ordinary end. So a rank with nothing in flight only leaves. */
+static void stop_operations(comm *c) {
+    commsvc_stats_t stats = {.size = sizeof stats};
+    if (lib.commsvc_comm_stats(c->service, &stats) != COMMSVC_SUCCESS || stats.retired != stats.issued || c->captured)
+        lib.commsvc_comm_abort(c->service);
+}
+
+void comm_revoke(comm *c) {
+    pthread_mutex_lock(&state_lock);
+    c->revoked = true;
+    pthread_mutex_unlock(&state_lock);
+    lib.commsvc_comm_abort(c->service);
+}
+
+nc_result ncclCommRevoke(nc_comm handle, int flags) {
+    comm *c;
+    if (!handle) return NC_OK;
+    if (flags) return fail(NC_BAD_ARGUMENT, "%#x is not NCCL_REVOKE_DEFAULT", (unsigned)flags);
+    TRY(comm_acquire(handle, SETTLED, &c));
+    comm_revoke(c);
+    lib.commsvc_comm_synchronize(c->service);
+    comm_release(c);
+    return NC_OK;
+}
+
+static nc_result run_finalize(job *j) { return SERVICE(comm_synchronize, j->on->service); }
+
+nc_result ncclCommFinalize(nc_comm handle) {
+    comm *c;
+    if (!handle) return NC_OK;
+    TRY(group_note(comm_acquire(handle, OPEN, &c)));
+    pthread_mutex_lock(&state_lock);
+    c->finalized = true;
+    pthread_mutex_unlock(&state_lock);
+    nc_result result = job_submit(&(job){.run = run_finalize, .on = c});
+    comm_release(c);
+    return group_note(result);
+}
+
+/* The handle outlives the wait, so that a watchdog can still poll it and abort it. */
+static nc_result run_destroy(job *j) {
+    comm *c = j->on;
+    pthread_mutex_lock(&state_lock);
+    while (c->forming) pthread_cond_wait(&state_changed, &state_lock);
+    commsvc_comm_t service = c->service;
+    pthread_mutex_unlock(&state_lock);
+    int code = service ? lib.commsvc_comm_free(&service) : COMMSVC_SUCCESS;
+    return comm_unlist(c) ? from_service(code) : NC_OK;
+}
+
+nc_result ncclCommDestroy(nc_comm handle) {
+    comm *c;
+    if (!handle) return NC_OK;
+    TRY(group_note(comm_acquire(handle, EXISTS, &c)));
+    nc_result result = job_submit(&(job){.run = run_destroy, .on = c, .waits = true});
+    comm_release(c);
+    return group_note(result);
+}
+
+/* Makes the job that forms the communicator, or the one that it is running, fail soon. Call it with
+ * the lock, which it drops meanwhile. */
+static void interrupt_job(comm *c) {
+    comm *busy = !c->forming ? c : c->splitting;
+    if (busy) busy->users++;
+    uint64_t joining = c->joining;
+    pthread_mutex_unlock(&state_lock);
+
+    lib.commsvc_join_abort(name_of(joining).text);
+    if (busy) {
+        lib.commsvc_comm_abort(busy->service);
+        comm_release(busy);
+    }
+    nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    pthread_mutex_lock(&state_lock);
+}
+
+nc_result ncclCommAbort(nc_comm handle) {
+    comm *c;
+    if (!handle) return NC_OK;
+    TRY(comm_acquire(handle, EXISTS, &c));
+    if (comm_unlist(c)) {
+        pthread_mutex_lock(&state_lock);
+        c->aborted = true;
+        /* Again and again, since a join that is just about to begin cannot be aborted yet. A job
+         * that is still in an open group will find `aborted`. */
+        while (c->forming ? c->started : c->jobs != c->served) interrupt_job(c);
+        commsvc_comm_t service = c->service;
+        pthread_mutex_unlock(&state_lock);
+        if (service) {
+            stop_operations(c);
+            lib.commsvc_comm_free(&service);
+        }
+    }
+    comm_release(c);
+    return NC_OK;
+}
