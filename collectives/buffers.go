@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 )
 
@@ -40,6 +41,9 @@ func (c Call) Resolve(a Arguments, rank, size int) (_ Call, buffers [2]Buffer, e
 	c.Count = 0
 	if err := c.Check(size); err != nil || c.Kind.Bare() {
 		return c, buffers, err
+	}
+	if c.Op == PremulSum && c.Kind.Reduces() && c.Type <= Uint64 && (a.Factor != math.Trunc(a.Factor) || math.Abs(a.Factor) > 1<<53) {
+		return c, buffers, fmt.Errorf("on %v the factor must be a whole number from -2^53 to 2^53, not %v", c.Type, a.Factor)
 	}
 	if a.Type.Base == 0 {
 		a.Type = c.Type.Type()

@@ -89,7 +89,7 @@ func (t Datatype) Size() uint64 { return datatypes[t].size }
 
 // Takes reports whether op is defined on t, which must pass Check.
 func (t Datatype) Takes(op Op) bool {
-	return slices.Contains(t.Ops(), op) || op == PremulSum && t >= Float8E4M3 && t <= Complex128
+	return slices.Contains(t.Ops(), op) || op == PremulSum && t <= Complex128
 }
 
 // Ops lists the built-in operators that are defined on t, which must pass Check.

@@ -141,9 +141,9 @@ int commsvc_type_hvector(size_t count, size_t length, size_t stride, commsvc_dat
 /* Frees a datatype that was made, and sets *type to 0. Operations and types that use it go on. */
 int commsvc_type_free(commsvc_datatype_t *type);
 
-/* Makes an operator for floats and complex numbers: each rank's values are multiplied by that
- * rank's `factor`, and then summed. The factor, each product and each sum are rounded to float32,
- * or to float64 for float64 and complex128. */
+/* Makes an operator for numbers: each rank's values are multiplied by that rank's `factor`, and then
+ * summed. The factor, each product and each sum are rounded to float32, or to float64 for float64
+ * and complex128. Integers wrap, and need a whole factor from -2^53 to 2^53. */
 int commsvc_op_create_premul_sum(double factor, commsvc_op_t *op);
 
 /* Frees an operator that was made, and sets *op to 0. Operations that use it go on. */

@@ -48,7 +48,7 @@ func newPlanCase(rng *rand.Rand, call collectives.Call, ranks, count int, inPlac
 		c.inputs[rank] = append(c.inputs[rank], bytes.Repeat(data, counts[key]/1009+1)[:counts[key]*int(c.Type.Size())])
 	}
 	for rank := range ranks {
-		c.factors = append(c.factors, randomFactor(rng))
+		c.factors = append(c.factors, randomFactor(rng, call.Type))
 		for other := range ranks {
 			switch {
 			case c.Kind == collectives.Alltoall && inPlace:

@@ -78,7 +78,10 @@ func (f floatCodec) encode(x float64) []byte {
 
 // premulReference returns the pre-multiplied sum of equally long blocks.
 func premulReference(t collectives.Datatype, factors []float64, blocks [][]byte) (result []byte) {
-	f := floatCodecs[t]
+	f, isFloat := floatCodecs[t]
+	if !isFloat {
+		return wrappedSum(int(t.Size()), factors, blocks)
+	}
 	sum := scaledSum[float32]
 	if f.bytes == 8 {
 		sum = scaledSum[float64]
@@ -93,6 +96,19 @@ func premulReference(t collectives.Datatype, factors []float64, blocks [][]byte)
 	return result
 }
 
+func wrappedSum(bytes int, factors []float64, blocks [][]byte) (result []byte) {
+	for at := 0; at < len(blocks[0]); at += bytes {
+		var total uint64
+		for rank, block := range blocks {
+			var wide [8]byte
+			copy(wide[:], block[at:at+bytes])
+			total += binary.LittleEndian.Uint64(wide[:]) * uint64(int64(factors[rank]))
+		}
+		result = append(result, binary.LittleEndian.AppendUint64(nil, total)[:bytes]...)
+	}
+	return result
+}
+
 func scaledSum[Acc float32 | float64](values, factors []float64) float64 {
 	total := Acc(math.Copysign(0, -1)) // adding to it changes nothing, not even a zero's sign
 	for rank, x := range values {
@@ -102,7 +118,11 @@ func scaledSum[Acc float32 | float64](values, factors []float64) float64 {
 }
 
 // randomFactor is mostly one that float32 must round. The others are zeros, or subnormal in float32.
-func randomFactor(rng *rand.Rand) float64 {
+// One for integers is whole, and of any length.
+func randomFactor(rng *rand.Rand, t collectives.Datatype) float64 {
+	if t <= collectives.Uint64 {
+		return float64(int64(rng.Uint64()) >> (10 + rng.IntN(54)))
+	}
 	if rng.IntN(8) == 0 {
 		return []float64{0, math.Copysign(0, -1), 1e-40, 1}[rng.IntN(4)]
 	}
@@ -114,8 +134,9 @@ func TestPremulSum(t *testing.T) {
 		rng := rand.New(rand.NewPCG(seed(), 0))
 		for _, datatype := range collectives.Datatypes() {
 			_, isFloat := floatCodecs[datatype]
-			require.Equal(b, isFloat, datatype.Takes(collectives.PremulSum), datatype)
-			if !isFloat {
+			isNumber := isFloat || datatype <= collectives.Uint64
+			require.Equal(b, isNumber, datatype.Takes(collectives.PremulSum), datatype)
+			if !isNumber {
 				continue
 			}
 			for _, ranks := range []int{1, 1, 2, 2, 3, 7} {

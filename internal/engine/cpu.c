@@ -52,15 +52,15 @@ FORMATS(TILE_KERNEL)
     VECTORISED static void tile_premul_##F(int op, const double *factors, const uintptr_t *from, \
                                            int sources, size_t offset, size_t bytes, void *out) { \
         (void)op;                                                                          \
-        F##_acc acc[TILE / sizeof(F##_element)], factor = (F##_acc)factors[0];             \
+        F##_acc acc[TILE / sizeof(F##_element)], factor = F##_factor(factors[0]);          \
         size_t count = bytes / sizeof(F##_element);                                        \
         F##_unaligned *result = out;                                                       \
         const F##_unaligned *in = (const F##_unaligned *)(from[0] + offset);               \
-        for (size_t i = 0; i < count; i++) acc[i] = F##_load(in[i].v) * factor;            \
+        for (size_t i = 0; i < count; i++) acc[i] = F##_combine(COMMSVC_PROD, F##_load(in[i].v), factor); \
         for (int s = 1; s < sources; s++) {                                                \
             in = (const F##_unaligned *)(from[s] + offset);                                \
-            factor = (F##_acc)factors[s];                                                  \
-            for (size_t i = 0; i < count; i++) acc[i] += F##_load(in[i].v) * factor;       \
+            factor = F##_factor(factors[s]);                                               \
+            for (size_t i = 0; i < count; i++) acc[i] += F##_combine(COMMSVC_PROD, F##_load(in[i].v), factor); \
         }                                                                                  \
         for (size_t i = 0; i < count; i++) result[i].v = F##_store(COMMSVC_SUM, acc[i], sources); \
     }

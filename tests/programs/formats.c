@@ -37,7 +37,7 @@ int main(void) {
     OK(commsvc_op_create_premul_sum(2, &scaled));
     for (commsvc_datatype_t type = COMMSVC_INT8; type <= COMMSVC_INT64_INT32; type++) {
         reduce(type, type > COMMSVC_BYTE ? COMMSVC_MAXLOC : type == COMMSVC_BYTE ? COMMSVC_BOR : COMMSVC_SUM);
-        if (type >= COMMSVC_FLOAT8_E4M3 && type <= COMMSVC_COMPLEX128) reduce(type, scaled);
+        if (type <= COMMSVC_COMPLEX128) reduce(type, scaled);
     }
 
     for (size_t run = 1; run <= 16; run++) {

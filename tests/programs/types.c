@@ -90,7 +90,8 @@ static void premultiplied_sum(void) {
     float x[2] = {4, 8.0f * rank}, scanned[2];
     double pair[2] = {2, -4};
     int32_t whole = 1;
-    FAILS(commsvc_allreduce(COMMSVC_IN_PLACE, &whole, 1, COMMSVC_INT32, op, world, now), COMMSVC_ERR_ARG, "int32");
+    if (rank == 0) FAILS(commsvc_allreduce(COMMSVC_IN_PLACE, &whole, 1, COMMSVC_INT32, op, world, now), COMMSVC_ERR_ARG, "whole number");
+    FAILS(commsvc_allreduce(COMMSVC_IN_PLACE, &whole, 1, COMMSVC_BYTE, op, world, now), COMMSVC_ERR_ARG, "byte");
     OK(commsvc_scan(x, scanned, 2, COMMSVC_FLOAT32, op, world, now));
     EXPECT(scanned[0] == (rank + 1) * (rank + 2));
     OK(commsvc_allreduce(COMMSVC_IN_PLACE, pair, 1, COMMSVC_COMPLEX128, op, world, now));

@@ -68,7 +68,7 @@ class Collectives(unittest.TestCase):
             weighted = commsvc.PreMulSum(scale * (r + 1) / 2)
             got = result(comm.allreduce, array("f", [r + 1]), None, weighted)
             self.assertEqual(got, [7 * scale])
-        self.assertRaises(ArgumentError, comm.allreduce, ints(1), op=weighted)
+        self.assertRaises(ArgumentError, comm.allreduce, ints(1), op=commsvc.PreMulSum(0.5))
         self.assertRaisesRegex(ArgumentError, "real number", commsvc.PreMulSum, "2")
 
     @ranks(3)

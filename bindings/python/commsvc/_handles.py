@@ -15,7 +15,7 @@ from ._library import call
 
 @dataclasses.dataclass(frozen=True)
 class PreMulSum:
-    """As `op`, for floats and complex numbers: sums each rank's values times its own `factor`."""
+    """As `op`, sums each rank's values times its own `factor`. Integers need a whole one."""
 
     factor: float
 

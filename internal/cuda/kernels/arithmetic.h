@@ -42,8 +42,10 @@
     X(int32_int32, PAIR_OPS) X(int64_int32, PAIR_OPS)
 
 /* The formats that have a pre-multiplied sum, for a macro X(F). It is the sum of F_load(element) *
- * (F_acc)factor, and has kernels of its own so that the other operators do not pay for it. */
-#define PREMUL_FORMATS(X) X(float8_e4m3) X(float8_e5m2) X(float16) X(bfloat16) X(float32) X(float64)
+ * F_factor(factor), and has kernels of its own so that the other operators do not pay for it. */
+#define PREMUL_FORMATS(X) \
+    X(uint8) X(uint16) X(uint32) X(uint64) \
+    X(float8_e4m3) X(float8_e5m2) X(float16) X(bfloat16) X(float32) X(float64)
 
 /* ---- Integers ---- */
 
@@ -52,6 +54,7 @@
     typedef T F##_element;                                      \
     typedef T F##_acc;                                          \
     INLINE T F##_load(T x) { return x; }                        \
+    INLINE T F##_factor(double x) { return (T)(int64_t)x; }     \
     INLINE T F##_combine(int op, T a, T b) {                    \
         switch (op) {                                           \
         case COMMSVC_SUM: return (T)((Wrap)a + (Wrap)b);        \
@@ -112,6 +115,7 @@ BEATS(double_beats, double, int64_t, double_bits)
     typedef T F##_element;                                                   \
     typedef Acc F##_acc;                                                     \
     INLINE Acc F##_load(T x) { return widen_##F(x); }                        \
+    INLINE Acc F##_factor(double x) { return (Acc)x; }                       \
     INLINE Acc F##_combine(int op, Acc a, Acc b) {                           \
         switch (op) {                                                        \
         case COMMSVC_PROD: return a * b;                                     \

@@ -200,7 +200,7 @@ FORMATS(REDUCE_KERNEL)
 #define PREMUL_KERNEL(F)                                                                 \
     struct format_premul_##F : format_##F {                                              \
         INLINE Acc load(const program &p, uint32_t source, Element x) {                  \
-            return F##_load(x) * (Acc)bits_double(p.words[source]);                      \
+            return F##_combine(COMMSVC_PROD, F##_load(x), F##_factor(bits_double(p.words[source]))); \
         }                                                                                \
         INLINE Element store(int, Acc a, int ranks) { return F##_store(COMMSVC_SUM, a, ranks); } \
         template <class L> INLINE void fold(int, L &total, const L &next) {              \
