@@ -1,0 +1,323 @@
+/* NCCL's collectives, messages, operators and graphs. Run with two to four ranks. */
+#include "nccl.h"
+
+/* A block is short enough for an eager message, or too long for one. */
+enum { SHORT = 5, LONG = 20011, MOST = 4 * LONG + 1, UNTOUCHED = -7 };
+static int32_t *in, *out, host[MOST];
+
+static int32_t word(int of, size_t i) { return 1000003 * (of + 1) + (int32_t)i; }
+static int32_t total(size_t i) { return size * word(0, i) + 1000003 * size * (size - 1) / 2; }
+
+static void reset(void) {
+    for (size_t i = 0; i < MOST; i++) host[i] = word(rank, i);
+    copy(in, host, sizeof host);
+    for (size_t i = 0; i < MOST; i++) host[i] = UNTOUCHED;
+    copy(out, host, sizeof host);
+}
+
+/* Checks words against an expression of their index, i. */
+#define EXPECT_WORDS(at, count, expression) \
+    copy(host, at, 4 * (count));            \
+    for (size_t i = 0; i < (count); i++) EXPECT(host[i] == (expression))
+
+typedef enum { ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, GATHER, SCATTER, ALLTOALL, RING, BY_MESSAGES, KINDS } Kind;
+
+/* Returns where the result will be. What a rank does not use overlaps what it does, as in PyTorch. */
+static int32_t *issue(Kind kind, size_t n, bool in_place, nc_stream on) {
+    int root = size - 1;
+    int32_t *to = in_place ? in : out, *own = in + rank * n;
+    switch (kind) {
+    case ALLREDUCE: OK(ncclAllReduce(in, to, n, NC_INT32, NC_SUM, world, on)); return to;
+    case REDUCE: OK(ncclReduce(in, rank == root ? to : in + 1, n, NC_INT32, NC_SUM, root, world, on)); return to;
+    case REDUCE_SCATTER: OK(ncclReduceScatter(in, to = in_place ? own : out, n, NC_INT32, NC_SUM, world, on)); return to;
+    case BROADCAST:
+        OK(in_place ? ncclBcast(in, n, NC_INT32, root, world, on) : ncclBroadcast(rank == root ? in : NULL, out, n, NC_INT32, root, world, on));
+        return to;
+    case ALLGATHER: OK(ncclAllGather(own, to, rank ? n : 4 * n, rank ? NC_FLOAT32 : NC_UINT8, world, on)); return to;
+    case GATHER: OK(ncclGather(own, rank == root ? to : in + 1, n, NC_INT32, root, world, on)); return to;
+    case SCATTER: OK(ncclScatter(in, to = in_place ? own : out, n, NC_INT32, root, world, on)); return to;
+    case ALLTOALL: OK(ncclAlltoAll(in, to, n, NC_INT32, world, on)); return to;
+    case RING:
+        OK(ncclGroupStart());
+        OK(ncclRecv(out, n, NC_INT32, previous, world, on));
+        OK(ncclSend(in, 2 * n, NC_FLOAT16, next, world, on));
+        OK(ncclGroupEnd());
+        return out;
+    default:
+        OK(ncclGroupStart());
+        for (int peer = 0; peer < size; peer++) {
+            OK(ncclSend(in + peer * n, n, NC_INT32, peer, world, on));
+            OK(ncclRecv(out + peer * n, n, NC_INT32, peer, world, on));
+        }
+        OK(ncclGroupEnd());
+        return out;
+    }
+}
+
+static void expect(Kind kind, size_t n, const int32_t *result) {
+    int root = size - 1;
+    bool wide = kind == ALLGATHER || kind == GATHER || kind == ALLTOALL || kind == BY_MESSAGES;
+    size_t count = (kind == REDUCE || kind == GATHER) && rank != root ? 0 : wide ? size * n : n;
+    OK(state_of(world));
+    if (result == out) EXPECT(read_word(out + count) == UNTOUCHED);
+    if (count == 0) {
+        EXPECT_WORDS(in, size * n, word(rank, i));
+        return;
+    }
+    EXPECT_WORDS(result, count,
+                 kind == ALLREDUCE || kind == REDUCE   ? total(i)
+                 : kind == REDUCE_SCATTER              ? total(rank * n + i)
+                 : kind == BROADCAST                   ? word(root, i)
+                 : kind == ALLGATHER || kind == GATHER ? word(i / n, i)
+                 : kind == SCATTER                     ? word(root, rank * n + i)
+                 : kind == RING                        ? word(previous, i)
+                                                       : word(i / n, rank * n + i % n));
+}
+
+#define EACH_CASE                                         \
+    for (Kind kind = 0; kind < KINDS; kind++)             \
+        for (size_t n = SHORT; n <= LONG; n += LONG - SHORT) \
+            for (int in_place = 0; in_place < 2; in_place++)
+
+static void every_operation(void) {
+    EACH_CASE {
+        nc_stream on = (rank + in_place) % 2 ? stream : NULL;
+        reset();
+        int32_t *result = issue(kind, n, in_place, on);
+        finish(on);
+        expect(kind, n, result);
+    }
+}
+
+static void begin_capture(void) { CU(cuStreamBeginCapture_v2, stream, 0, 0, 0); }
+
+static void *end_capture(void) {
+    void *graph, *instance;
+    CU(cuStreamEndCapture, stream, &graph, 0, 0);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0, 0);
+    CU(cuGraphDestroy, graph, 0, 0, 0);
+    return instance;
+}
+
+static void every_operation_in_a_graph(void) {
+    EACH_CASE {
+        begin_capture();
+        issue(kind, n, in_place, stream);
+        issue(kind, n, false, stream);
+        OK(state_of(world));
+        void *twice = end_capture();
+        begin_capture();
+        int32_t *result = issue(kind, n, in_place, stream);
+        void *once = end_capture();
+        CU(cuGraphLaunch, twice, stream, 0, 0);
+        finish(stream);
+        for (int replay = 0; replay < 2; replay++) {
+            reset();
+            CU(cuGraphLaunch, once, stream, 0, 0);
+            finish(stream);
+            expect(kind, n, result);
+        }
+        CU(cuGraphExecDestroy, once, 0, 0, 0);
+        CU(cuGraphExecDestroy, twice, 0, 0, 0);
+    }
+}
+
+/* Benchmarks do this for its time alone. The data is undefined, but it must not fail. */
+static void one_buffer_for_both_ways(void) {
+    for (size_t n = SHORT; n <= LONG; n += LONG - SHORT) {
+        OK(ncclGroupStart());
+        OK(ncclSend(in, n, NC_INT32, next, world, stream));
+        OK(ncclRecv(in, n, NC_INT32, previous, world, stream));
+        OK(ncclGroupEnd());
+    }
+    EXPECT(sum_over(world, 1) == size);
+}
+
+static void empty_calls(void) {
+    if (rank == 0) OK(ncclAllReduce(NULL, NULL, 0, NC_FLOAT32, NC_SUM, world, stream));
+    OK(ncclGroupStart());
+    OK(ncclSend(NULL, 0, NC_INT8, next, world, stream));
+    OK(ncclRecv(NULL, 0, NC_INT8, previous, world, stream));
+    OK(ncclGroupEnd());
+    EXPECT(sum_over(world, 1) == size);
+}
+
+/* The bits of a few numbers in each datatype. */
+static const struct {
+    uint64_t minus_one, two, four, six, eight;
+} numbers[NC_TYPES] = {
+    [NC_INT8] = {0xff, 2, 4, 6, 8},
+    [NC_UINT8] = {0xff, 2, 4, 6, 8},
+    [NC_INT32] = {0xffffffff, 2, 4, 6, 8},
+    [NC_UINT32] = {0xffffffff, 2, 4, 6, 8},
+    [NC_INT64] = {~0ull, 2, 4, 6, 8},
+    [NC_UINT64] = {~0ull, 2, 4, 6, 8},
+    [NC_FLOAT16] = {0xbc00, 0x4000, 0x4400, 0x4600, 0x4800},
+    [NC_FLOAT32] = {0xbf800000, 0x40000000, 0x40800000, 0x40c00000, 0x41000000},
+    [NC_FLOAT64] = {0xbff0ull << 48, 0x4000ull << 48, 0x4010ull << 48, 0x4018ull << 48, 0x4020ull << 48},
+    [NC_BFLOAT16] = {0xbf80, 0x4000, 0x4080, 0x40c0, 0x4100},
+    [NC_FLOAT8_E4M3] = {0xb8, 0x40, 0x48, 0x4c, 0x50},
+    [NC_FLOAT8_E5M2] = {0xbc, 0x40, 0x44, 0x46, 0x48},
+};
+
+static nc_comm pair;
+
+static uint64_t combine(nc_type type, nc_op op, uint64_t first, uint64_t second) {
+    uint64_t value = rank ? second : first, result = 0;
+    copy(in, &value, sizeof value);
+    copy(out, &result, sizeof result);
+    OK(ncclAllReduce(in, out, 1, type, op, pair, stream));
+    finish(stream);
+    copy(&result, out, sizeof result);
+    return result;
+}
+
+static void datatypes_and_operators(void) {
+    OK(ncclCommSplit(world, rank < 2 ? 0 : NC_NO_COLOR, rank, &pair, NULL));
+    for (nc_type type = 0; type < NC_TYPES && pair; type++) {
+#define IS(number) numbers[type].number
+        bool is_unsigned = type == NC_UINT8 || type == NC_UINT32 || type == NC_UINT64;
+        EXPECT(combine(type, NC_SUM, IS(two), IS(four)) == IS(six));
+        EXPECT(combine(type, NC_PROD, IS(two), IS(four)) == IS(eight));
+        EXPECT(combine(type, NC_AVG, IS(two), IS(six)) == IS(four));
+        EXPECT(combine(type, NC_MAX, IS(minus_one), IS(two)) == (is_unsigned ? IS(minus_one) : IS(two)));
+        EXPECT(combine(type, NC_MIN, IS(minus_one), IS(two)) == (is_unsigned ? IS(two) : IS(minus_one)));
+
+        nc_op scaled;
+        uint64_t factor = rank ? IS(minus_one) : IS(two);
+        OK(ncclRedOpCreatePreMulSum(&scaled, &factor, type, NC_SCALAR_ON_HOST, pair));
+        factor = 0;
+        EXPECT(combine(type, scaled, IS(four), IS(two)) == IS(six));
+        OK(ncclRedOpDestroy(scaled, pair));
+    }
+    OK(ncclCommDestroy(pair));
+}
+
+static void a_scalar_on_the_device_is_read_in_stream_order(void) {
+    int32_t *scalar = new_words(0), *word = new_words(10);
+    nc_op scaled;
+    OK(ncclRedOpCreatePreMulSum(&scaled, scalar, NC_INT32, NC_SCALAR_ON_DEVICE, world));
+    begin_capture();
+    FAILS(ncclAllReduce(word, word, 1, NC_INT32, scaled, world, stream), NC_BAD_USAGE, "cannot capture");
+    CU(cuGraphExecDestroy, end_capture(), 0, 0, 0);
+
+    int32_t *ones = new_words(1);
+    if (rank == 0) usleep(100000);
+    OK(ncclAllReduce(ones, scalar, 1, NC_INT32, NC_SUM, world, stream));
+    /* PyTorch destroys the operator before its group ends. */
+    OK(ncclGroupStart());
+    OK(ncclAllReduce(word, word, 1, NC_INT32, scaled, world, stream));
+    OK(ncclRedOpDestroy(scaled, world));
+    OK(ncclGroupEnd());
+    finish(stream);
+    EXPECT(read_word(word) == 10 * size * size);
+}
+
+static void a_group_spans_communicators_in_any_order(void) {
+    nc_comm comms[2] = {world, new_comm()};
+    int32_t *words[2] = {new_words(1), new_words(100)};
+    OK(ncclGroupStart());
+    for (int turn = rank; turn < rank + 2; turn++) {
+        OK(ncclGroupStart());
+        OK(ncclAllReduce(words[turn % 2], words[turn % 2], 1, NC_INT32, NC_SUM, comms[turn % 2], stream));
+        OK(ncclGroupEnd());
+    }
+    OK(ncclGroupEnd());
+    finish(stream);
+    EXPECT(read_word(words[0]) == size && read_word(words[1]) == 100 * size);
+    OK(ncclCommDestroy(comms[1]));
+}
+
+static void a_group_with_an_error_runs_nothing(void) {
+    reset();
+    if (rank == 0) {
+        OK(ncclGroupStart());
+        OK(ncclAllReduce(in, out, 1, NC_INT32, NC_SUM, world, stream));
+        REFUSED(ncclSend(in, 1, NC_INT32, size, world, stream), "peer");
+        REFUSED(ncclGroupEnd(), "peer");
+
+        OK(ncclGroupStart());
+        OK(ncclAllReduce(in, out, 1, NC_INT32, NC_SUM, world, stream));
+        FAILS(ncclGroupSimulateEnd(NULL), NC_BAD_USAGE, "ncclGroupSimulateEnd");
+        FAILS(ncclGroupEnd(), NC_BAD_USAGE, "no ncclGroupStart");
+    }
+    EXPECT(sum_over(world, 1) == size && read_word(out) == UNTOUCHED);
+}
+
+static void *sum_without_a_context(void *word) {
+    void *context;
+    OK(ncclAllReduce(word, word, 1, NC_INT32, NC_SUM, world, NULL));
+    CU(cuCtxGetCurrent, &context, 0, 0, 0);
+    EXPECT(context == NULL);
+    return NULL;
+}
+
+static void the_default_stream_is_the_communicators(void) {
+    pthread_t thread;
+    int32_t *word = new_words(2);
+    EXPECT(!pthread_create(&thread, NULL, sum_without_a_context, word) && !pthread_join(thread, NULL));
+    finish(NULL);
+    EXPECT(read_word(word) == 2 * size);
+}
+
+static void registration(void) {
+    void *plain, *window, *none = in;
+    OK(ncclGroupStart());
+    OK(ncclCommRegister(world, in, sizeof host, &plain));
+    OK(ncclCommWindowRegister(world, out, sizeof host, &window, 1));
+    OK(ncclGroupEnd());
+    OK(ncclCommRegister(world, NULL, 0, &none));
+    EXPECT(plain && window && !none);
+    reset();
+    int32_t *result = issue(ALLREDUCE, LONG, false, stream);
+    finish(stream);
+    expect(ALLREDUCE, LONG, result);
+    OK(ncclCommDeregister(world, plain));
+    OK(ncclCommWindowDeregister(world, window));
+    OK(ncclCommDeregister(world, none));
+    REFUSED(ncclCommDeregister(world, plain), "regist");
+}
+
+nc_result ncclDevCommCreate(nc_comm comm, const void *requirements, void *out);
+
+static void wrong_arguments(void) {
+    nc_op scaled;
+    int64_t huge = INT64_MAX;
+    REFUSED(ncclAllReduce(in, out, 1, NC_TYPES, NC_SUM, world, stream), "datatype");
+    REFUSED(ncclAllReduce(in, out, 1, NC_INT32, 99999, world, stream), "operator");
+    REFUSED(ncclAllReduce(in, out, 1, NC_INT32, NC_SUM, NULL, stream), "NULL");
+    REFUSED(ncclAllReduce(NULL, out, 1, NC_INT32, NC_SUM, world, stream), "NULL");
+    REFUSED(ncclAllReduce(in, in + 1, 2, NC_INT32, NC_SUM, world, stream), "overlap");
+    REFUSED(ncclAllGather(in, out, (size_t)-1, NC_INT32, world, stream), "negative");
+    REFUSED(ncclBroadcast(in, NULL, 1, NC_INT32, rank, world, stream), "NULL");
+    REFUSED(ncclBcast(in, 1, NC_INT32, size, world, stream), "root");
+    REFUSED(ncclRecv(in, 1, NC_INT32, -1, world, stream), "peer");
+    REFUSED(ncclRedOpDestroy(NC_SUM, world), "operator");
+    REFUSED(ncclRedOpCreatePreMulSum(&scaled, &huge, NC_INT32, 2, world), "ncclScalarDevice");
+    FAILS(ncclRedOpCreatePreMulSum(&scaled, &huge, NC_INT64, NC_SCALAR_ON_HOST, world), NC_BAD_USAGE, "2^53");
+    OK(ncclRedOpCreatePreMulSum(&scaled, &huge, NC_FLOAT32, NC_SCALAR_ON_HOST, world));
+    REFUSED(ncclAllReduce(in, out, 1, NC_FLOAT64, scaled, world, stream), "was made for");
+    FAILS(ncclDevCommCreate(world, NULL, NULL), NC_BAD_USAGE, "device API");
+    EXPECT(sum_over(world, 1) == size);
+}
+
+int main(int argc, char *argv[]) {
+    open_gpu();
+    world = new_comm();
+    OK(ncclMemAlloc((void **)&in, sizeof host));
+    OK(ncclMemAlloc((void **)&out, sizeof host));
+    RUN(every_operation);
+    RUN(every_operation_in_a_graph);
+    RUN(one_buffer_for_both_ways);
+    RUN(empty_calls);
+    RUN(datatypes_and_operators);
+    RUN(a_scalar_on_the_device_is_read_in_stream_order);
+    RUN(a_group_spans_communicators_in_any_order);
+    RUN(a_group_with_an_error_runs_nothing);
+    RUN(the_default_stream_is_the_communicators);
+    RUN(registration);
+    RUN(wrong_arguments);
+    OK(ncclMemFree(in));
+    OK(ncclMemFree(out));
+    return done();
+}
