@@ -57,7 +57,7 @@ func (a Access) Check(m Message, length uint64) error {
 		return fmt.Errorf("%d bytes at offset %d are out of bounds: rank %d's range of the window has %d", m.Bytes, a.Offset, m.Peer, length)
 	case m.Verb != Accumulates:
 		return nil
-	case a.Op == Avg || a.Op == PremulSum:
+	case a.Op == Avg || a.Op == WrappedAvg || a.Op == PremulSum:
 		return fmt.Errorf("%v cannot accumulate, because its result depends on all ranks at once", a.Op)
 	case m.Bytes%m.Type.Size() != 0:
 		return fmt.Errorf("%d bytes are not whole elements of %v", m.Bytes, m.Type)

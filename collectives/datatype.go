@@ -40,7 +40,7 @@ var (
 	complexOps = []Op{Sum, Prod, Avg}
 	floatOps   = []Op{Sum, Prod, Min, Max, Avg}
 	boolOps    = append(append([]Op{Sum, Prod, Min, Max}, logicalOps...), bitwiseOps...)
-	integerOps = append(append([]Op{Sum, Prod, Min, Max, Avg}, logicalOps...), bitwiseOps...)
+	integerOps = append(append([]Op{Sum, Prod, Min, Max, Avg, WrappedAvg}, logicalOps...), bitwiseOps...)
 	pairOps    = []Op{MinLoc, MaxLoc}
 )
 

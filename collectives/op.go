@@ -21,17 +21,18 @@ const (
 	BXor
 	MinLoc
 	MaxLoc
+	WrappedAvg
 	// PremulSum is what the operators of commsvc_op_create_premul_sum stand for. Each rank has its own factor.
 	PremulSum
 )
 
 var opNames = [...]string{
 	"sum", "prod", "min", "max", "avg", "land", "lor", "lxor", "band", "bor", "bxor", "minloc", "maxloc",
-	"premul_sum",
+	"wrapped_avg", "premul_sum",
 }
 
 // Ops lists the built-in operators.
-func Ops() []Op { return span(Sum, MaxLoc) }
+func Ops() []Op { return span(Sum, WrappedAvg) }
 
 func (o Op) valid() bool { return o >= Sum && o <= PremulSum }
 

@@ -118,7 +118,8 @@ enum {
     COMMSVC_BOR = 266,    /* integers, byte; on bool, LOR */
     COMMSVC_BXOR = 267,   /* integers, byte; on bool, LXOR */
     COMMSVC_MINLOC = 268, /* pairs: the least value and, among equals, the least index */
-    COMMSVC_MAXLOC = 269  /* pairs: the greatest value and, among equals, the least index */
+    COMMSVC_MAXLOC = 269, /* pairs: the greatest value and, among equals, the least index */
+    COMMSVC_WRAPPED_AVG = 270 /* integers: as AVG, but the sum wraps before it is divided, as in NCCL */
 };
 
 /* Gives the bytes of data in one element. A pair's padding counts. */
@@ -684,7 +685,7 @@ int commsvc_put(const void *buf, size_t count, commsvc_datatype_t type, int targ
 int commsvc_get(void *buf, size_t count, commsvc_datatype_t type, int target, size_t offset,
                 commsvc_win_t win, commsvc_stream_t stream);
 
-/* Combines the target's elements with `buf`, by any built-in operator but COMMSVC_AVG. */
+/* Combines the target's elements with `buf`, by any built-in operator but the averages. */
 int commsvc_accumulate(const void *buf, size_t count, commsvc_datatype_t type, commsvc_op_t op,
                        int target, size_t offset, commsvc_win_t win, commsvc_stream_t stream);
 

@@ -155,7 +155,7 @@ static bool is_built_in(nc_op op) { return op >= 0 && op < NC_BUILT_IN_OPS; }
 
 nc_result operator_open(comm *c, nc_op op, nc_type type, nc_stream stream, commsvc_op_t *out) {
     if (is_built_in(op)) {
-        *out = built_in[op];
+        *out = op == NC_AVG && type <= NC_UINT64 ? COMMSVC_WRAPPED_AVG : built_in[op];
         return NC_OK;
     }
     pthread_mutex_lock(&state_lock);

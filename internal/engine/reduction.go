@@ -61,7 +61,7 @@ func lower(t collectives.Datatype, op collectives.Op) (string, collectives.Op) {
 		return "float32", op
 	case t == collectives.Complex128 && op != collectives.Prod:
 		return "float64", op
-	case integer && op == collectives.Avg:
+	case integer && (op == collectives.Avg || op == collectives.WrappedAvg):
 		return "mean_" + t.String(), op
 	case integer && op != collectives.Min && op != collectives.Max:
 		return "u" + strings.TrimPrefix(t.String(), "u"), op

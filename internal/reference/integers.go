@@ -46,7 +46,7 @@ func reduceIntegers(op collectives.Op, isSigned bool, in [][]byte, out []byte) {
 	total := value(in[0])
 	for _, b := range in[1:] {
 		switch x := value(b); {
-		case op == collectives.Sum, op == collectives.Avg:
+		case op == collectives.Sum, op == collectives.Avg, op == collectives.WrappedAvg:
 			total.Add(total, x)
 		case op == collectives.Prod:
 			total.Mul(total, x)
@@ -60,10 +60,15 @@ func reduceIntegers(op collectives.Op, isSigned bool, in [][]byte, out []byte) {
 			total = x
 		}
 	}
-	if op == collectives.Avg {
+	wrap := func() { put(out, total.And(total, new(big.Int).SetUint64(^uint64(0))).Uint64()) }
+	if op == collectives.WrappedAvg {
+		wrap()
+		total = value(out)
+	}
+	if op == collectives.Avg || op == collectives.WrappedAvg {
 		total.Quo(total, big.NewInt(int64(len(in))))
 	}
-	put(out, total.And(total, new(big.Int).SetUint64(^uint64(0))).Uint64())
+	wrap()
 }
 
 func reduceBools(op collectives.Op, in [][]byte, out []byte) {

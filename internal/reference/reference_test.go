@@ -26,6 +26,7 @@ func TestKnownResults(t *testing.T) {
 		{"signed order", c.Int8, c.Min, []uint64{1, 0xff}, 0xff},
 		{"unsigned order", c.Uint8, c.Min, []uint64{1, 0xff}, 1},
 		{"averages do not overflow", c.Uint64, c.Avg, []uint64{math.MaxUint64, math.MaxUint64 - 2}, math.MaxUint64 - 1},
+		{"unless they are asked to", c.Int8, c.WrappedAvg, []uint64{100, 101}, 0xe5},
 		{"averages round toward zero", c.Int8, c.Avg, []uint64{0xfd, 0}, 0xff},
 		{"logical results are 0 or 1", c.Int32, c.LAnd, []uint64{2, 256}, 1},
 		{"even alone", c.Int32, c.LXor, []uint64{256}, 1},

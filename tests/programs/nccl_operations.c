@@ -180,6 +180,8 @@ static void datatypes_and_operators(void) {
         EXPECT(combine(type, NC_SUM, IS(two), IS(four)) == IS(six));
         EXPECT(combine(type, NC_PROD, IS(two), IS(four)) == IS(eight));
         EXPECT(combine(type, NC_AVG, IS(two), IS(six)) == IS(four));
+        /* An integer's sum wraps before it is divided. */
+        if (is_unsigned) EXPECT(combine(type, NC_AVG, IS(minus_one), 9) == 4);
         EXPECT(combine(type, NC_MAX, IS(minus_one), IS(two)) == (is_unsigned ? IS(minus_one) : IS(two)));
         EXPECT(combine(type, NC_MIN, IS(minus_one), IS(two)) == (is_unsigned ? IS(two) : IS(minus_one)));
 

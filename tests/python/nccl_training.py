@@ -155,10 +155,10 @@ def other_collectives():
 
 
 def subgroups():
-    options = dist.ProcessGroupNCCL.Options() if ON_GPU else None
-    if options:
-        options.config.blocking = 0
     for members in (range(0, SIZE, 2), range(1, SIZE)):
+        options = dist.ProcessGroupNCCL.Options() if ON_GPU else None
+        if ON_GPU:
+            options.config.blocking = 0
         group = dist.new_group(list(members), pg_options=options)
         if RANK in members:
             dist.all_reduce(got := full(RANK + 1), group=group)

@@ -64,7 +64,8 @@ DATATYPES = {
 
 _ARITHMETIC = ["sum", "prod", "min", "max", "avg"]
 _BITS = ["land", "lor", "lxor", "band", "bor", "bxor"]
-OPS = {name: code for code, name in enumerate([*_ARITHMETIC, *_BITS, "minloc", "maxloc"], 257)}
+_OTHERS = ["minloc", "maxloc", "wrapped_avg"]
+OPS = {name: code for code, name in enumerate([*_ARITHMETIC, *_BITS, *_OTHERS], 257)}
 
 
 class Config(ctypes.Structure):

@@ -15,12 +15,12 @@
 
 /* The operators of each family of formats, as lists for a macro X(op, ...). */
 #define PROD_OPS(X, ...) X(COMMSVC_PROD, __VA_ARGS__)
-#define MEAN_OPS(X, ...) X(COMMSVC_AVG, __VA_ARGS__)
+#define MEAN_OPS(X, ...) X(COMMSVC_AVG, __VA_ARGS__) X(COMMSVC_WRAPPED_AVG, __VA_ARGS__)
 #define PAIR_OPS(X, ...) X(COMMSVC_MINLOC, __VA_ARGS__) X(COMMSVC_MAXLOC, __VA_ARGS__)
 #define REAL_OPS(X, ...) \
     X(COMMSVC_SUM, __VA_ARGS__) X(COMMSVC_PROD, __VA_ARGS__) \
     X(COMMSVC_MIN, __VA_ARGS__) X(COMMSVC_MAX, __VA_ARGS__)
-#define FLOAT_OPS(X, ...) REAL_OPS(X, __VA_ARGS__) MEAN_OPS(X, __VA_ARGS__)
+#define FLOAT_OPS(X, ...) REAL_OPS(X, __VA_ARGS__) X(COMMSVC_AVG, __VA_ARGS__)
 #define SIGNED_OPS(X, ...) X(COMMSVC_MIN, __VA_ARGS__) X(COMMSVC_MAX, __VA_ARGS__)
 #define UNSIGNED_OPS(X, ...) \
     REAL_OPS(X, __VA_ARGS__) \
@@ -83,7 +83,7 @@
         return a + b;                                           \
     }                                                           \
     INLINE T F##_store(int op, Wide a, int ranks) {             \
-        (void)op;                                               \
+        if (op == COMMSVC_WRAPPED_AVG) a = (T)a;                \
         return (T)(a / (Wide)ranks);                            \
     }
 
