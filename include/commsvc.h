@@ -118,7 +118,8 @@ enum {
     COMMSVC_BOR = 266,    /* integers, byte; on bool, LOR */
     COMMSVC_BXOR = 267,   /* integers, byte; on bool, LXOR */
     COMMSVC_MINLOC = 268, /* pairs: the least value and, among equals, the least index */
-    COMMSVC_MAXLOC = 269  /* pairs: the greatest value and, among equals, the least index */
+    COMMSVC_MAXLOC = 269, /* pairs: the greatest value and, among equals, the least index */
+    COMMSVC_WRAPPED_AVG = 270 /* integers: as AVG, but the sum wraps before it is divided, as in NCCL */
 };
 
 /* Gives the bytes of data in one element. A pair's padding counts. */
@@ -141,9 +142,9 @@ int commsvc_type_hvector(size_t count, size_t length, size_t stride, commsvc_dat
 /* Frees a datatype that was made, and sets *type to 0. Operations and types that use it go on. */
 int commsvc_type_free(commsvc_datatype_t *type);
 
-/* Makes an operator for floats and complex numbers: each rank's values are multiplied by that
- * rank's `factor`, and then summed. The factor, each product and each sum are rounded to float32,
- * or to float64 for float64 and complex128. */
+/* Makes an operator for numbers: each rank's values are multiplied by that rank's `factor`, and then
+ * summed. The factor, each product and each sum are rounded to float32, or to float64 for float64
+ * and complex128. Integers wrap, and need a whole factor from -2^53 to 2^53. */
 int commsvc_op_create_premul_sum(double factor, commsvc_op_t *op);
 
 /* Frees an operator that was made, and sets *op to 0. Operations that use it go on. */
@@ -684,7 +685,7 @@ int commsvc_put(const void *buf, size_t count, commsvc_datatype_t type, int targ
 int commsvc_get(void *buf, size_t count, commsvc_datatype_t type, int target, size_t offset,
                 commsvc_win_t win, commsvc_stream_t stream);
 
-/* Combines the target's elements with `buf`, by any built-in operator but COMMSVC_AVG. */
+/* Combines the target's elements with `buf`, by any built-in operator but the averages. */
 int commsvc_accumulate(const void *buf, size_t count, commsvc_datatype_t type, commsvc_op_t op,
                        int target, size_t offset, commsvc_win_t win, commsvc_stream_t stream);
 
