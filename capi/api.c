@@ -1,5 +1,6 @@
 /* The functions of commsvc.h, but for those that a group can hold. */
 #define _DEFAULT_SOURCE
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "_cgo_export.h"
@@ -18,6 +19,16 @@ int commsvc_get_version(int *version) {
         return COMMSVC_ERR_ARG;
     }
     *version = COMMSVC_VERSION;
+    return COMMSVC_SUCCESS;
+}
+
+static void enable_hooks(void) { goEnableHooks(); }
+
+int commsvc_set_progress_hook(commsvc_hook_t hook, void *arg) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
+    if (hook) pthread_once(&once, enable_hooks);
+    shim_set_hook(hook, arg);
     return COMMSVC_SUCCESS;
 }
 
@@ -123,6 +134,8 @@ int commsvc_cancel(commsvc_request_t request) { return GO(goCancel(N(request)));
 int commsvc_alloc(size_t bytes, int kind, void **buf) { return GO(goAlloc(bytes, kind, (uintptr_t *)buf)); }
 
 int commsvc_free(void *buf) { return GO(goFree(N(buf))); }
+
+int commsvc_memory_kind(const void *buf, int *kind) { return GO(goMemoryKind(N(buf), kind)); }
 
 int commsvc_register(const void *buf, size_t bytes, commsvc_comm_t comm) { return GO(goRegister(N(buf), bytes, N(comm))); }
 

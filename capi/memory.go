@@ -6,6 +6,7 @@ import "C"
 import (
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
@@ -24,6 +25,20 @@ func goAlloc(bytes C.size_t, kind C.int, out *C.uintptr_t) C.int {
 //export goFree
 func goFree(addr C.uintptr_t) C.int {
 	return guard(func() error { return process.Free(uintptr(addr)) })
+}
+
+//export goMemoryKind
+func goMemoryKind(addr C.uintptr_t, kind *C.int) C.int {
+	return guard(func() error {
+		if kind == nil {
+			return errNull("kind")
+		}
+		*kind = client.HostMemory
+		if _, onDevice := cuda.Lookup(uintptr(addr)); onDevice {
+			*kind = client.DeviceMemory
+		}
+		return nil
+	})
 }
 
 //export goRegister

@@ -18,6 +18,8 @@ static _Thread_local struct {
     char error[1024];
     int (*check)(void *);
     void *check_arg;
+    void (*hook)(void *);
+    void *hook_arg;
     uintptr_t running_stream;
 } thread;
 
@@ -40,7 +42,7 @@ int shim_refuse_if_forked(void) {
 
 void shim_set_error(const char *text, size_t length) {
     if (length >= sizeof thread.error) length = sizeof thread.error - 1;
-    memcpy(thread.error, text, length);
+    memmove(thread.error, text, length);
     thread.error[length] = 0;
 }
 
@@ -52,7 +54,32 @@ int commsvc_set_interrupt_check(int (*check)(void *), void *arg) {
     return COMMSVC_SUCCESS;
 }
 
-int shim_interrupted(void) { return thread.check && thread.check(thread.check_arg); }
+int commsvc_set_last_error(int code, const char *text) {
+    shim_set_error(text ? text : "", text ? strlen(text) : 0);
+    return code;
+}
+
+void shim_set_hook(void (*hook)(void *), void *arg) {
+    thread.hook = hook;
+    thread.hook_arg = arg;
+}
+
+int commsvc_get_progress_hook(commsvc_hook_t *hook, void **arg) {
+    if (!hook || !arg) return commsvc_set_last_error(COMMSVC_ERR_ARG, "hook or arg is NULL");
+    *hook = thread.hook;
+    *arg = thread.hook_arg;
+    return COMMSVC_SUCCESS;
+}
+
+int shim_progress(void) {
+    if (thread.hook) thread.hook(thread.hook_arg);
+    return thread.hook != NULL;
+}
+
+int shim_interrupted(void) {
+    shim_progress();
+    return thread.check && thread.check(thread.check_arg);
+}
 
 void shim_print(const char *text, size_t length) {
     sigset_t pipe, before, pending;

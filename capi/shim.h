@@ -63,7 +63,11 @@ int shim_refuse_if_forked(void);
 /* Makes `length` bytes of text the calling thread's last error. */
 void shim_set_error(const char *text, size_t length);
 
-/* Runs the calling thread's interrupt check, if it has one. */
+/* Set and run the calling thread's progress hook. The second returns whether there is one. */
+void shim_set_hook(void (*hook)(void *), void *arg);
+int shim_progress(void);
+
+/* Runs the calling thread's progress hook and interrupt check, if it has them. */
 int shim_interrupted(void);
 
 /* Writes to standard error, without raising SIGPIPE. */

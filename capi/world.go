@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // worldState counts the calls of commsvc_init, so that libraries in one program can each make one.
@@ -79,6 +80,9 @@ func goFinalize() C.int {
 		return nil
 	})
 }
+
+//export goEnableHooks
+func goEnableHooks() { shm.SetHook(func() bool { return C.shim_progress() != 0 }) }
 
 //export goExiting
 func goExiting() { process.Exiting() }

@@ -62,6 +62,9 @@ enum {
  * the library and lasts until the thread's next failing call. */
 const char *commsvc_last_error(void);
 
+/* For layers on this interface: makes a copy of `text` this thread's last error, and returns `code`. */
+int commsvc_set_last_error(int code, const char *text);
+
 /* The name of a code, such as "COMMSVC_ERR_ARG". Never NULL. */
 const char *commsvc_error_name(int code);
 
@@ -71,6 +74,14 @@ const char *commsvc_error_name(int code);
  * communicator. An interrupted synchronize, or wait for requests, leaves the operations running
  * and the requests valid. */
 int commsvc_set_interrupt_check(int (*check)(void *arg), void *arg);
+
+/* Sets the calling thread's progress hook, or removes it (NULL). While a call of this thread waits
+ * for operations, the library runs hook(arg) on it about every 100 microseconds or sooner; in other
+ * waits, about ten times a second. That keeps another library's transfers moving, at the cost of
+ * CPU time. The hook must not call commsvc. */
+typedef void (*commsvc_hook_t)(void *arg);
+int commsvc_set_progress_hook(commsvc_hook_t hook, void *arg);
+int commsvc_get_progress_hook(commsvc_hook_t *hook, void **arg);
 
 /* ---- Datatypes and operators ---- */
 
@@ -320,6 +331,10 @@ int commsvc_alloc(size_t bytes, int kind, void **buf);
 
 /* Frees it, unless it is NULL. No operation may still use it. Device memory waits as cudaFree does. */
 int commsvc_free(void *buf);
+
+/* Gives COMMSVC_MEMORY_DEVICE for an address in device or managed memory, and COMMSVC_MEMORY_HOST for
+ * any other. It needs no CUDA context, and no GPU. */
+int commsvc_memory_kind(const void *buf, int *kind);
 
 /* Optional. Shares a range with the sidecar now, instead of at its first use. It also promises that
  * the range keeps its pages until it is deregistered and the operations recorded meanwhile are gone,

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +24,12 @@ const (
 
 // Tick is how often a long wait looks up, to see whether it should end.
 const Tick = 100 * time.Millisecond
+
+var hook atomic.Pointer[func() bool]
+
+// SetHook makes every wait call f between its steps. Where f returns true, it has work of its own on
+// the waiting thread, which then sleeps only briefly.
+func SetHook(f func() bool) { hook.Store(&f) }
 
 // Backoff paces one wait: it spins, then yields the core, then sleeps. The zero value is ready.
 type Backoff struct {
@@ -61,9 +68,14 @@ func (b *Backoff) Pause() {
 
 // next spins or yields and returns 0, or returns how long the caller should sleep.
 func (b *Backoff) next(limit time.Duration) time.Duration {
-	switch waited := b.Waited(); {
-	case waited < spinFor:
+	waited := b.Waited()
+	if waited < spinFor {
 		return 0
+	}
+	if f := hook.Load(); f != nil && (*f)() {
+		limit = min(limit, minNap)
+	}
+	switch {
 	case waited < yieldFor, b.Polled && waited < yieldForPolled:
 		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		return 0

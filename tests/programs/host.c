@@ -149,6 +149,29 @@ static void ending_waits(void) {
     pthread_join(thread, NULL);
 }
 
+static void count_call(void *calls) { ++*(int *)calls; }
+
+static void calls_for_layers(void) {
+    char name[] = {'h', (char)('0' + rank), 0};
+    int checks = 0, calls = 0, kind = 0;
+    commsvc_comm_t comm;
+    commsvc_hook_t hook;
+    void *arg;
+    OK(commsvc_set_interrupt_check(third_time, &checks));
+    OK(commsvc_set_progress_hook(count_call, &calls));
+    FAILS(commsvc_comm_join(name, 0, 2, NULL, &comm), COMMSVC_ERR_INTERRUPTED, "interrupted");
+    OK(commsvc_get_progress_hook(&hook, &arg));
+    EXPECT(calls >= 3 && hook == count_call && arg == &calls);
+    OK(commsvc_set_interrupt_check(NULL, NULL));
+    OK(commsvc_set_progress_hook(NULL, NULL));
+    FAILS(commsvc_get_progress_hook(NULL, &arg), COMMSVC_ERR_ARG, "NULL");
+
+    OK(commsvc_memory_kind(name, &kind));
+    EXPECT(kind == COMMSVC_MEMORY_HOST);
+    FAILS(commsvc_memory_kind(name, NULL), COMMSVC_ERR_ARG, "NULL");
+    FAILS(commsvc_set_last_error(COMMSVC_ERR_SYSTEM, "a layer's words"), COMMSVC_ERR_SYSTEM, "a layer's words");
+}
+
 static void forking(void) {
     pid_t child = fork();
     if (child == 0) {
@@ -183,6 +206,7 @@ int main(void) {
     wrong_arguments();
     joins();
     ending_waits();
+    calls_for_layers();
     forking();
 
     OK(commsvc_finalize());

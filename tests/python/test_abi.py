@@ -73,6 +73,8 @@ class Declarations(unittest.TestCase):
     def test_every_function_is_declared(self):
         # Python has its own sizes, names and vectors, and waits for one request as for several.
         unused = {"get_version", "type_size", "type_extent", "type_vector", "wait"}
+        # These are for layers in C.
+        unused |= {"set_last_error", "set_progress_hook", "get_progress_hook", "memory_kind"}
         self.assertEqual(set(FUNCTIONS) - unused, set(_abi.FUNCTIONS))
 
     def test_every_operation_is_a_method(self):
