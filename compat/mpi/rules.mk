@@ -1,0 +1,23 @@
+# make mpi [MPICC=...]   libcommsvc_mpi.so, for the MPI of that compiler
+
+MPICC ?= mpicc
+MPI_LIBRARY ?= build/lib/libcommsvc_mpi.so
+MPI_SOURCES := $(wildcard compat/mpi/*.c)
+# Not every mpicc records where its library is, and launchers must be able to load this one too.
+MPI_COMPILER = $(shell command -v $(firstword $(MPICC)))
+MPI_RPATH = $(addprefix -Xlinker -rpath=,$(dir $(firstword $(wildcard $(abspath $(dir $(MPI_COMPILER))../lib)/libmpi.so))))
+
+.PHONY: mpi lint-mpi
+mpi: all $(MPI_LIBRARY)
+
+# Always, since make cannot tell which MPI it was last built for. The tests build theirs by this rule.
+$(MPI_LIBRARY): FORCE
+	@test -n "$(MPI_COMPILER)" || { echo "There is no $(MPICC): run make mpi MPICC=/path/to/mpicc"; exit 1; }
+	@mkdir -p $(@D)
+	$(MPICC) -std=c11 -O2 -g -Wall -Wextra -Iinclude -fPIC -shared -pthread -Wl,-z,defs \
+		-Wl,--version-script=compat/mpi/exports.map -o $@ $(MPI_SOURCES) $(MPI_RPATH) -ldl
+
+lint: lint-mpi
+lint-mpi: tools
+	for mpi in $(TOOLS) $(TOOLS)/apart; do \
+		$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Iinclude -isystem $$mpi/include $(MPI_SOURCES) || exit; done

@@ -1,0 +1,110 @@
+/* commsvc beside an MPI: communicators made from an MPI_Comm.
+ *
+ * This header is all there is, so it works with any MPI of version 3.0 or later. Compile with that
+ * MPI's mpicc, and link libcommsvc. It is C99 and C++17. Errors are as in commsvc.h.
+ */
+#ifndef COMMSVC_MPI_H
+#define COMMSVC_MPI_H
+
+#include <mpi.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "commsvc.h"
+
+/* Makes a communicator with the ranks of `mpi`, in their order. It is collective, and waits for the
+ * other ranks. It needs no commsvc_init, and `config` may be NULL. From then on the two communicators
+ * are independent: free this one with commsvc_comm_free, before or after MPI_Finalize.
+ *
+ * For an intercommunicator, or one that spans nodes or has over 1024 ranks, every rank gets
+ * COMMSVC_ERR_UNSUPPORTED. If one rank cannot join, every rank gets an error. */
+static inline int commsvc_comm_from_mpi(MPI_Comm mpi, const commsvc_config_t *config, commsvc_comm_t *comm);
+
+/* Most MPIs move their messages only inside their own calls. So a rank that waits in commsvc can hold
+ * up a peer's MPI_Send or MPI_Wait, and with it the operation that it waits for. This prevents that:
+ *
+ *     commsvc_set_progress_hook(commsvc_mpi_progress, NULL);
+ *
+ * Set it on a thread that may call MPI. `mpi` points to any MPI_Comm, or is NULL for the world. Before
+ * MPI_Init and after MPI_Finalize it does nothing. */
+static inline void commsvc_mpi_progress(void *mpi);
+
+/* ---- The rest is not an interface. It calls PMPI, which libcommsvc_mpi.so leaves alone. ---- */
+
+static inline int commsvc_mpi_running_(void) {
+    int started = 0, ended = 0;
+    PMPI_Initialized(&started);
+    PMPI_Finalized(&ended);
+    return started && !ended;
+}
+
+static inline void commsvc_mpi_progress(void *mpi) {
+    /* A probe that finds a message may do nothing else, so this asks for a tag that is seldom used. */
+    const int tag = 32749;
+    int found;
+    if (commsvc_mpi_running_())
+        PMPI_Iprobe(MPI_ANY_SOURCE, tag, mpi ? *(MPI_Comm *)mpi : MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+}
+
+static inline int commsvc_mpi_failed_(void) {
+    return commsvc_set_last_error(COMMSVC_ERR_SYSTEM, "an MPI call failed while commsvc_comm_from_mpi used the communicator");
+}
+
+/* Says whether commsvc can serve the communicator. Every rank gets the same answer. */
+static inline int commsvc_mpi_check_(MPI_Comm mpi, int *rank, int *size) {
+    int inter, on_node;
+    MPI_Comm node;
+    if (!commsvc_mpi_running_())
+        return commsvc_set_last_error(COMMSVC_ERR_ARG, "call commsvc_comm_from_mpi between MPI_Init and MPI_Finalize");
+    if (mpi == MPI_COMM_NULL) return commsvc_set_last_error(COMMSVC_ERR_ARG, "the MPI communicator is MPI_COMM_NULL");
+    if (PMPI_Comm_test_inter(mpi, &inter) || PMPI_Comm_rank(mpi, rank) || PMPI_Comm_size(mpi, size)) return commsvc_mpi_failed_();
+    if (inter) return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "it is an intercommunicator: use MPI_Intercomm_merge first");
+    if (PMPI_Comm_split_type(mpi, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node) || PMPI_Comm_size(node, &on_node) || PMPI_Comm_free(&node))
+        return commsvc_mpi_failed_();
+    if (on_node != *size)
+        return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "the MPI communicator spans several nodes: split it by MPI_COMM_TYPE_SHARED");
+    if (*size > 1024) return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "the MPI communicator has more than 1024 ranks");
+    return COMMSVC_SUCCESS;
+}
+
+/* Returns this rank's own error, or else that of another rank. */
+static inline int commsvc_mpi_agree_(MPI_Comm mpi, int rank, int code) {
+    int own[2] = {code, rank}, worst[2];
+    char text[128];
+    if (PMPI_Allreduce(own, worst, 1, MPI_2INT, MPI_MAXLOC, mpi)) return commsvc_mpi_failed_();
+    if (code || !worst[0]) return code;
+    snprintf(text, sizeof text, "rank %d of the MPI communicator could not join: see its error", worst[1]);
+    return commsvc_set_last_error(worst[0], text);
+}
+
+static inline int commsvc_comm_from_mpi(MPI_Comm mpi, const commsvc_config_t *config, commsvc_comm_t *comm) {
+    /* No other call under way on the node has the same: the address tells a process's threads apart. */
+    char name[96] = "";
+    int rank = 0, size = 0, code;
+    commsvc_comm_t made = COMMSVC_COMM_NULL;
+    snprintf(name, sizeof name, "mpi-%ld-%p-%lx", (long)getpid(), (void *)name, (unsigned long)time(NULL));
+    if (comm) *comm = COMMSVC_COMM_NULL;
+    if ((code = commsvc_mpi_check_(mpi, &rank, &size))) return code;
+
+    /* A trial alone, so that nobody waits for a rank that has a wrong setting or no sidecar. */
+    code = comm ? commsvc_comm_join(name, 0, 1, config, &made) : commsvc_set_last_error(COMMSVC_ERR_ARG, "comm is NULL");
+    if (!code) code = commsvc_comm_free(&made);
+    if ((code = commsvc_mpi_agree_(mpi, rank, code))) return code;
+
+    if (PMPI_Bcast(name, sizeof name, MPI_CHAR, 0, mpi)) return commsvc_mpi_failed_();
+    code = commsvc_mpi_agree_(mpi, rank, commsvc_comm_join(name, rank, size, config, &made));
+    if (code) {
+        if (made) commsvc_comm_free(&made);
+        return code;
+    }
+
+    char label[MPI_MAX_OBJECT_NAME] = "";
+    int length = 0;
+    PMPI_Comm_get_name(mpi, label, &length);
+    commsvc_comm_set_name(made, length > 0 && length < COMMSVC_MAX_NAME ? label : "an MPI communicator");
+    *comm = made;
+    return COMMSVC_SUCCESS;
+}
+
+#endif /* COMMSVC_MPI_H */

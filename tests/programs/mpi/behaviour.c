@@ -1,0 +1,128 @@
+/* The layer among the rest of MPI: progress, communicators, threads, errors and the end. */
+#include "common.h"
+
+#include <pthread.h>
+
+static int sum_over(MPI_Comm comm, int value) {
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, comm);
+    return value;
+}
+
+/* Rank 1 reaches each barrier only if rank 0's MPI works while rank 0 waits there. There are so many
+ * messages that progress at the pace of the interrupt check would outlast the timeout. */
+static void pending_messages(void) {
+    enum { MESSAGES = 1000, LONG = 1 << 21 };
+    static int values[LONG];
+    static MPI_Request requests[MESSAGES];
+    MPI_Barrier(WORLD);
+    for (int i = 0; i < MESSAGES; i++) {
+        if (rank == 0) MPI_Irecv(&values[i], 1, MPI_INT, 1, i, WORLD, &requests[i]);
+        if (rank == 1) MPI_Ssend(&i, 1, MPI_INT, 0, i, WORLD);
+    }
+    COUNTED(1, 0, MPI_Barrier(WORLD));
+    for (int i = 0; i < MESSAGES && rank == 0; i++) {
+        MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        EXPECT(values[i] == i);
+    }
+
+    values[LONG - 1] = rank == 0 ? 42 : 0;
+    if (rank == 0) MPI_Isend(values, LONG, MPI_INT, 1, 0, WORLD, requests);
+    if (rank == 1) MPI_Recv(values, LONG, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    EXPECT(sum_over(WORLD, values[LONG - 1]) == 84);
+    if (rank == 0) MPI_Wait(requests, MPI_STATUS_IGNORE);
+}
+
+static void communicators(void) {
+    MPI_Comm half, copy_of_half, inter;
+    int half_size, other = -1;
+    MPI_Comm_split(WORLD, rank % 2, -rank, &half);
+    MPI_Comm_size(half, &half_size);
+    int leader = rank;
+    COUNTED(1, 0, MPI_Bcast(&leader, 1, MPI_INT, 0, half));
+    EXPECT(leader == rank % 2 + 2 * (half_size - 1));
+    MPI_Comm_dup(half, &copy_of_half);
+    COUNTED(2, 0, EXPECT(sum_over(copy_of_half, 1) == half_size && sum_over(MPI_COMM_SELF, 5) == 5));
+    MPI_Comm_free(&copy_of_half);
+
+    int last_of_other = (size - 1) % 2 == rank % 2 ? size - 2 : size - 1;
+    MPI_Intercomm_create(half, 0, WORLD, last_of_other, 0, &inter);
+    COUNTED(0, 1, MPI_Allreduce(&rank, &other, 1, MPI_INT, MPI_MAX, inter));
+    EXPECT(other == last_of_other);
+    MPI_Comm_free(&inter);
+    MPI_Comm_free(&half);
+
+    MPI_Request request;
+    COUNTED(0, 0, MPI_Iallreduce(&rank, &other, 1, MPI_INT, MPI_MAX, WORLD, &request));
+    EXPECT(sum_over(WORLD, 1) == size);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT(other == size - 1);
+}
+
+static void *sum_often(void *comm) {
+    for (int i = 0; i < 20; i++) EXPECT(sum_over(*(MPI_Comm *)comm, i) == i * size);
+    return NULL;
+}
+
+static void threads(void) {
+    MPI_Comm comms[2];
+    pthread_t thread;
+    for (int i = 0; i < 2; i++) MPI_Comm_dup(WORLD, &comms[i]);
+    COUNTED(40, 0, pthread_create(&thread, NULL, sum_often, &comms[0]), sum_often(&comms[1]), pthread_join(thread, NULL));
+    for (int i = 0; i < 2; i++) MPI_Comm_free(&comms[i]);
+}
+
+static int handled;
+static void note_error(MPI_Comm *comm, int *code, ...) { (void)comm, handled = *code; }
+
+#define FAILS(call, class) EXPECT((handled = 0, call) == (class) && handled == (class))
+
+static void errors(void) {
+    MPI_Comm comm;
+    MPI_Errhandler handler;
+    int x[2 * MAX_RANKS] = {0}, y[2 * MAX_RANKS];
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_create_errhandler(note_error, &handler);
+    MPI_Comm_set_errhandler(comm, handler);
+    MPI_Comm_set_name(comm, "the careless one");
+    FAILS(MPI_Bcast(x, -1, MPI_INT, 0, comm), MPI_ERR_COUNT);
+    FAILS(MPI_Bcast(x, 1, MPI_INT, size, comm), MPI_ERR_ROOT);
+    FAILS(MPI_Bcast(x, 1, MPI_DATATYPE_NULL, 0, comm), MPI_ERR_TYPE);
+    FAILS(MPI_Allreduce(x, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, comm), MPI_ERR_BUFFER);
+    FAILS(MPI_Allreduce(x, x + 1, 2, MPI_INT, MPI_SUM, comm), MPI_ERR_ARG);
+    FAILS(MPI_Allreduce(NULL, y, 1, MPI_INT, MPI_SUM, comm), MPI_ERR_ARG);
+    FAILS(MPI_Allgather(x, 2, MPI_INT, y, 1, MPI_INT, comm), MPI_ERR_ARG);
+    FAILS(MPI_Allgatherv(x, 1, MPI_INT, y, NULL, NULL, MPI_INT, comm), MPI_ERR_ARG);
+    COUNTED(0, 1, EXPECT(MPI_Allreduce(x, y, 1, MPI_FLOAT, MPI_BAND, comm) != MPI_SUCCESS));
+    EXPECT(sum_over(comm, 1) == size);
+
+    FAILS(MPI_Allreduce(x, y, rank ? 1 : 2, MPI_INT, MPI_SUM, comm), MPI_ERR_OTHER);
+    FAILS(MPI_Barrier(comm), MPI_ERR_OTHER);
+    MPI_Comm_free(&comm);
+    MPI_Errhandler_free(&handler);
+    EXPECT(sum_over(WORLD, 1) == size);
+}
+
+/* Libraries make their last collective calls from such a callback. */
+static int last_sum;
+static int on_finalize(MPI_Comm comm, int key, void *value, void *unused) {
+    (void)comm, (void)key, (void)value, (void)unused;
+    COUNTED(1, 0, last_sum = sum_over(WORLD, 1));
+    return MPI_SUCCESS;
+}
+
+int main(int argc, char **argv) {
+    int provided, key;
+    MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, NULL);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    EXPECT(dlopen("libcommsvc.so.1", RTLD_NOW | RTLD_NOLOAD) == NULL);
+    pending_messages();
+    communicators();
+    if (provided == MPI_THREAD_MULTIPLE) threads();
+    errors();
+    end();
+    EXPECT(last_sum == size);
+    return 0;
+}

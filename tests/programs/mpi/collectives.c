@@ -1,0 +1,250 @@
+/* Every collective that the layer takes, against the MPI's own on the host. Gaps are compared too. */
+#include "common.h"
+
+/* Buffers are used from their middle, since some displacements are negative. */
+enum { INTS = 2048, MIDDLE = INTS / 2, GROUP = 4 };
+static int *send_memory, *recv_memory;
+static int host_send[INTS], expected[INTS], got[INTS];
+
+static void prepare(void) {
+    static int round;
+    round++;
+    for (int i = 0; i < INTS; i++) host_send[i] = (round * 31 + rank * 7 + i) % 97 + 1, expected[i] = 1000 * (rank + 1) + i;
+    copy(send_memory, host_send, sizeof host_send);
+    copy(recv_memory, expected, sizeof expected);
+}
+
+/* Makes a call through the layer, and again on the MPI itself. Its arguments use `send` and `recv`.
+ * MPI leaves the ints from `open_from` to `open_to` undefined. */
+#define COMPARE_BUT(open_from, open_to, ours, name, ...)                               \
+    do {                                                                               \
+        prepare();                                                                     \
+        int *send = send_memory + MIDDLE, *recv = recv_memory + MIDDLE;                \
+        COUNTED(ours, !(ours), MPI_##name(__VA_ARGS__, WORLD));                        \
+        send = host_send + MIDDLE, recv = expected + MIDDLE;                           \
+        (void)send, PMPI_##name(__VA_ARGS__, WORLD);                                   \
+        copy(got, recv_memory, sizeof got);                                            \
+        for (int i = open_from; i < (open_to); i++) got[MIDDLE + i] = recv[i];         \
+        EXPECT(memcmp(got, expected, sizeof got) == 0 && #name);                       \
+    } while (0)
+#define COMPARE(...) COMPARE_BUT(0, 0, true, __VA_ARGS__)
+
+/* Ways to lay out GROUP ints, which therefore all match. */
+typedef struct {
+    MPI_Datatype type;
+    int count;
+} Layout;
+static Layout layouts[7];
+
+static void make_layouts(void) {
+    MPI_Datatype t[7] = {MPI_INT};
+    MPI_Type_contiguous(GROUP, MPI_INT, &t[1]);
+    MPI_Type_vector(GROUP, 1, 3, MPI_INT, &t[2]);
+    /* It has no gaps, and yet is not contiguous. */
+    MPI_Type_indexed(3, (int[]){1, 2, 1}, (int[]){3, 0, 2}, MPI_INT, &t[3]);
+    MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &t[4]);
+    MPI_Type_create_struct(3, (int[]){1, 2, 1}, (MPI_Aint[]){-8, 4, 24}, (MPI_Datatype[]){MPI_INT, MPI_INT, MPI_INT}, &t[5]);
+    MPI_Type_dup(MPI_2INT, &t[6]);
+    for (int i = 0; i < LENGTH(t); i++) {
+        int bytes;
+        if (i) MPI_Type_commit(&t[i]);
+        MPI_Type_size(t[i], &bytes);
+        layouts[i] = (Layout){t[i], GROUP * (int)sizeof(int) / bytes};
+    }
+}
+
+/* Blocks in reverse order with room between them, of which one is empty. */
+typedef struct {
+    int counts[MAX_RANKS], displs[MAX_RANKS], byte_displs[MAX_RANKS];
+    MPI_Datatype types[MAX_RANKS];
+} Table;
+
+static int groups_between(int a, int b) { return (a + b + 2) % 3; }
+
+static Table table_for(Layout layout, int peer, int shift) {
+    Table t;
+    for (int r = 0; r < size; r++) {
+        t.counts[r] = groups_between(peer, r) * layout.count;
+        t.displs[r] = 3 * (size - r - shift) * layout.count;
+        t.byte_displs[r] = 128 * (size - r - shift);
+        t.types[r] = layout.type;
+    }
+    return t;
+}
+
+static void moves(int turn, bool in_place) {
+    Layout s = layouts[(turn + rank) % LENGTH(layouts)], r = layouts[(turn + 2 * rank + 1) % LENGTH(layouts)];
+    int root = turn % size, shift = turn % 3 == 2 ? size : 0, sn = 2 * s.count, rn = 2 * r.count;
+    bool at_root = in_place && rank == root;
+    snprintf(context, sizeof context, "moves, turn %d, in place %d", turn, in_place);
+
+    COMPARE(Bcast, recv, rn, r.type, root);
+    COMPARE(Gather, at_root ? MPI_IN_PLACE : send, sn, s.type, recv, rn, r.type, root);
+    COMPARE(Scatter, send, sn, s.type, at_root ? MPI_IN_PLACE : recv, rn, r.type, root);
+    COMPARE(Allgather, in_place ? MPI_IN_PLACE : send, sn, s.type, recv, rn, r.type);
+    COMPARE(Alltoall, in_place ? MPI_IN_PLACE : send, sn, s.type, recv, rn, r.type);
+
+    Table out = table_for(s, 0, shift), in = table_for(r, 0, shift);
+    COMPARE(Gatherv, at_root ? MPI_IN_PLACE : send, out.counts[rank], s.type, recv, in.counts, in.displs, r.type, root);
+    COMPARE(Scatterv, send, out.counts, out.displs, s.type, at_root ? MPI_IN_PLACE : recv, in.counts[rank], r.type, root);
+    /* MPICH's own cannot take a negative displacement here. */
+    in = table_for(r, 0, 0);
+    COMPARE(Allgatherv, in_place ? MPI_IN_PLACE : send, out.counts[rank], s.type, recv, in.counts, in.displs, r.type);
+
+    out = table_for(s, rank, shift), in = table_for(r, rank, shift);
+    COMPARE(Alltoallv, in_place ? MPI_IN_PLACE : send, out.counts, out.displs, s.type, recv, in.counts, in.displs, r.type);
+    out.types[0] = MPI_INT, out.counts[0] = GROUP * groups_between(rank, 0);
+    COMPARE(Alltoallw, in_place ? MPI_IN_PLACE : send, out.counts, out.byte_displs, out.types, recv, in.counts, in.byte_displs, in.types);
+}
+
+/* It does not commute, and follows the gaps of the layout that it is used with. */
+static void keep_left_digits(void *left, void *right, int *count, MPI_Datatype *type) {
+    int step = *type == MPI_INT ? 1 : 2;
+    for (int i = 0; i < *count * step; i += step) ((int *)right)[i] = ((int *)left)[i] / 10 * 10 + ((int *)right)[i] % 10;
+}
+
+static void reductions(MPI_Datatype type, MPI_Op op, bool ours, bool in_place) {
+    enum { N = 6, ALL = 64 };
+    MPI_Aint lb, extent;
+    MPI_Type_get_extent(type, &lb, &extent);
+    int ints = extent / sizeof(int), counts[MAX_RANKS] = {2, 5, 0, 1}, rest = in_place ? ALL : 0;
+    snprintf(context, sizeof context, "reductions, extent %d, ours %d, in place %d", (int)extent, ours, in_place);
+    COMPARE_BUT(0, 0, ours, Reduce, in_place && rank == 0 ? MPI_IN_PLACE : send, recv, N, type, op, 0);
+    COMPARE_BUT(0, 0, ours, Allreduce, in_place ? MPI_IN_PLACE : send, recv, N, type, op);
+    COMPARE_BUT(0, 0, ours, Scan, in_place ? MPI_IN_PLACE : send, recv, N, type, op);
+    COMPARE_BUT(0, rank ? 0 : ALL, ours, Exscan, in_place ? MPI_IN_PLACE : send, recv, N, type, op);
+    COMPARE_BUT(N * ints, rest, ours, Reduce_scatter_block, in_place ? MPI_IN_PLACE : send, recv, N, type, op);
+    COMPARE_BUT(counts[rank] * ints, rest, ours, Reduce_scatter, in_place ? MPI_IN_PLACE : send, recv, counts, type, op);
+}
+
+/* Small whole numbers, so that a wrong width, sign or class shows and no order of summing does. */
+#define REDUCES(T, type, op, ours)                                                       \
+    do {                                                                                 \
+        T in[3] = {(T)(rank - 1), (T)(rank + 2), (T)(3 - 2 * rank)}, want[3], have[3];   \
+        snprintf(context, sizeof context, #type " " #op);                                \
+        copy(send_memory, in, sizeof in);                                                \
+        COUNTED(ours, !(ours), MPI_Allreduce(send_memory, recv_memory, 3, type, op, WORLD)); \
+        copy(have, recv_memory, sizeof have);                                            \
+        PMPI_Allreduce(in, want, 3, type, op, WORLD);                                    \
+        EXPECT(have[0] == want[0] && have[1] == want[1] && have[2] == want[2]);          \
+    } while (0)
+
+/* With `step` 2, the pairs are every other one, and the odd ranks describe them by another count. */
+#define LOCATES(T, pair, op, step)                                                                    \
+    do {                                                                                              \
+        struct { T value; int index; } in[4], out[4];                                                 \
+        MPI_Datatype spaced, both;                                                                    \
+        MPI_Type_create_resized(pair, 0, step * sizeof *in, &spaced);                                 \
+        MPI_Type_contiguous(2, spaced, &both);                                                        \
+        MPI_Type_commit(&both);                                                                       \
+        for (int i = 0; i < 4; i++) in[i].value = i ? rank : -rank, in[i].index = rank + 10;          \
+        copy(recv_memory, in, sizeof in);                                                             \
+        bool whole = step == 2 || rank % 2;                                                           \
+        COUNTED(1, 0, MPI_Allreduce(MPI_IN_PLACE, recv_memory, whole ? 1 : 2, whole ? both : pair, op, WORLD)); \
+        copy(out, recv_memory, sizeof out);                                                           \
+        int first = op == MPI_MAXLOC ? 0 : size - 1, second = size - 1 - first;                       \
+        EXPECT(out[0].value == -first && out[0].index == first + 10 && out[3].index == rank + 10);    \
+        EXPECT(out[step].value == second && out[step].index == second + 10);                          \
+        MPI_Type_free(&spaced), MPI_Type_free(&both);                                                 \
+    } while (0)
+
+static void types_and_operators(void) {
+    REDUCES(signed char, MPI_SIGNED_CHAR, MPI_MIN, true);
+    REDUCES(unsigned char, MPI_UNSIGNED_CHAR, MPI_BXOR, true);
+    REDUCES(short, MPI_SHORT, MPI_MAX, true);
+    REDUCES(uint16_t, MPI_UINT16_T, MPI_BAND, true);
+    REDUCES(int, MPI_INT, MPI_LXOR, true);
+    REDUCES(unsigned, MPI_UNSIGNED, MPI_LAND, true);
+    REDUCES(long, MPI_LONG, MPI_PROD, true);
+    REDUCES(uint64_t, MPI_UINT64_T, MPI_SUM, true);
+    REDUCES(float, MPI_FLOAT, MPI_MIN, true);
+    REDUCES(double, MPI_DOUBLE, MPI_SUM, true);
+    REDUCES(float _Complex, MPI_C_FLOAT_COMPLEX, MPI_PROD, true);
+    REDUCES(double _Complex, MPI_C_DOUBLE_COMPLEX, MPI_SUM, true);
+    REDUCES(bool, MPI_C_BOOL, MPI_LOR, true);
+    REDUCES(unsigned char, MPI_BYTE, MPI_BOR, true);
+    REDUCES(long double, MPI_LONG_DOUBLE, MPI_SUM, false);
+
+    strcpy(context, "pairs");
+    LOCATES(float, MPI_FLOAT_INT, MPI_MINLOC, 1);
+    LOCATES(int, MPI_2INT, MPI_MAXLOC, 2);
+    LOCATES(long, MPI_LONG_INT, MPI_MAXLOC, 1);
+    LOCATES(double, MPI_DOUBLE_INT, MPI_MINLOC, 2);
+    COMPARE(Bcast, recv, 3, MPI_DOUBLE_INT, 0);
+
+    /* The MPIs need not agree with each other here, so the result is written out. */
+    strcpy(context, "unsigned maximum");
+    unsigned most = rank ? 1u << 31 : 1;
+    MPI_Allreduce(MPI_IN_PLACE, &most, 1, MPI_UNSIGNED, MPI_MAX, WORLD);
+    EXPECT(most == 1u << 31);
+}
+
+static void absolute_addresses(void) {
+    strcpy(context, "MPI_BOTTOM");
+    MPI_Aint addresses[2];
+    MPI_Datatype scattered;
+    prepare();
+    MPI_Get_address(recv_memory + 9, &addresses[0]);
+    MPI_Get_address(recv_memory + 2, &addresses[1]);
+    MPI_Type_create_hindexed(2, (int[]){1, 1}, addresses, MPI_INT, &scattered);
+    MPI_Type_commit(&scattered);
+    if (rank == 0) MPI_Bcast((int[]){-1, -2}, 2, MPI_INT, 0, WORLD);
+    else MPI_Bcast(MPI_BOTTOM, 1, scattered, 0, WORLD), expected[9] = -1, expected[2] = -2;
+    copy(got, recv_memory, sizeof got);
+    EXPECT(memcmp(got, expected, sizeof got) == 0);
+    MPI_Type_free(&scattered);
+}
+
+static void long_buffers(void) {
+    enum { N = 3 << 19 };
+    strcpy(context, "long buffers");
+    int *values = malloc(N * sizeof(int)), *buffer = allocate(N * sizeof(int));
+    for (int i = 0; i < N; i++) values[i] = i + rank;
+    copy(buffer, values, N * sizeof(int));
+    COUNTED(1, 0, MPI_Allreduce(MPI_IN_PLACE, buffer, N, MPI_INT, MPI_MAX, WORLD));
+    /* The root's first half goes to the others' even places. */
+    COUNTED(1, 0, MPI_Bcast(buffer, N / 2, rank ? layouts[4].type : MPI_INT, 0, WORLD));
+    copy(values, buffer, N * sizeof(int));
+    for (int i = 0; i < N; i++) EXPECT(values[i] == (rank && i % 2 == 0 ? i / 2 : i) + size - 1);
+    free(values);
+}
+
+#if MPI_VERSION >= 4
+static void large_counts(void) {
+    strcpy(context, "large counts");
+    MPI_Datatype pair;
+    MPI_Count counts[MAX_RANKS] = {1, 2, 0, 1};
+    MPI_Aint displs[MAX_RANKS] = {7, 1, 0, 4};
+    MPI_Type_vector_c(2, 1, 2, MPI_INT, &pair);
+    MPI_Type_commit(&pair);
+    COMPARE(Allgatherv_c, send, 2 * counts[rank], MPI_INT, recv, counts, displs, pair);
+    COMPARE(Reduce_scatter_c, send, recv, counts, MPI_INT, MPI_SUM);
+    int one = 1;
+    COUNTED(1, 0, rank ? MPI_Allreduce(MPI_IN_PLACE, &one, 1, MPI_INT, MPI_SUM, WORLD) : MPI_Allreduce_c(MPI_IN_PLACE, &one, 1, MPI_INT, MPI_SUM, WORLD));
+    EXPECT(one == size);
+    MPI_Type_free(&pair);
+}
+#endif
+
+int main(int argc, char **argv) {
+    begin(argc, argv);
+    send_memory = allocate(sizeof got), recv_memory = allocate(sizeof got);
+    make_layouts();
+    MPI_Op own;
+    MPI_Op_create(keep_left_digits, 0, &own);
+    for (int in_place = 0; in_place < 2; in_place++) {
+        for (int turn = 0; turn < LENGTH(layouts); turn++) moves(turn, in_place);
+        reductions(MPI_INT, MPI_SUM, true, in_place);
+        reductions(MPI_INT, own, false, in_place);
+        reductions(layouts[4].type, own, false, in_place);
+    }
+    MPI_Op_free(&own);
+    types_and_operators();
+    absolute_addresses();
+    long_buffers();
+#if MPI_VERSION >= 4
+    large_counts();
+#endif
+    for (int i = 1; i < LENGTH(layouts); i++) MPI_Type_free(&layouts[i].type);
+    return end();
+}

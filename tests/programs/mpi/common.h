@@ -1,0 +1,86 @@
+/* For programs that know nothing of commsvc, and run with libcommsvc_mpi.so preloaded. */
+#ifndef COMMON_H
+#define COMMON_H
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <mpi.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LENGTH(array) (int)(sizeof(array) / sizeof *(array))
+#define WORLD MPI_COMM_WORLD
+
+enum { MAX_RANKS = 4 };
+static int rank, size;
+static char context[128]; /* the case under test */
+
+#define EXPECT(condition)                                                                                 \
+    do {                                                                                                  \
+        if (!(condition)) {                                                                               \
+            printf("%s:%d: rank %d, %s: not true: %s\n", __FILE__, __LINE__, rank, context, #condition); \
+            exit(1);                                                                                      \
+        }                                                                                                 \
+    } while (0)
+
+/* Checks how many of a statement's calls the layer gives to commsvc, and how many to the MPI. */
+#define COUNTED(on_commsvc, on_mpi, ...)                                                  \
+    do {                                                                                  \
+        void (*counts_of)(uint64_t *, uint64_t *) = dlsym(RTLD_DEFAULT, "commsvc_mpi_counts"); \
+        uint64_t before[2], after[2];                                                     \
+        EXPECT(counts_of != NULL);                                                        \
+        counts_of(before, before + 1);                                                    \
+        __VA_ARGS__;                                                                      \
+        counts_of(after, after + 1);                                                      \
+        EXPECT(after[0] - before[0] == (on_commsvc) && after[1] - before[1] == (on_mpi)); \
+    } while (0)
+
+static inline void cu(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    EXPECT(driver != NULL);
+    int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t) = dlsym(driver, name);
+    EXPECT(function != NULL && function(a, b, c, d) == 0);
+}
+#define CU(name, a, b, c, d) cu(#name, (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d))
+
+static bool on_device;
+
+/* The argument is "host" or "device". With "mixed", only the even ranks use the device. */
+static inline void begin(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    EXPECT(argc == 2 && size >= 2 && size <= MAX_RANKS);
+    if ((on_device = strcmp(argv[1], "device") == 0 || (strcmp(argv[1], "mixed") == 0 && rank % 2 == 0))) {
+        void *primary;
+        CU(cuInit, 0, 0, 0, 0);
+        CU(cuDevicePrimaryCtxRetain, &primary, 0, 0, 0);
+        CU(cuCtxPushCurrent_v2, primary, 0, 0, 0);
+    }
+}
+
+static inline int end(void) {
+    MPI_Finalize();
+    printf("rank %d passed\n", rank);
+    return 0;
+}
+
+static inline void *allocate(size_t bytes) {
+    void *at = on_device ? NULL : malloc(bytes);
+    if (on_device) CU(cuMemAlloc_v2, &at, bytes, 0, 0);
+    return at;
+}
+
+/* Between this rank's kind of memory and the host. */
+static inline void copy(void *to, const void *from, size_t bytes) {
+    if (on_device) {
+        CU(cuMemcpyAsync, to, from, bytes, 0);
+        CU(cuStreamSynchronize, 0, 0, 0, 0);
+    } else {
+        memcpy(to, from, bytes);
+    }
+}
+
+#endif
