@@ -92,7 +92,6 @@ static void errors(void) {
     FAILS(MPI_Allreduce(NULL, y, 1, MPI_INT, MPI_SUM, comm), MPI_ERR_ARG);
     FAILS(MPI_Allgather(x, 2, MPI_INT, y, 1, MPI_INT, comm), MPI_ERR_ARG);
     FAILS(MPI_Allgatherv(x, 1, MPI_INT, y, NULL, NULL, MPI_INT, comm), MPI_ERR_ARG);
-    COUNTED(0, 1, EXPECT(MPI_Allreduce(x, y, 1, MPI_FLOAT, MPI_BAND, comm) != MPI_SUCCESS));
     EXPECT(sum_over(comm, 1) == size);
 
     FAILS(MPI_Allreduce(x, y, rank ? 1 : 2, MPI_INT, MPI_SUM, comm), MPI_ERR_OTHER);

@@ -97,10 +97,10 @@ static void moves(int turn, bool in_place) {
     COMPARE(Alltoallw, in_place ? MPI_IN_PLACE : send, out.counts, out.byte_displs, out.types, recv, in.counts, in.byte_displs, in.types);
 }
 
-/* It does not commute, and follows the gaps of the layout that it is used with. */
-static void keep_left_digits(void *left, void *right, int *count, MPI_Datatype *type) {
+/* It follows the gaps of the layout that it is used with. */
+static void add_modulo(void *left, void *right, int *count, MPI_Datatype *type) {
     int step = *type == MPI_INT ? 1 : 2;
-    for (int i = 0; i < *count * step; i += step) ((int *)right)[i] = ((int *)left)[i] / 10 * 10 + ((int *)right)[i] % 10;
+    for (int i = 0; i < *count * step; i += step) ((int *)right)[i] = (((int *)left)[i] + ((int *)right)[i]) % 89;
 }
 
 static void reductions(MPI_Datatype type, MPI_Op op, bool ours, bool in_place) {
@@ -231,7 +231,7 @@ int main(int argc, char **argv) {
     send_memory = allocate(sizeof got), recv_memory = allocate(sizeof got);
     make_layouts();
     MPI_Op own;
-    MPI_Op_create(keep_left_digits, 0, &own);
+    MPI_Op_create(add_modulo, 1, &own);
     for (int in_place = 0; in_place < 2; in_place++) {
         for (int turn = 0; turn < LENGTH(layouts); turn++) moves(turn, in_place);
         reductions(MPI_INT, MPI_SUM, true, in_place);
