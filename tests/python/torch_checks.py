@@ -261,10 +261,10 @@ def errors(test, device):
         dist.barrier(doomed)  # on a GPU, a failure shows in a later call
     dist.destroy_process_group(doomed)
     doomed = dist.new_group()
-    if device == "cpu":
-        future = dist.all_reduce(x[: 1 + (rank == 0)], group=doomed, async_op=True).get_future()
-        with test.assertRaisesRegex(RuntimeError, "disagree on the count"):
-            future.wait()
+    with test.assertRaisesRegex(RuntimeError, "disagree on the count"):
+        dist.all_reduce(x[: 1 + (rank == 0)], group=doomed, async_op=True).get_future().wait()
+        if device == "cuda":
+            dist.barrier(doomed)
     doomed.abort()
 
     dist.barrier()

@@ -1,0 +1,54 @@
+package commsvc
+
+import (
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// The peers and the tag that are not numbers. With NoPeer a call does nothing.
+const (
+	AnySource = collectives.AnySource
+	NoPeer    = collectives.ProcNull
+	AnyTag    = collectives.AnyTag
+)
+
+// Send sends a buffer. Up to 64 KiB need no receiver to finish.
+func (c *Comm) Send(buf Buffer, dest, tag int) Call {
+	return c.message(collectives.Sends, buf, dest, tag)
+}
+
+// Recv receives a message of the same element type into the start of a buffer. For its Status, use
+// Start and Wait.
+func (c *Comm) Recv(buf Buffer, source, tag int) Call {
+	return c.message(collectives.Receives, buf, source, tag)
+}
+
+func (c *Comm) message(verb collectives.Verb, buf Buffer, peer, tag int) Call {
+	return Call{c, [2]Buffer{buf}, func(stream streams.Stream) (*client.Work, error) {
+		if err := fitInt32(peer, tag); err != nil {
+			return nil, err
+		}
+		if !buf.given() {
+			return nil, fault.New(fault.Arg, "%v needs a buffer from Slice or At", verb)
+		}
+		return c.client.Messages(stream, client.End{
+			Verb: verb, Peer: int32(peer), Tag: int32(tag),
+			Addr: buf.address(), Count: uint64(buf.length), Type: buf.datatype.Type(),
+		})
+	}}
+}
+
+// Probe waits for a message that a receive would take, and describes it without taking it.
+func (c *Comm) Probe(source, tag int) (status Status, _ error) {
+	if err := fitInt32(source, tag); err != nil {
+		return status, convert(err)
+	}
+	work, err := c.client.Messages(streams.Blocking{}, client.End{Verb: collectives.Probes, Peer: int32(source), Tag: int32(tag)})
+	if err == nil {
+		work.OnStatus = func(s client.Status) { status = statusOf(s) }
+		err = work.Run()
+	}
+	return status, convert(err)
+}
