@@ -82,6 +82,7 @@ lint generate check-generated: export PATH := $(TOOLS)/bin:$(PATH)
 
 lint: tools
 	golangci-lint run
+	cd examples/gorgonia && CGO_CFLAGS="$(CGO_CFLAGS) -I$(wildcard $(TOOLS)/targets/*/include)" golangci-lint run
 	ruff check
 	ruff format --check
 	mypy
