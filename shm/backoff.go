@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -36,6 +37,12 @@ const (
 
 // Tick is how often a long wait looks up, to see whether it should end.
 const Tick = 100 * time.Millisecond
+
+var hook atomic.Pointer[func() bool]
+
+// SetHook makes every wait call f between its steps. Where f returns true, it has work of its own on
+// the waiting thread, which then sleeps only briefly.
+func SetHook(f func() bool) { hook.Store(&f) }
 
 // Backoff paces one wait: it spins, then yields the core, then sleeps. The zero value is ready.
 type Backoff struct {
@@ -75,9 +82,14 @@ func (b *Backoff) Pause() {
 
 // next spins or yields and returns 0, or returns how long the caller should sleep.
 func (b *Backoff) next(limit time.Duration) time.Duration {
-	switch waited, pace := b.Waited(), &paces[b.Pace]; {
-	case waited < pace.spinFor:
+	waited, pace := b.Waited(), &paces[b.Pace]
+	if waited < pace.spinFor {
 		return 0
+	}
+	if f := hook.Load(); f != nil && (*f)() {
+		limit = min(limit, minNap)
+	}
+	switch {
 	case waited < pace.yieldFor, b.Polled && waited < pace.yieldForPolled:
 		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		return 0
