@@ -42,7 +42,8 @@ func TestFaultyDescriptions(t *testing.T) {
 	for phrase, spoil := range map[string]func(*wire.Description, *uint32){
 		"slot 500000":            func(_ *wire.Description, slot *uint32) { *slot = 500000 },
 		"slot 0 is not free":     func(d *wire.Description, _ *uint32) { d.Next = 1 },
-		"it is numbered 7":       func(d *wire.Description, _ *uint32) { d.Sequence = 7 },
+		"it is numbered 0":       func(d *wire.Description, _ *uint32) { d.Sequence = 0 },
+		"cannot have this beacon": func(d *wire.Description, _ *uint32) { d.Beacon = wire.Beacon{Region: 1, Offset: 3} },
 		"collective 99":          func(d *wire.Description, _ *uint32) { d.Call.Kind = 99 },
 		"-1 is not a datatype":   func(d *wire.Description, _ *uint32) { d.Call.Type = -1 },
 		"root 3":                 func(d *wire.Description, _ *uint32) { d.Call.Kind, d.Call.Root = collectives.Reduce, 3 },

@@ -162,7 +162,7 @@ func (k *collector) show(h *hostCall, offset uint64) {
 		case h.widest > 1 && int(i) == c.rank:
 			own.Bytes = bytes
 		}
-		if own.Bytes > 0 {
+		if own != (collectives.Span{}) {
 			shm.Move(to, from, own.Offset)
 			shm.Touch(from+uintptr(own.Offset), own.Bytes, false)
 		}

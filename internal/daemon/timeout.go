@@ -16,7 +16,7 @@ import (
 func (c *communicator) checkWaits() *fault.Error {
 	if c.left != nil {
 		if o := c.gathering[c.left.collectives+1]; o != nil {
-			return fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %s", c.left, o.first.Label())
+			return c.left.deserted(o.first)
 		}
 	}
 	// With very many parts a check is slow, and must leave most of the time to the operations.
@@ -29,7 +29,7 @@ func (c *communicator) checkWaits() *fault.Error {
 		var overdue *part
 		for _, p := range m.parts {
 			if peer := c.deserter(p); peer != nil {
-				return fault.New(fault.PeerLost, "%v exited or freed the communicator without matching rank %d's %s", peer, m.rank, p.Label())
+				return peer.deserted(p)
 			}
 			if c.isOverdue(p) && (overdue == nil || p.waitedLongerThan(overdue)) {
 				overdue = p
@@ -44,6 +44,13 @@ func (c *communicator) checkWaits() *fault.Error {
 		}
 	}
 	return nil
+}
+
+func (m *member) deserted(p *part) *fault.Error {
+	if p.IsMessage() {
+		return fault.New(fault.PeerLost, "%v exited or freed the communicator without matching rank %d's %s", m, p.member.rank, p.Label())
+	}
+	return fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %s", m, p.Label())
 }
 
 func (p *part) waitedLongerThan(other *part) bool {
