@@ -9,6 +9,7 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/scratch"
 	"github.com/commsvc/commsvc/internal/wire"
 )
 
@@ -114,6 +115,16 @@ func queueIsReceivedInReverse(v *scene) {
 	in.holds(data)
 }
 
+// directRoom is room in host memory that the sidecar maps.
+func (v *scene) directRoom(length int) parcel {
+	image := guarded(nil, length)
+	addr, err := v.process.Alloc(uint64(len(image)), client.HostMemory)
+	v.ok(err)
+	p := parcel{v, &scratch.Buffer{Addr: addr}, length}
+	v.ok(p.buffer.Write(0, image))
+	return p
+}
+
 func callsWaitForASlot(v *scene) {
 	const messages = wire.Slots + 100
 	if v.me == 1 {
@@ -124,7 +135,8 @@ func callsWaitForASlot(v *scene) {
 		}
 		return
 	}
-	in := v.room(messages)
+	// Staged, each receive would be a round trip to the courier, which takes long on a busy machine.
+	in := v.directRoom(messages)
 	var receives []*client.Request
 	for i := range messages {
 		if i == wire.Slots {
