@@ -60,6 +60,7 @@ func (h *Heap) Free(addr uintptr) error {
 	h.mu.Lock()
 	if i, found := h.searchLocked(addr); found {
 		defer h.mu.Unlock()
+		h.host[i].Segment.Purge()
 		h.host[i].Segment.Close()
 		h.host = slices.Delete(h.host, i, i+1)
 		return nil

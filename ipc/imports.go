@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -20,6 +22,7 @@ type Region struct {
 	Addr    uintptr
 	Size    uint64
 	Context cuda.Context // 0 for host memory
+	FD      int          // of host memory
 
 	holders atomic.Int32
 	close   func()
@@ -108,7 +111,15 @@ func ImportHost(offer Offer) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Region{Addr: segment.Addr(), Size: offer.Size, close: segment.Close}, nil
+	fd, err := unix.FcntlInt(uintptr(offer.FD), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		segment.Close()
+		return nil, err
+	}
+	return &Region{Addr: segment.Addr(), Size: offer.Size, FD: fd, close: func() {
+		segment.Close()
+		_ = unix.Close(fd)
+	}}, nil
 }
 
 // Imports holds the regions that one process has shared, by the numbers that it gave them.

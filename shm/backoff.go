@@ -49,20 +49,25 @@ type Backoff struct {
 	// Polled says that the awaited event wakes no sleeper, as when a GPU writes a flag.
 	Polled bool
 	Pace   Pace
-	start  time.Time
+	start  time.Duration
 	ticks  time.Duration
 }
 
 // Reset begins a new wait.
-func (b *Backoff) Reset() { b.start, b.ticks = time.Time{}, 0 }
+func (b *Backoff) Reset() { b.start, b.ticks = 0, 0 }
 
 // Waited returns the time since the wait's first pause.
 func (b *Backoff) Waited() time.Duration {
-	if b.start.IsZero() {
-		b.start = time.Now()
+	at := now()
+	if b.start == 0 {
+		b.start = at
 	}
-	return time.Since(b.start)
+	return at - b.start
 }
+
+var epoch = time.Now().Add(-time.Second)
+
+func now() time.Duration { return time.Since(epoch) }
 
 // Ticked reports whether the wait has entered another Tick since the last call.
 func (b *Backoff) Ticked() bool {
@@ -90,11 +95,31 @@ func (b *Backoff) next(limit time.Duration) time.Duration {
 		limit = min(limit, minNap)
 	}
 	switch {
-	case waited < pace.yieldFor, b.Polled && waited < pace.yieldForPolled:
-		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	case (waited < pace.yieldFor || b.Polled && waited < pace.yieldForPolled) && yield(b.start+waited):
 		return 0
 	case b.Polled:
 		return min(max(waited/napFraction, minNap), maxNap, limit)
 	}
 	return limit
+}
+
+// A process that computes keeps a yielded core for its whole time slice, while a sleeper that is woken
+// gets it back at once. So after a yield that has taken so long, waits sleep instead for a while.
+const (
+	slowYield  = time.Millisecond
+	longestShy = 100 * time.Millisecond
+)
+
+var shyUntil atomic.Int64
+
+// yield reports whether it has.
+func yield(start time.Duration) bool {
+	if start < time.Duration(shyUntil.Load()) {
+		return false
+	}
+	_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	if took := now() - start; took > slowYield {
+		shyUntil.Store(int64(start + min(20*took, longestShy)))
+	}
+	return true
 }

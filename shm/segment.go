@@ -6,6 +6,7 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -71,6 +72,11 @@ func (s *Segment) FD() int { return s.fd }
 
 // Bytes returns the segment's memory.
 func (s *Segment) Bytes() []byte { return s.data }
+
+// Purge gives back the pages of a segment from Create, even if other processes still map it.
+func (s *Segment) Purge() {
+	_ = unix.Fallocate(s.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(s.data)+os.Getpagesize()))
+}
 
 // Close unmaps the segment. Nothing in this process may use its memory afterwards.
 func (s *Segment) Close() {

@@ -152,7 +152,7 @@ func TestBenchTableSaysWhichMemory(t *testing.T) {
 
 func TestBenchJSON(t *testing.T) {
 	needGPU(t)
-	s := newSite(t)
+	s := newSite(t, viaSidecar)
 	for _, kind := range collectives.Kinds() {
 		var report struct {
 			Collective, Memory string

@@ -153,7 +153,10 @@ func TestRandomPrograms(t *testing.T) {
 			needGPU(t)
 			newSite(t).runRanks(n, func(r *rank) {
 				stats := randomProgram(r, []scratch.Memory{scratch.Device}, everyOrder)
-				require.Zero(r, stats.Staged, stats.Reason)
+				if stats.Staged > 0 {
+					require.Contains(r, stats.Reason, "it is small")
+					require.NotEqual(r, "sidecar", os.Getenv("COMMSVC_EXECUTOR"))
+				}
 				require.NotZero(r, stats.OnGPU)
 			})
 		})

@@ -145,6 +145,7 @@ func TestSidecarIsKilled(t *testing.T) {
 
 func TestSidecarIsFrozen(t *testing.T) {
 	onEach(t, []path{mainPaths[0], hostPaths[0]}, 1, func(r *rank, p path) {
+		r.Setenv("COMMSVC_EXECUTOR", "sidecar")
 		s, x := r.stream(p.order), r.prepare(sumOf(1000), p.memory, 1)
 		r.ok(x.finish(r.join("warm"), s))
 		c, frozen := r.joinWithin("frozen", 0.5), r.site.sidecarPID()
@@ -243,7 +244,7 @@ func TestFreeReturnsAnErrorThatNobodyHasSeen(t *testing.T) {
 // The abort comes while the sidecar's kernel runs, so the stream must wait for the kernel.
 func TestAbortDoesNotReleaseABufferInUse(t *testing.T) {
 	needFakeGPU(t)
-	newSite(t, "FAKE_CUDA_LAUNCH_MS=700").runRanks(1, func(r *rank) {
+	newSite(t, viaSidecar, "FAKE_CUDA_LAUNCH_MS=700").runRanks(1, func(r *rank) {
 		c, s, x := r.join("busy"), r.stream(scratch.CUDAStream), r.prepare(sumOf(1000), scratch.Device, 1)
 		r.ok(x.issue(c, s))
 		time.Sleep(300 * time.Millisecond)
@@ -262,7 +263,7 @@ func TestSidecarDiesHoldingAnOperation(t *testing.T) {
 	needFakeGPU(t)
 	for name, signal := range map[string]syscall.Signal{"killed": syscall.SIGKILL, "frozen": syscall.SIGSTOP} {
 		t.Run(name, func(t *testing.T) {
-			newSite(t, "FAKE_CUDA_LAUNCH_MS=600000").runRanks(1, func(r *rank) {
+			newSite(t, viaSidecar, "FAKE_CUDA_LAUNCH_MS=600000").runRanks(1, func(r *rank) {
 				c, s, x := r.join("held"), r.stream(scratch.CUDAStream), r.prepare(sumOf(1000), scratch.Device, 1)
 				sidecar := r.site.sidecarPID()
 				r.ok(x.issue(c, s))

@@ -17,7 +17,7 @@ import (
 // newNode returns a site whose fake driver has that many GPUs, and leaves a trace.
 func newNode(t *testing.T, gpus int, env ...string) *site {
 	needFakeGPU(t)
-	s := newSite(t, append(env, fmt.Sprint("FAKE_CUDA_DEVICES=", gpus))...)
+	s := newSite(t, append(env, viaSidecar, fmt.Sprint("FAKE_CUDA_DEVICES=", gpus))...)
 	s.env = append(s.env, "FAKE_CUDA_TRACE="+s.dir+"/trace")
 	return s
 }
@@ -203,12 +203,12 @@ func TestSliceByRank(t *testing.T) {
 	for _, n := range []int{2, 3, 8} {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			needGPU(t)
-			s := newSite(t, "COMMSVC_SLICE_BY_RANK=1")
+			s := newSite(t, viaSidecar, "COMMSVC_SLICE_BY_RANK=1")
 			s.env = append(s.env, "FAKE_CUDA_TRACE="+s.dir+"/trace")
 			s.runRanks(n, func(r *rank) { randomProgram(r, []scratch.Memory{scratch.Device}, everyOrder) })
 			assert.Contains(t, s.fileText("log"), "slice_by_rank=true")
 			if !realGPU {
-				assert.Len(t, trafficOf(s.fileText("trace")).streams, n)
+				assert.Len(t, trafficOf(s.fileText("trace")).streams, 2*n, "one for short kernels and one for long")
 			}
 		})
 	}

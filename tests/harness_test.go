@@ -110,6 +110,9 @@ func inRank() bool { return os.Getenv("SUITE_RANK") != "" }
 // The variables of whatever launched the tests must not reach their ranks.
 var foreignVariable = regexp.MustCompile(`^(COMMSVC_[^T]|COMMSVC_TIMEOUT|OMPI_|PMIX?_|SLURM_|TORCHELASTIC_|RANK=|WORLD_SIZE=|MASTER_)`)
 
+// viaSidecar is the setting for tests of what the shortcuts would bypass.
+const viaSidecar = "COMMSVC_EXECUTOR=sidecar"
+
 func newSite(t *testing.T, env ...string) *site {
 	if inRank() {
 		return &site{t: t, dir: os.Getenv("SUITE_DIR")}
@@ -122,6 +125,7 @@ func newSite(t *testing.T, env ...string) *site {
 	s.env = append(slices.DeleteFunc(os.Environ(), foreignVariable.MatchString),
 		"SUITE_DIR="+dir, "COMMSVC_SOCKET="+s.socket(), "COMMSVC_LOG="+dir+"/log", "COMMSVC_TIMEOUT="+timeout,
 		"GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
+	s.env = append(s.env, "COMMSVC_EXECUTOR="+os.Getenv("COMMSVC_TEST_EXECUTOR"))
 	if !realGPU {
 		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA)
 	}

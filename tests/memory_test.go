@@ -18,7 +18,7 @@ import (
 
 func TestViewsIntoOneAllocation(t *testing.T) {
 	needGPU(t)
-	newSite(t).runRanks(2, func(r *rank) {
+	newSite(t, viaSidecar).runRanks(2, func(r *rank) {
 		c, s, call := r.join("views"), r.stream(scratch.CUDAStream), sumOf(333)
 		var image, want []byte
 		var offsets []uintptr
@@ -41,7 +41,7 @@ func TestViewsIntoOneAllocation(t *testing.T) {
 
 func TestFreedAddressComesBack(t *testing.T) {
 	needGPU(t)
-	newSite(t).runRanks(2, func(r *rank) {
+	newSite(t, viaSidecar).runRanks(2, func(r *rank) {
 		c, s := r.join("reuse"), r.stream(scratch.CUDAStream)
 		rounds, seen := 1000, map[uintptr]bool{}
 		if testing.Short() {
@@ -87,7 +87,7 @@ func TestGPUsAreMatchedByUUID(t *testing.T) {
 	if realGPU {
 		visible = []string{"", "0", "0"}
 	}
-	newSite(t).runRanks(3, func(r *rank) {
+	newSite(t, viaSidecar).runRanks(3, func(r *rank) {
 		if r.me == 0 {
 			c, err := r.process.Join("starter", 0, 1, client.DefaultConfig())
 			r.ok(err)
@@ -124,7 +124,7 @@ func TestSidecarOpensAGPUOnlyWhenAsked(t *testing.T) {
 
 func TestStagingGivesItsReason(t *testing.T) {
 	needGPU(t)
-	newSite(t).runRanks(4, func(r *rank) {
+	newSite(t, viaSidecar).runRanks(4, func(r *rank) {
 		c := r.join("reasons")
 		r.allreduce(c, []scratch.Memory{scratch.Host, scratch.Managed, scratch.Device, scratch.Device}[r.me], r.stream(scratch.CUDAStream))
 		require.Equal(r, []string{
@@ -139,7 +139,7 @@ func TestStagingGivesItsReason(t *testing.T) {
 
 func TestSidecarWithoutAContextStages(t *testing.T) {
 	needGPU(t)
-	s := newSite(t)
+	s := newSite(t, viaSidecar)
 	// Only a sidecar that is started by hand keeps CUDA_VISIBLE_DEVICES.
 	s.serve("CUDA_VISIBLE_DEVICES=")
 	s.runRanks(2, func(r *rank) {

@@ -40,20 +40,20 @@ func TestFaultyDescriptions(t *testing.T) {
 		return &d.Message
 	}
 	for phrase, spoil := range map[string]func(*wire.Description, *uint32){
-		"slot 500000":            func(_ *wire.Description, slot *uint32) { *slot = 500000 },
-		"slot 0 is not free":     func(d *wire.Description, _ *uint32) { d.Next = 1 },
-		"it is numbered 0":       func(d *wire.Description, _ *uint32) { d.Sequence = 0 },
+		"slot 500000":             func(_ *wire.Description, slot *uint32) { *slot = 500000 },
+		"slot 0 is not free":      func(d *wire.Description, _ *uint32) { d.Next = 1 },
+		"it is numbered 0":        func(d *wire.Description, _ *uint32) { d.Sequence = 0 },
 		"cannot have this beacon": func(d *wire.Description, _ *uint32) { d.Beacon = wire.Beacon{Region: 1, Offset: 3} },
-		"collective 99":          func(d *wire.Description, _ *uint32) { d.Call.Kind = 99 },
-		"-1 is not a datatype":   func(d *wire.Description, _ *uint32) { d.Call.Type = -1 },
-		"root 3":                 func(d *wire.Description, _ *uint32) { d.Call.Kind, d.Call.Root = collectives.Reduce, 3 },
-		"larger than any buffer": func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 62 },
-		"but route 0":            func(d *wire.Description, _ *uint32) { d.Places[0] = wire.Place{} },
-		"but route 1":            func(d *wire.Description, _ *uint32) { d.Places[1].Route = wire.Omitted },
-		"has freed or remapped":  func(d *wire.Description, _ *uint32) { d.Places[1] = wire.Place{Route: wire.Direct, Region: 2} },
-		"do not fit the arena":   func(d *wire.Description, _ *uint32) { d.Places[1].Offset = wire.ArenaBytes - 39 },
-		"at offset 184467":       func(d *wire.Description, _ *uint32) { d.Places[1].Offset = 1<<64 - 8 },
-		"1073741824 bytes":       func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 28 },
+		"collective 99":           func(d *wire.Description, _ *uint32) { d.Call.Kind = 99 },
+		"-1 is not a datatype":    func(d *wire.Description, _ *uint32) { d.Call.Type = -1 },
+		"root 3":                  func(d *wire.Description, _ *uint32) { d.Call.Kind, d.Call.Root = collectives.Reduce, 3 },
+		"larger than any buffer":  func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 62 },
+		"but route 0":             func(d *wire.Description, _ *uint32) { d.Places[0] = wire.Place{} },
+		"but route 1":             func(d *wire.Description, _ *uint32) { d.Places[1].Route = wire.Omitted },
+		"has freed or remapped":   func(d *wire.Description, _ *uint32) { d.Places[1] = wire.Place{Route: wire.Direct, Region: 2} },
+		"do not fit the arena":    func(d *wire.Description, _ *uint32) { d.Places[1].Offset = wire.ArenaBytes - 39 },
+		"at offset 184467":        func(d *wire.Description, _ *uint32) { d.Places[1].Offset = 1<<64 - 8 },
+		"1073741824 bytes":        func(d *wire.Description, _ *uint32) { d.Call.Count = 1 << 28 },
 		"table of blocks": func(d *wire.Description, _ *uint32) {
 			d.Call.Kind, d.Places[1].Table = collectives.Gatherv, wire.ArenaBytes-8
 		},

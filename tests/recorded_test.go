@@ -46,7 +46,7 @@ func (s *site) passChecks(n int, name string, checks ...string) {
 	s.pass(n, s.compile(c11, "tests/programs/"+name+".c"), checks...)
 }
 
-func TestAnyMemory(t *testing.T)            { newSite(t).passChecks(3, "memory") }
+func TestAnyMemory(t *testing.T)            { newSite(t, viaSidecar).passChecks(3, "memory") }
 func TestAnyStream(t *testing.T)            { newSite(t).passChecks(2, "streams") }
 func TestGraphs(t *testing.T)               { newSite(t).passChecks(3, "graphs") }
 func TestPersistentOperations(t *testing.T) { newSite(t).passChecks(3, "persistent") }
@@ -90,7 +90,7 @@ func TestCallsFromKernels(t *testing.T) {
 // The fake driver checks every address of a kernel itself.
 func TestSidecarKernelsStayInBounds(t *testing.T) {
 	needFakeGPU(t)
-	newSite(t).passChecks(2, "formats")
+	newSite(t, viaSidecar).passChecks(2, "formats")
 }
 
 func TestComputeSanitizerFindsNothing(t *testing.T) {

@@ -17,6 +17,9 @@ type collector struct {
 	plans  map[collectives.Call][]collectives.Step // by Kind and Root
 	from   []uintptr
 	to     [2]uintptr
+
+	borrowed map[lender]*shm.Segment
+	buffers  [][2]uintptr // every rank's, by side, once they are borrowed
 }
 
 // givenCall is the arguments of a collective on a built-in datatype.
@@ -35,6 +38,8 @@ type hostCall struct {
 	piece    uint64 // the bytes of each block that a round takes
 	widest   uint64 // the most blocks in any rank's input
 	sliced   bool   // an all-reduce in which each rank reduces a slice
+	lends    bool
+	loans    [2]wire.Loan
 	steps    []collectives.Step
 	combiner engine.Combiner
 	path     shortPath
@@ -85,8 +90,14 @@ func (c *Comm) collectAndUnlock(h *hostCall, w *Work) (done bool, _ error) {
 	}
 	offered := false
 	err := shm.Guard(func() {
-		k.show(h, 0)
-		k.cell(c.rank).Call, offered = h.call, true
+		cell := k.cell(c.rank)
+		if h.length >= leastLoan {
+			cell.Lends, cell.Loans = h.lends, h.loans
+		}
+		if !h.lends {
+			k.show(h, 0)
+		}
+		cell.Call, offered = h.call, true
 		if done = k.agree(sequence); done {
 			k.run(h)
 		}
@@ -126,7 +137,7 @@ func (k *collector) prepare(w *Work) *hostCall {
 	h.piece = min(h.length, roundBytes(c.pace)/h.widest&^63)
 	// Slicing saves reading all but two ranks' data, and costs a round.
 	h.sliced = h.call.Kind == collectives.Allreduce && c.size > 2 && uint64(c.size-2)*h.length >= roundBytes(c.pace)/8
-	if h.length == h.piece {
+	if h.loans, h.lends = o.loans(c); h.length == h.piece && !h.lends {
 		h.given = w.given
 	}
 	h.path = o.pathAtDesks()
@@ -135,6 +146,7 @@ func (k *collector) prepare(w *Work) *hostCall {
 	if _, known := k.plans[shape]; !known {
 		if k.plans == nil {
 			k.plans, k.from = map[collectives.Call][]collectives.Step{}, make([]uintptr, c.size)
+			k.borrowed, k.buffers = map[lender]*shm.Segment{}, make([][2]uintptr, c.size)
 		}
 		k.plans[shape] = shape.PlanFor(c.rank, c.size)
 	}
@@ -168,6 +180,10 @@ func (k *collector) show(h *hostCall, offset uint64) {
 		}
 		shm.Move(to+uintptr(own.End()), from+uintptr(own.End()), bytes-own.End())
 	}
+	h.touchOutput(offset, bytes)
+}
+
+func (h *hostCall) touchOutput(offset, bytes uint64) {
 	if h.blocks[collectives.Recv] > 0 {
 		shm.Touch(h.addrs[collectives.Recv]+uintptr(offset), bytes, true)
 	}
@@ -175,12 +191,23 @@ func (k *collector) show(h *hostCall, offset uint64) {
 
 // run follows the round in which the ranks have agreed.
 func (k *collector) run(h *hostCall) {
+	switch lenders := k.lenders(h); {
+	case lenders == k.comm.size:
+		if h.path = h.path.direct(); k.borrowAll(h) {
+			k.runOnLoans(h)
+		}
+		return
+	case lenders > 0:
+		if k.show(h, 0); !k.next() {
+			return
+		}
+	}
 	for offset := uint64(0); offset < h.length; {
 		bytes := min(h.piece, h.length-offset)
 		if h.sliced {
 			k.reduceSlices(h, offset, bytes)
-		} else if h.blocks[collectives.Recv] > 0 {
-			k.followPlan(h, offset, bytes)
+		} else {
+			k.followPlan(h, offset, bytes, func(rank int, index uint64) uintptr { return k.pad(rank, bytes*h.widest) + uintptr(index*bytes) })
 		}
 		if offset += bytes; offset == h.length || k.trouble != nil {
 			return
@@ -191,15 +218,16 @@ func (k *collector) run(h *hostCall) {
 	}
 }
 
-func (k *collector) followPlan(h *hostCall, offset, bytes uint64) {
-	for i := range h.steps {
+// followPlan computes a piece of the output. `input` finds that piece of a block of another rank.
+func (k *collector) followPlan(h *hostCall, offset, bytes uint64, input func(rank int, index uint64) uintptr) {
+	for i := 0; i < len(h.steps) && h.blocks[collectives.Recv] > 0; i++ {
 		s := &h.steps[i]
 		from := k.from[:len(s.From)]
 		for j, block := range s.From {
 			if index := uint64(block.Index); block.Rank == k.comm.rank {
 				from[j] = h.addrs[collectives.Send] + uintptr(index*h.length+offset)
 			} else {
-				from[j] = k.pad(block.Rank, bytes*h.widest) + uintptr(index*bytes)
+				from[j] = input(block.Rank, index)
 			}
 		}
 		k.to[0] = h.addrs[collectives.Recv] + uintptr(uint64(s.To[0].Index)*h.length+offset)
@@ -221,9 +249,15 @@ func (k *collector) reduceSlices(h *hostCall, offset, bytes uint64) {
 	k.from[c.rank] = in + uintptr(own.Offset)
 	k.to = [2]uintptr{out + uintptr(own.Offset), k.ownPad(own.Bytes)}
 	h.combiner.Combine(k.from, k.to[:], own.Bytes)
+	k.gatherSlices(h, offset, bytes, func(rank int, its collectives.Span) uintptr { return k.pad(rank, its.Bytes) })
+}
+
+// gatherSlices waits for the other ranks' slices of a piece of the result, and copies them.
+func (k *collector) gatherSlices(h *hostCall, offset, bytes uint64, result func(rank int, its collectives.Span) uintptr) {
+	c := k.comm
 	for i, going := 1, k.next(); going && i < c.size; i++ {
 		rank := (c.rank + i) % c.size
 		its := k.slice(rank, bytes)
-		shm.Move(out+uintptr(its.Offset), k.pad(rank, its.Bytes), its.Bytes)
+		shm.Move(h.addrs[collectives.Recv]+uintptr(offset+its.Offset), result(rank, its), its.Bytes)
 	}
 }

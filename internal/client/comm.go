@@ -252,6 +252,7 @@ func (c *Comm) closeIfUnusedLocked() {
 	}
 	if c.board != nil {
 		c.board.Close()
+		c.desks.collector.giveBack()
 		c.leaveSiblingsLocked()
 	}
 	if c.session != nil {

@@ -83,7 +83,7 @@ type shortPath struct {
 	stagedName, stagedWhy string
 }
 
-const whyShortcut = "it is host memory in a blocking call, which the ranks copy to each other through shared memory"
+const whyShortcut = "it is host memory, and it is small, or is a message, or not every rank's is from commsvc_alloc"
 
 // deskReasons holds a Reason for each name of a buffer, so that a call need not build one.
 var deskReasons = func() map[string]string {
@@ -104,4 +104,12 @@ func (o *operation) pathAtDesks() (p shortPath) {
 		}
 	}
 	return p
+}
+
+// direct returns the path of the same buffers if they are used as they are.
+func (p shortPath) direct() shortPath {
+	for side := range p.Buffers {
+		p.Buffers[side] = min(p.Buffers[side], PathDirect)
+	}
+	return shortPath{Path: Path{Buffers: p.Buffers, Processor: p.Processor}}
 }

@@ -117,6 +117,10 @@ func (s *session) handle(request *wire.Request, fd int) {
 		}
 		delete(s.members, m.id)
 		s.server.depart(departure{member: m, request: id})
+	case *wire.Request_Borrow:
+		if !s.lend(id, body.Borrow) {
+			s.answer(id, fault.New(fault.PeerLost, "rank %d no longer shares its buffer", body.Borrow.GetRank()))
+		}
 	case *wire.Request_OpenGpu:
 		s.slow <- func() {
 			_, err := s.server.gpus.open(body.OpenGpu.GetUuid())

@@ -60,3 +60,25 @@ func (s *session) unshare(region uint32) {
 	}
 	s.imports.Remove(region)
 }
+
+// lend answers a request for a peer's host memory, or reports that there is none.
+func (s *session) lend(request uint64, borrow *wire.Borrow) bool {
+	var peers []*member
+	s.server.mu.Lock()
+	if m := s.members[borrow.GetMember()]; m != nil && m.communicator != nil {
+		peers = m.communicator.members
+	}
+	s.server.mu.Unlock()
+	if uint(borrow.GetRank()) >= uint(len(peers)) {
+		return false
+	}
+	region, err := peers[borrow.GetRank()].session.imports.Hold(borrow.GetRegion(), 0, 0)
+	if err != nil {
+		return false
+	}
+	defer region.Release()
+	if region.Context == 0 {
+		s.send(&wire.Reply{Id: request, BorrowedBytes: region.Size}, region.FD)
+	}
+	return region.Context == 0
+}

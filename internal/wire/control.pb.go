@@ -38,6 +38,7 @@ type Request struct {
 	//	*Request_Share
 	//	*Request_Unshare
 	//	*Request_Ping
+	//	*Request_Borrow
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -150,6 +151,15 @@ func (x *Request) GetPing() *Ping {
 	return nil
 }
 
+func (x *Request) GetBorrow() *Borrow {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Borrow); ok {
+			return x.Borrow
+		}
+	}
+	return nil
+}
+
 type isRequest_Body interface {
 	isRequest_Body()
 }
@@ -182,6 +192,10 @@ type Request_Ping struct {
 	Ping *Ping `protobuf:"bytes,8,opt,name=ping,proto3,oneof"`
 }
 
+type Request_Borrow struct {
+	Borrow *Borrow `protobuf:"bytes,9,opt,name=borrow,proto3,oneof"`
+}
+
 func (*Request_Hello) isRequest_Body() {}
 
 func (*Request_Join) isRequest_Body() {}
@@ -196,6 +210,8 @@ func (*Request_Unshare) isRequest_Body() {}
 
 func (*Request_Ping) isRequest_Body() {}
 
+func (*Request_Borrow) isRequest_Body() {}
+
 // From the sidecar.
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -205,6 +221,7 @@ type Reply struct {
 	Member        uint64   `protobuf:"varint,3,opt,name=member,proto3" json:"member,omitempty"`
 	Joined        *Joined  `protobuf:"bytes,4,opt,name=joined,proto3" json:"joined,omitempty"`
 	Status        *Status  `protobuf:"bytes,5,opt,name=status,proto3" json:"status,omitempty"`
+	BorrowedBytes uint64   `protobuf:"varint,6,opt,name=borrowed_bytes,json=borrowedBytes,proto3" json:"borrowed_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -272,6 +289,13 @@ func (x *Reply) GetStatus() *Status {
 		return x.Status
 	}
 	return nil
+}
+
+func (x *Reply) GetBorrowedBytes() uint64 {
+	if x != nil {
+		return x.BorrowedBytes
+	}
+	return 0
 }
 
 type Failure struct {
@@ -758,6 +782,68 @@ func (x *Unshare) GetRegion() uint32 {
 	return 0
 }
 
+// Asks for a host segment that a rank of the member's communicator has shared. The reply carries its
+// descriptor.
+type Borrow struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Member        uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"`
+	Rank          int32                  `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
+	Region        uint32                 `protobuf:"varint,3,opt,name=region,proto3" json:"region,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Borrow) Reset() {
+	*x = Borrow{}
+	mi := &file_internal_wire_control_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Borrow) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Borrow) ProtoMessage() {}
+
+func (x *Borrow) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Borrow.ProtoReflect.Descriptor instead.
+func (*Borrow) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Borrow) GetMember() uint64 {
+	if x != nil {
+		return x.Member
+	}
+	return 0
+}
+
+func (x *Borrow) GetRank() int32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *Borrow) GetRegion() uint32 {
+	if x != nil {
+		return x.Region
+	}
+	return 0
+}
+
 // Answered with a Status at once, whatever else the sidecar is doing.
 type Ping struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -767,7 +853,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -779,7 +865,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -792,7 +878,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
 }
 
 type Status struct {
@@ -807,7 +893,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -819,7 +905,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -832,7 +918,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -867,7 +953,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\xc0\x02\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\xeb\x02\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
@@ -876,14 +962,16 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\bopen_gpu\x18\x05 \x01(\v2\x10.commsvc.OpenGPUH\x00R\aopenGpu\x12&\n" +
 	"\x05share\x18\x06 \x01(\v2\x0e.commsvc.ShareH\x00R\x05share\x12,\n" +
 	"\aunshare\x18\a \x01(\v2\x10.commsvc.UnshareH\x00R\aunshare\x12#\n" +
-	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04pingB\x06\n" +
-	"\x04body\"\xad\x01\n" +
+	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04ping\x12)\n" +
+	"\x06borrow\x18\t \x01(\v2\x0f.commsvc.BorrowH\x00R\x06borrowB\x06\n" +
+	"\x04body\"\xd4\x01\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
 	"\afailure\x18\x02 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x16\n" +
 	"\x06member\x18\x03 \x01(\x04R\x06member\x12'\n" +
 	"\x06joined\x18\x04 \x01(\v2\x0f.commsvc.JoinedR\x06joined\x12'\n" +
-	"\x06status\x18\x05 \x01(\v2\x0f.commsvc.StatusR\x06status\"1\n" +
+	"\x06status\x18\x05 \x01(\v2\x0f.commsvc.StatusR\x06status\x12%\n" +
+	"\x0eborrowed_bytes\x18\x06 \x01(\x04R\rborrowedBytes\"1\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\"!\n" +
@@ -917,7 +1005,11 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\vpiece_bytes\x18\x05 \x01(\x04R\n" +
 	"pieceBytes\"!\n" +
 	"\aUnshare\x12\x16\n" +
-	"\x06region\x18\x01 \x01(\rR\x06region\"\x06\n" +
+	"\x06region\x18\x01 \x01(\rR\x06region\"L\n" +
+	"\x06Borrow\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
+	"\x04rank\x18\x02 \x01(\x05R\x04rank\x12\x16\n" +
+	"\x06region\x18\x03 \x01(\rR\x06region\"\x06\n" +
 	"\x04Ping\"\x85\x01\n" +
 	"\x06Status\x12\x1a\n" +
 	"\bsessions\x18\x01 \x01(\rR\bsessions\x12$\n" +
@@ -937,7 +1029,7 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 	return file_internal_wire_control_proto_rawDescData
 }
 
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_internal_wire_control_proto_goTypes = []any{
 	(*Request)(nil), // 0: commsvc.Request
 	(*Reply)(nil),   // 1: commsvc.Reply
@@ -949,8 +1041,9 @@ var file_internal_wire_control_proto_goTypes = []any{
 	(*OpenGPU)(nil), // 7: commsvc.OpenGPU
 	(*Share)(nil),   // 8: commsvc.Share
 	(*Unshare)(nil), // 9: commsvc.Unshare
-	(*Ping)(nil),    // 10: commsvc.Ping
-	(*Status)(nil),  // 11: commsvc.Status
+	(*Borrow)(nil),  // 10: commsvc.Borrow
+	(*Ping)(nil),    // 11: commsvc.Ping
+	(*Status)(nil),  // 12: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
@@ -959,15 +1052,16 @@ var file_internal_wire_control_proto_depIdxs = []int32{
 	7,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
 	8,  // 4: commsvc.Request.share:type_name -> commsvc.Share
 	9,  // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	10, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
-	2,  // 7: commsvc.Reply.failure:type_name -> commsvc.Failure
-	5,  // 8: commsvc.Reply.joined:type_name -> commsvc.Joined
-	11, // 9: commsvc.Reply.status:type_name -> commsvc.Status
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	11, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	10, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
+	2,  // 8: commsvc.Reply.failure:type_name -> commsvc.Failure
+	5,  // 9: commsvc.Reply.joined:type_name -> commsvc.Joined
+	12, // 10: commsvc.Reply.status:type_name -> commsvc.Status
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -983,6 +1077,7 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Share)(nil),
 		(*Request_Unshare)(nil),
 		(*Request_Ping)(nil),
+		(*Request_Borrow)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -990,7 +1085,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

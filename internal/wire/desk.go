@@ -68,9 +68,10 @@ type Cell struct {
 	Mark   atomic.Uint64
 	Call   collectives.Call
 	Inline [32]byte // instead of the pad, if the data fits
-	// Loans says, by side, where the others can read the rank's buffers themselves.
+	// Lends says that instead, the others can read the rank's buffers themselves: those in Loans, by side.
+	Lends bool
 	Loans [2]Loan
-	_     [32]byte
+	_     [24]byte
 }
 
 // Loan is a place in a region that a rank has shared. The zero Loan is none.

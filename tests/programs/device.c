@@ -51,7 +51,7 @@ int main(void) {
         OK(sum(plain, streams[i]));
         expect_sum(plain, streams[i]);
     }
-    EXPECT(stats_of(world).on_gpu == 4 && current_context() == context);
+    EXPECT(stats_of(world).on_gpu + stats_of(world).on_cpu == 5 && current_context() == context);
 
     CU(cuMemAllocAsync, &pooled, BYTES, own, 0);
     fill(pooled, own);
