@@ -124,13 +124,19 @@ static void every_operation_in_a_graph(void) {
 
 /* Benchmarks do this for its time alone. The data is undefined, but it must not fail. */
 static void one_buffer_for_both_ways(void) {
-    for (size_t n = SHORT; n <= LONG; n += LONG - SHORT) {
-        OK(ncclGroupStart());
-        OK(ncclSend(in, n, NC_INT32, next, world, stream));
-        OK(ncclRecv(in, n, NC_INT32, previous, world, stream));
-        OK(ncclGroupEnd());
+    for (int captured = 0; captured < 2; captured++) {
+        if (captured) begin_capture();
+        for (size_t n = SHORT; n <= LONG; n += LONG - SHORT) {
+            OK(ncclGroupStart());
+            OK(ncclSend(in, n, NC_INT32, next, world, stream));
+            OK(ncclRecv(in, n, NC_INT32, previous, world, stream));
+            OK(ncclGroupEnd());
+        }
     }
+    void *graph = end_capture();
+    CU(cuGraphLaunch, graph, stream, 0, 0);
     EXPECT(sum_over(world, 1) == size);
+    CU(cuGraphExecDestroy, graph, 0, 0, 0);
 }
 
 static void empty_calls(void) {

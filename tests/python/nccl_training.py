@@ -155,7 +155,7 @@ def other_collectives():
 
 
 def subgroups():
-    for members in (range(0, SIZE, 2), range(1, SIZE)):
+    for members in (range(0, SIZE, 2), range(SIZE // 4, SIZE)):
         options = dist.ProcessGroupNCCL.Options() if ON_GPU else None
         if ON_GPU:
             options.config.blocking = 0
