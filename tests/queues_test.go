@@ -22,6 +22,9 @@ func TestLongQueues(t *testing.T) {
 }
 
 func TestEverySlotInUse(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it cannot be shortened, and under the race detector filling the slots can outlast the timeout")
+	}
 	play(t, hostPaths[:1], 2, callsWaitForASlot)
 }
 
