@@ -64,7 +64,7 @@ type Exports struct {
 
 // Share returns the region of m, which it delivers the first time.
 func (e *Exports) Share(m Memory, deliver Deliver) (export Export, err error) {
-	if refusal := m.whyPrivate(); refusal != "" {
+	if refusal := m.WhyPrivate(); refusal != "" {
 		return Export{Refusal: refusal}, nil
 	}
 	id := identity{m.ID, m.last().ID}

@@ -38,8 +38,8 @@ func (m Memory) pieces(yield func(cuda.Allocation) bool) {
 	}
 }
 
-// whyPrivate returns why no other process can map the memory, or "".
-func (m Memory) whyPrivate() string {
+// WhyPrivate returns why no other process can map the memory, or "".
+func (m Memory) WhyPrivate() string {
 	switch {
 	case m.Segment != nil:
 		return ""

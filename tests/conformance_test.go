@@ -105,10 +105,15 @@ func runTrials(r *rank, c *client.Comm, s streams.Stream, trials []*trial) {
 	}
 	r.ok(r.synchronize(s))
 	for _, t := range trials {
-		for i, b := range t.buffers {
-			r.same(t.want[i], r.read(b, len(t.want[i])), t.label)
-			r.ok(b.Free())
-		}
+		t.check(r)
+	}
+}
+
+// check also frees the buffers.
+func (t *trial) check(r *rank) {
+	for i, b := range t.buffers {
+		r.same(t.want[i], r.read(b, len(t.want[i])), t.label)
+		r.ok(b.Free())
 	}
 }
 

@@ -111,7 +111,17 @@ func (r *rank) synchronize(s streams.Stream) error {
 	return err
 }
 
+// lendable is host memory from commsvc_alloc.
+const lendable scratch.Memory = "lendable"
+
 func (r *rank) alloc(memory scratch.Memory, data []byte) *scratch.Buffer {
+	if memory == lendable {
+		addr, err := r.process.Alloc(uint64(len(data)+1), client.HostMemory)
+		r.ok(err)
+		b := scratch.Adopt(addr, func() error { return r.process.Free(addr) })
+		r.ok(b.Write(0, data))
+		return b
+	}
 	if memory != scratch.Host {
 		r.gpu()
 	}

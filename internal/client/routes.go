@@ -1,6 +1,8 @@
 package client
 
 import (
+	"cmp"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -37,7 +39,7 @@ func (o *operation) share(c *Comm) error {
 		case c.forceStaging:
 			b.whyStaged = "COMMSVC_STAGING is always"
 		case o.handoff.ferry() != 0:
-			b.whyStaged = "it is small, so the CPU is quicker than another turn on the GPU"
+			b.whyStaged = cmp.Or(b.WhyPrivate(), "it is small, so the CPU is quicker than another turn on the GPU")
 		case !b.Layout.Dense() && !o.IsMessage():
 			b.whyStaged = "it is strided, in a collective"
 		case !b.Layout.Dense() && o.Message.Verb == collectives.Accumulates:

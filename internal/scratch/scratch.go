@@ -71,9 +71,12 @@ func (g *GPU) NewStream(order Order) (streams.Stream, error) {
 // Buffer is an allocation.
 type Buffer struct {
 	Addr  uintptr
-	host  *shm.Segment
 	owner cuda.Context
+	free  func() error
 }
+
+// Adopt returns the Buffer of host memory that another has allocated.
+func Adopt(addr uintptr, free func() error) *Buffer { return &Buffer{Addr: addr, free: free} }
 
 // Alloc returns a buffer of at least one byte.
 func (g *GPU) Alloc(memory Memory, bytes uint64) (*Buffer, error) {
@@ -83,7 +86,7 @@ func (g *GPU) Alloc(memory Memory, bytes uint64) (*Buffer, error) {
 		if err != nil {
 			return nil, err
 		}
-		return &Buffer{Addr: segment.Addr(), host: segment}, nil
+		return Adopt(segment.Addr(), func() error { segment.Close(); return nil }), nil
 	}
 	alloc := cuda.Alloc
 	if memory == Managed {
@@ -98,9 +101,8 @@ func (g *GPU) Alloc(memory Memory, bytes uint64) (*Buffer, error) {
 
 // Free frees the buffer.
 func (b *Buffer) Free() error {
-	if b.host != nil {
-		b.host.Close()
-		return nil
+	if b.free != nil {
+		return b.free()
 	}
 	return b.owner.Do(func() error { return cuda.Free(b.Addr) })
 }

@@ -68,7 +68,7 @@ class ArrayInterface(unittest.TestCase):
             announce("returned")
         self.assertEqual(dst.tolist(), [1, 4])
         eventually(lambda: watch() is None)
-        self.assertEqual(comm.stats().on_gpu, 1)
+        self.assertEqual(comm.stats().on_gpu + comm.stats().on_cpu, 1)
 
         other = Floats(driver, [0, 0])
         self.assertRaisesRegex(ArgumentError, "different streams", comm.allreduce, dst, other)

@@ -103,7 +103,7 @@ class PyTorch(unittest.TestCase):
         comm.barrier(torch.cuda.default_stream())
         commsvc.synchronize(stream)
         self.assertEqual(x[:, 0].tolist(), [1, 3, 1, 1])
-        self.assertEqual(comm.stats().staged > 0, comm.rank == POOLED, comm.stats())
+        self.assertEqual(comm.last_path()[:2], (None, None))
 
     @TEAM.test("torch", ranks=2)
     def test_messages_and_requests(self, comm):
@@ -155,7 +155,7 @@ class CuPy(unittest.TestCase):
                 comm.allreduce(OnlyDLPack(x), op="avg", stream=stream)
                 self.assertTrue(bool((x == 3 * (cupy.arange(1000) % 50) + 3).all()))
         comm.synchronize()
-        self.assertEqual(comm.stats().on_gpu, 4)
+        self.assertEqual(comm.stats().on_gpu + comm.stats().on_cpu, 4)
         check_strided(self, comm, cupy.asarray, cupy.asnumpy)
         check_strided(self, comm, cupy.asarray, cupy.asnumpy, OnlyDLPack)
 

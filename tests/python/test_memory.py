@@ -37,7 +37,7 @@ class HostMemory(unittest.TestCase):
         self.assertTrue((x == 3).all())
         self.assertEqual(comm.last_path()[1:], ("direct", "cpu", ""))
 
-        comm.allreduce(ordinary := np.ones_like(x), x)
+        comm.iallreduce(ordinary := np.ones_like(x), x).wait()
         self.assertEqual(comm.last_path()[:3], ("staged", "direct", "cpu"))
         self.assertIn("host memory", comm.last_path().reason)
         self.assertTrue((x == 2 * ordinary).all())
