@@ -60,10 +60,12 @@ class Session:
         with tempfile.TemporaryDirectory() as folder:
             command = ["timeout", str(self.options.limit), *(prefix or []), *who.command(ranks), *workloads]
             env = {**os.environ, **who.env, "BENCH_TEAM": f"{folder}/team"}
-            done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+            done = subprocess.run(command, env=env, capture_output=True, errors="replace", check=False)
         for words in map(str.split, done.stdout.splitlines()):
             if words[:1] == ["result"]:
                 self.results.times[mode, ranks, words[1], int(words[2])][who.name].append(float(words[3]))
+        if self.options.json:
+            self.options.json.write_text(json.dumps(self.results.records(), indent=1))
         if done.returncode:
             self.failed |= who.name == "commsvc"
             print(f"{who.name}, {ranks} ranks, {mode}: status {done.returncode}\n{done.stderr[-1000:]}", file=sys.stderr)
@@ -110,6 +112,9 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options = parse()
     session = Session(options)
+    # Each launch gets the default for its own number of ranks.
+    if options.inside_mps:
+        os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     modes = ["mps"] if options.inside_mps else options.modes
     for mode in modes:
         if mode == "mps" and not options.inside_mps:

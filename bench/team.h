@@ -45,7 +45,9 @@ static inline void meet(void) {
     static unsigned meetings;
     meetings++;
     __atomic_add_fetch(&team->arrived, 1, __ATOMIC_SEQ_CST);
-    while (__atomic_load_n(&team->arrived, __ATOMIC_SEQ_CST) < meetings * (unsigned)ranks) sched_yield();
+    /* With many ranks to a core, those that have yet to start must get their turn. */
+    while (__atomic_load_n(&team->arrived, __ATOMIC_SEQ_CST) < meetings * (unsigned)ranks)
+        ranks > 8 ? usleep(2000) : sched_yield();
 }
 
 static inline double most(double value) {

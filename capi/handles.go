@@ -3,6 +3,7 @@ package main
 import (
 	"math"
 	"sync"
+	"sync/atomic"
 )
 
 // handles gives C programs numbers for Go values. A number is not used again, so a stale one is
@@ -11,6 +12,17 @@ type handles[T any] struct {
 	mu                       sync.RWMutex
 	first, next, step, limit uintptr
 	values                   map[uintptr]*T
+	// early repeats some long-lived entries, for get to find without the lock.
+	early [16]atomic.Pointer[entry[T]]
+}
+
+type entry[T any] struct {
+	handle uintptr
+	value  *T
+}
+
+func (h *handles[T]) earlyFor(handle uintptr) *atomic.Pointer[entry[T]] {
+	return &h.early[handle%uintptr(len(h.early))]
 }
 
 func newHandles[T any](first, step uintptr) *handles[T] {
@@ -32,6 +44,7 @@ func (h *handles[T]) add(value *T) uintptr {
 		}
 		if h.values[handle] == nil {
 			h.values[handle] = value
+			h.earlyFor(handle).CompareAndSwap(nil, &entry[T]{handle, value})
 			return handle
 		}
 	}
@@ -39,6 +52,9 @@ func (h *handles[T]) add(value *T) uintptr {
 
 // get returns nil for a handle that is not live.
 func (h *handles[T]) get(handle uintptr) *T {
+	if e := h.earlyFor(handle).Load(); e != nil && e.handle == handle {
+		return e.value
+	}
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	return h.values[handle]
@@ -50,5 +66,8 @@ func (h *handles[T]) remove(handle uintptr) bool {
 	defer h.mu.Unlock()
 	_, live := h.values[handle]
 	delete(h.values, handle)
+	if e := h.earlyFor(handle).Load(); e != nil && e.handle == handle {
+		h.earlyFor(handle).Store(nil)
+	}
 	return live
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
@@ -17,6 +18,7 @@ type Heap struct {
 	host   []Memory // by address
 	device map[uintptr]cuda.Allocation
 	lastID uint64
+	used   atomic.Bool // for host memory
 }
 
 // hostID keeps the IDs of host memory apart from the driver's.
@@ -31,6 +33,7 @@ func (h *Heap) AllocHost(bytes int) (uintptr, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.lastID++
+	h.used.Store(true)
 	m := Memory{Allocation: cuda.Allocation{Start: segment.Addr(), Size: uint64(bytes), ID: hostID | h.lastID}, Segment: segment}
 	i, _ := h.searchLocked(m.Start)
 	h.host = slices.Insert(h.host, i, m)
@@ -80,6 +83,9 @@ func (h *Heap) searchLocked(addr uintptr) (int, bool) {
 
 // find returns the host allocation that holds an address.
 func (h *Heap) find(addr uintptr) (Memory, bool) {
+	if !h.used.Load() {
+		return Memory{}, false
+	}
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	i, found := h.searchLocked(addr)

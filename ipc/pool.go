@@ -12,19 +12,33 @@ type Segment struct {
 	*shm.Segment
 	mu     sync.Mutex
 	pinned bool
+	pins   map[uintptr]pin // by chunk
 }
 
-// Pin makes the chunks that hold a range reachable from the current context. It returns what to add
-// to an address in the last of them, to get the one that the GPU uses.
+// pin lasts as long as the context that made it.
+type pin struct {
+	contextID uint64
+	shift     uintptr
+}
+
+// Pin makes the chunks that hold a range reachable from the current context, whose id is given or 0.
+// It returns what to add to an address in the last of them, to get the one that the GPU uses.
 //
 // All calls for one part of the segment must give the same size of chunk, and no copy may span two.
-func (s *Segment) Pin(addr uintptr, bytes, chunk uint64) (shift uintptr, err error) {
+func (s *Segment) Pin(contextID uint64, addr uintptr, bytes, chunk uint64) (shift uintptr, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pinned = true
 	for at := addr - (addr-s.Addr())%uintptr(chunk); at < addr+uintptr(bytes) && err == nil; at += uintptr(chunk) {
-		shift, err = cuda.Pin(at, int(chunk))
-		shift -= at
+		if known := s.pins[at]; contextID != 0 && known.contextID == contextID {
+			shift = known.shift
+			continue
+		}
+		var anew bool
+		shift, anew, err = cuda.PinAnew(at, int(chunk))
+		if shift -= at; anew && err == nil {
+			s.pins[at] = pin{contextID, shift}
+		}
 	}
 	return shift, err
 }
@@ -59,7 +73,7 @@ func (p *Pool) Get() (*Segment, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Segment{Segment: s}, nil
+	return &Segment{Segment: s, pins: map[uintptr]pin{}}, nil
 }
 
 // Put takes back a segment that no stream and no other process will touch.

@@ -22,7 +22,7 @@ const (
 // wakes nobody, and a round of its time slices takes milliseconds.
 var paces = [...]struct{ spinFor, yieldFor, yieldForPolled time.Duration }{
 	Wary:      {2 * time.Microsecond, 200 * time.Microsecond, 5 * time.Millisecond},
-	Roomy:     {20 * time.Microsecond, time.Millisecond, 5 * time.Millisecond},
+	Roomy:     {5 * time.Microsecond, time.Millisecond, 5 * time.Millisecond},
 	Crowded:   {0, time.Millisecond, 5 * time.Millisecond},
 	Throttled: {0, 20 * time.Microsecond, 200 * time.Microsecond},
 }
@@ -49,6 +49,9 @@ type Backoff struct {
 	// Polled says that the awaited event wakes no sleeper, as when a GPU writes a flag.
 	Polled bool
 	Pace   Pace
+	// KeepsProcessor says that no other goroutine needs to run meanwhile. Otherwise Go's runtime, seeing
+	// a yield as a long system call, keeps waking its own threads to take over.
+	KeepsProcessor bool
 	start  time.Duration
 	ticks  time.Duration
 }
@@ -95,7 +98,7 @@ func (b *Backoff) next(limit time.Duration) time.Duration {
 		limit = min(limit, minNap)
 	}
 	switch {
-	case (waited < pace.yieldFor || b.Polled && waited < pace.yieldForPolled) && yield(b.start+waited):
+	case (waited < pace.yieldFor || b.Polled && waited < pace.yieldForPolled) && b.yield(b.start+waited):
 		return 0
 	case b.Polled:
 		return min(max(waited/napFraction, minNap), maxNap, limit)
@@ -104,22 +107,33 @@ func (b *Backoff) next(limit time.Duration) time.Duration {
 }
 
 // A process that computes keeps a yielded core for its whole time slice, while a sleeper that is woken
-// gets it back at once. So after a yield that has taken so long, waits sleep instead for a while.
+// gets it back at once. So where yields often take that long, waits sleep instead for a while.
 const (
 	slowYield  = time.Millisecond
+	often      = 8 // yields
 	longestShy = 100 * time.Millisecond
 )
 
-var shyUntil atomic.Int64
+var shy struct {
+	until atomic.Int64
+	// suspicion counts down the yields after a slow one.
+	suspicion atomic.Int32
+}
 
 // yield reports whether it has.
-func yield(start time.Duration) bool {
-	if start < time.Duration(shyUntil.Load()) {
+func (b *Backoff) yield(start time.Duration) bool {
+	if start < time.Duration(shy.until.Load()) {
 		return false
 	}
-	_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	if took := now() - start; took > slowYield {
-		shyUntil.Store(int64(start + min(20*took, longestShy)))
+	if b.KeepsProcessor {
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	} else {
+		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	}
+	if took := now() - start; took > slowYield && shy.suspicion.Swap(often) > 0 {
+		shy.until.Store(int64(start + min(20*took, longestShy)))
+	} else if took <= slowYield && shy.suspicion.Load() > 0 {
+		shy.suspicion.Add(-1)
 	}
 	return true
 }

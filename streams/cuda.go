@@ -9,31 +9,21 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// Context returns the stream's context.
-func (s CUDA) Context() (cuda.Context, error) {
-	stream := cuda.Stream(s)
+// Identify says what the stream is, or why it is none.
+func (s CUDA) Identify() (cuda.Identity, error) {
 	if err := cuda.Load(); err != nil {
-		return 0, fmt.Errorf("the stream is a CUDA stream (NULL is one too), but there is %w; "+
+		return cuda.Identity{}, fmt.Errorf("the stream is a CUDA stream (NULL is one too), but there is %w; "+
 			"pass COMMSVC_BLOCKING or a host stream", err)
 	}
-	if stream.IsDefault() && cuda.CurrentContext() == 0 {
-		return 0, errors.New("the stream is a default CUDA stream (NULL is one), but this thread has no " +
+	who, err := cuda.Stream(s).Identify()
+	switch {
+	case who.Context != 0:
+		return who, err
+	case cuda.Stream(s).IsDefault() && cuda.CurrentContext() == 0:
+		return who, errors.New("the stream is a default CUDA stream (NULL is one), but this thread has no " +
 			"CUDA context: call cudaSetDevice first, or pass COMMSVC_BLOCKING or a host stream")
 	}
-	ctx, err := stream.Context()
-	if err != nil {
-		return 0, fmt.Errorf("the stream %#x is not a live CUDA stream: %w", uintptr(s), err)
-	}
-	return ctx, nil
-}
-
-// Identify returns a number that no other stream of the process ever has; or else the stream's
-// capture, during which the driver gives no such number. It needs the stream's context.
-func (s CUDA) Identify() (id uint64, capture cuda.Capture, err error) {
-	if capture, err = cuda.Stream(s).Capture(); err == nil && !capture.Active() {
-		id, err = cuda.Stream(s).ID()
-	}
-	return id, capture, err
+	return who, fmt.Errorf("the stream %#x is not a live CUDA stream: %w", uintptr(s), err)
 }
 
 // Enqueued is the Queue that puts its steps on a CUDA stream, without waiting.
@@ -96,10 +86,10 @@ func (q *Enqueued) add(op cuda.MemOp) {
 	}
 }
 
-// KeepVigil puts a kernel's hand-off on the stream.
-func (q *Enqueued) KeepVigil(k cuda.Kernel, v cuda.Vigil) {
+// Launch makes a step of whatever f puts on the stream.
+func (q *Enqueued) Launch(f func(cuda.Stream) error) {
 	if q.Flush() == nil {
-		q.err = cuda.Stream(q.Stream).KeepVigil(k, v)
+		q.err = f(cuda.Stream(q.Stream))
 	}
 }
 

@@ -13,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/commsvc/commsvc/internal/wire"
 )
 
 // serveStatus tells whoever connects what the sidecar holds. Programs ask with sidecar(), in job.h.
@@ -106,8 +108,11 @@ func TestComputeSanitizerFindsNothing(t *testing.T) {
 	sidecar.Stdout, sidecar.Stderr = &report, &report
 	require.NoError(t, sidecar.Start())
 	eventually(t, "the sidecar listens", func() bool {
-		conn, err := net.Dial("unix", s.socket())
-		return err == nil && conn.Close() == nil
+		conn, err := wire.Dial(s.socket())
+		if err == nil {
+			conn.Close()
+		}
+		return err == nil
 	})
 	pid := s.sidecarPID()
 	defer func() {
@@ -116,7 +121,11 @@ func TestComputeSanitizerFindsNothing(t *testing.T) {
 		assert.Contains(t, report.String(), clean)
 	}()
 
+	s.env = append(s.env, viaSidecar)
 	s.passChecks(2, "formats")
+	s.env = append(s.env, withShortcuts)
+	ferried := s.mustRun(sanitizer, append(memcheck, "--target-processes", "all", command(), "bench", "-n", "1", "--type", "uint8", "--min-bytes", "3", "--max-bytes", "100000", "--factor", "7", "--rounds", "1")...)
+	assert.Contains(t, ferried, clean)
 	// The sanitizer may run a process's kernels one at a time, so endpoints could not wait for each other.
 	output := s.launch(2, sanitizer, append(memcheck, s.compileCUDA("tests/programs/kernels.cu"), "processes")...)
 	assertEachRank(t, output, 2, "rank %d passed")

@@ -84,6 +84,8 @@ func serve(cmd *cobra.Command, f serveFlags) error {
 		return err
 	}
 	runtime.GOMAXPROCS(max(runtime.NumCPU(), minProcs))
+	// Its heap is small, so by default it would collect every few hundred operations.
+	debug.SetGCPercent(400)
 	server.Serve(ctx, f.idle)
 	return nil
 }

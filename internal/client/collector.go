@@ -45,13 +45,13 @@ type hostCall struct {
 	path     shortPath
 }
 
-// roundBytes is how much a rank shows in a round. Where ranks have their own cores, that should stay in
-// the cache. Where they take turns, rounds should be few.
-func roundBytes(pace shm.Pace) uint64 {
+// leastSaving is how many bytes less a rank must have to read, for another round to pay. Where ranks take
+// turns on a core, a round costs more.
+func leastSaving(pace shm.Pace) uint64 {
 	if pace == shm.Roomy {
-		return 64 << 10
+		return 8 << 10
 	}
-	return wire.PadBytes
+	return 32 << 10
 }
 
 // Repeat does a blocking collective, if the same call was made a moment ago and can be done at the
@@ -134,9 +134,9 @@ func (k *collector) prepare(w *Work) *hostCall {
 		}
 	}
 	h.widest = max(1, h.call.Blocks(collectives.Send, int(h.call.Root), c.size))
-	h.piece = min(h.length, roundBytes(c.pace)/h.widest&^63)
+	h.piece = min(h.length, wire.PadBytes/h.widest&^63)
 	// Slicing saves reading all but two ranks' data, and costs a round.
-	h.sliced = h.call.Kind == collectives.Allreduce && c.size > 2 && uint64(c.size-2)*h.length >= roundBytes(c.pace)/8
+	h.sliced = h.call.Kind == collectives.Allreduce && c.size > 2 && uint64(c.size-2)*h.length >= leastSaving(c.pace)
 	if h.loans, h.lends = o.loans(c); h.length == h.piece && !h.lends {
 		h.given = w.given
 	}

@@ -54,6 +54,10 @@ func (d *desks) wake(rank int) {
 	}
 }
 
+func (c *Comm) deskBackoff() shm.Backoff {
+	return shm.Backoff{Pace: c.pace, KeepsProcessor: c.siblings == nil}
+}
+
 // sitLocked takes roles, and reports whether it could. The caller must then call rise.
 func (c *Comm) sitLocked(roles role) bool {
 	if c.desks.held&roles != 0 || c.freed || c.failure != nil {

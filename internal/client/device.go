@@ -104,7 +104,7 @@ func (h *handoff) forKernels(name string, prepare func(ctx cuda.Context, shift u
 		return c.refuse(name, errors.New("this thread has no CUDA context: call cudaSetDevice first"))
 	}
 	err := ctx.Do(func() error {
-		shift, err := c.segment.Pin(h.flags.Ready.Addr(), 1, flagChunk)
+		shift, err := h.pinFlags(target{})
 		if err != nil {
 			return err
 		}

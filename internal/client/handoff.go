@@ -126,7 +126,7 @@ func (h *handoff) startOnCUDA(alone bool) {
 		switch {
 		case h.hasBeacon():
 			h.needsWait = false
-			q.(*streams.Enqueued).KeepVigil(h.kit.vigil, h.vigil())
+			q.(*streams.Enqueued).Launch(func(s cuda.Stream) error { return s.KeepVigil(h.kit.vigil, h.vigil()) })
 			return
 		case h.recording == nil:
 			h.announce(q, 0)
@@ -148,7 +148,7 @@ func (h *handoff) startOnCUDA(alone bool) {
 // enqueue puts steps on a CUDA stream, whose context must be current.
 func (h *handoff) enqueue(on target, steps func(streams.Queue)) error {
 	h.comm.p.awaitLoading()
-	shift, err := h.pinFlags()
+	shift, err := h.pinFlags(on)
 	if err == nil {
 		q := on.stream.(streams.CUDA).Enqueue(shift, h.ferry())
 		steps(q)
@@ -160,8 +160,8 @@ func (h *handoff) enqueue(on target, steps func(streams.Queue)) error {
 	return nil
 }
 
-func (h *handoff) pinFlags() (shift uintptr, err error) {
-	return h.comm.segment.Pin(h.flags.Ready.Addr(), 1, flagChunk)
+func (h *handoff) pinFlags(on target) (shift uintptr, err error) {
+	return h.comm.segment.Pin(on.contextID, h.flags.Ready.Addr(), 1, flagChunk)
 }
 
 func cannotEnqueue(err error) *fault.Error {
@@ -206,6 +206,11 @@ func (h *handoff) conclude(q streams.Queue) {
 	if h.recording != nil {
 		h.endRun(q, false)
 		return
+	}
+	if h.ferry() != 0 && h.comm.siblings == nil {
+		q.(*streams.Enqueued).Launch(func(s cuda.Stream) error {
+			return s.Linger(h.kit.linger, h.flags.Last.Addr(), h.flags.Done.Addr(), wire.All)
+		})
 	}
 	h.takePieces(q)
 	q.Post(&h.flags.Passed, 1)

@@ -70,7 +70,7 @@ func (h *handoff) suitsFerry() bool {
 }
 
 func (h *handoff) ferry() cuda.Kernel {
-	if h.kit == nil {
+	if h.kit == nil || h.kit.mps {
 		return 0
 	}
 	return h.kit.ferry
@@ -98,7 +98,7 @@ func (k *kit) allocateBeacons(heap *ipc.Heap) error {
 // shareBeacons follows the sharing of the buffers, none of which may be staged.
 func (h *handoff) shareBeacons() error {
 	o := h.ops[0]
-	if h.kit == nil || h.kit.vigil == 0 || o.stagesDevice() {
+	if h.kit == nil || !h.kit.mps || o.stagesDevice() {
 		return nil
 	}
 	export, err := h.comm.session.exports.Share(h.kit.beacons, h.comm.offer)

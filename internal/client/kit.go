@@ -27,9 +27,9 @@ type kit struct {
 	events      []cuda.Event
 
 	// Constant once their part is loaded.
-	ferry, vigil cuda.Kernel
-	beacons      ipc.Memory
-	plans        engine.Kernels
+	ferry, linger, vigil cuda.Kernel
+	beacons              ipc.Memory
+	plans                engine.Kernels
 }
 
 type kitPart struct{ wanted, loaded, broken bool }
@@ -138,16 +138,15 @@ func (k *kit) load(part int, heap *ipc.Heap) (err error) {
 	if err != nil {
 		return err
 	}
-	if !k.mps {
-		if k.ferry, err = module.Kernel("ferry"); err != nil {
+	for name, kernel := range map[string]*cuda.Kernel{"ferry": &k.ferry, "linger": &k.linger, "keep_vigil": &k.vigil} {
+		if *kernel, err = module.Kernel(name); err != nil {
 			return err
 		}
-		return s.Ferry(k.ferry, &cuda.FerryLoad{})
 	}
-	if k.vigil, err = module.Kernel("keep_vigil"); err != nil {
-		return err
+	if k.mps {
+		return errors.Join(k.allocateBeacons(heap), s.KeepVigil(k.vigil, cuda.Vigil{}))
 	}
-	return errors.Join(k.allocateBeacons(heap), s.KeepVigil(k.vigil, cuda.Vigil{}))
+	return errors.Join(s.Ferry(k.ferry, &cuda.FerryLoad{}), s.Linger(k.linger, 0, 0, 0))
 }
 
 // equipCurrentContext is for a join, when the application most likely has nothing running.

@@ -1,6 +1,8 @@
 package client
 
 import (
+	"slices"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
@@ -13,6 +15,7 @@ import (
 const (
 	// leastLoan is the length of a block from which saving a copy is worth another round.
 	leastLoan = 16 << 10
+	loanSlice = 256 << 10
 	// mostBorrowed bounds the mappings of a rank. One of memory that has been freed holds no pages.
 	mostBorrowed = 4 * wire.MostDesks
 )
@@ -102,15 +105,24 @@ func (k *collector) giveBack() {
 
 // runOnLoans is run for borrowed buffers. Its last round keeps every rank until its own have been read.
 func (k *collector) runOnLoans(h *hostCall) {
-	c := k.comm
-	if h.call.Kind != collectives.Allreduce {
+	if h.call.Kind == collectives.Allreduce && (k.comm.size > 2 || h.length > loanSlice || slices.ContainsFunc(k.buffers, inPlace)) {
+		k.reduceLoanedSlices(h)
+	} else {
 		h.touchOutput(0, h.length)
 		k.followPlan(h, 0, h.length, func(rank int, index uint64) uintptr {
 			return k.buffers[rank][collectives.Send] + uintptr(index*h.length)
 		})
 	}
-	// Piece by piece, so that a slice is still in its rank's cache when the others come for it.
-	for offset, piece := uint64(0), loanPiece*uint64(c.size); h.call.Kind == collectives.Allreduce && offset < h.length && k.trouble == nil; offset += piece {
+	k.next()
+}
+
+func inPlace(addrs [2]uintptr) bool { return addrs[collectives.Send] == addrs[collectives.Recv] }
+
+// reduceLoanedSlices goes piece by piece, so that a slice is still in its rank's cache when the others
+// come for it.
+func (k *collector) reduceLoanedSlices(h *hostCall) {
+	c := k.comm
+	for offset, piece := uint64(0), loanSlice*uint64(c.size); offset < h.length && k.trouble == nil; offset += piece {
 		bytes := min(piece, h.length-offset)
 		own := k.slice(c.rank, bytes)
 		for rank := range k.from {
@@ -122,7 +134,4 @@ func (k *collector) runOnLoans(h *hostCall) {
 			return k.buffers[rank][collectives.Recv] + uintptr(offset+its.Offset)
 		})
 	}
-	k.next()
 }
-
-const loanPiece = 128 << 10

@@ -232,7 +232,7 @@ func (m *meeting) enqueue(k *kit, event *cuda.Event) (err error) {
 	}
 	q := streams.CUDA(leader).Enqueue(0, 0)
 	for i := 0; i < len(m.handoffs) && err == nil; i++ {
-		if _, err = m.handoffs[i].pinFlags(); err == nil {
+		if _, err = m.handoffs[i].pinFlags(m.ons[0]); err == nil {
 			q.Post(&m.handoffs[i].flags.Passed, 1)
 		}
 	}

@@ -133,7 +133,7 @@ func (c *Comm) pump(ends []passage) *fault.Error {
 		}
 		return progress || c.broken.Load()
 	}
-	backoff := shm.Backoff{Pace: c.pace}
+	backoff := c.deskBackoff()
 	for progress := advance(); ; {
 		first, last := &ends[0], &ends[len(ends)-1]
 		if first.state >= arrived && last.state >= arrived {

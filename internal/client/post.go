@@ -160,7 +160,7 @@ func (c *Comm) counterLocked(o *operation) *uint64 {
 
 func (h *handoff) publishLocked() {
 	c, p := h.comm, h.comm.p
-	for _, f := range []*shm.Flag{&h.flags.Ready, &h.flags.Done, &h.flags.Passed} {
+	for _, f := range []*shm.Flag{&h.flags.Ready, &h.flags.Done, &h.flags.Passed, &h.flags.Last} {
 		f.Store(0)
 	}
 	h.flags.Awaited.Store(false)

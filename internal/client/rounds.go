@@ -46,7 +46,7 @@ func (r *rounds) agree(sequence uint64) bool {
 	c := r.comm
 	offered, own := sequence*wire.Phases+wire.Offered, r.cell(c.rank)
 	r.mark(sequence, wire.Offered)
-	backoff := shm.Backoff{Pace: c.pace}
+	backoff := c.deskBackoff()
 	for looks, peer := min(c.size-1, 2), 0; looks > 0; {
 		if peer == c.size {
 			looks, peer = looks-1, 0
@@ -104,7 +104,7 @@ func (r *rounds) next() bool {
 	c := r.comm
 	reached := r.count*wire.Phases + wire.Reached
 	r.mark(r.count, wire.Reached)
-	backoff := shm.Backoff{Pace: c.pace}
+	backoff := c.deskBackoff()
 	for peer := 0; peer < c.size && r.trouble == nil; peer++ {
 		mark := &r.cell(peer).Mark
 		for r.trouble == nil && mark.Load() != reached {

@@ -204,10 +204,17 @@ func (o *operation) pinStaging() error {
 		if b.whyStaged == "" || b.OnHost() {
 			continue
 		}
-		err := b.Context.Do(func() error {
-			_, err := o.handoff.comm.segment.Pin(o.stagingAddr(collectives.Side(side)), max(b.copy.Bytes, 1), copyChunk)
+		pin := func(contextID uint64) error {
+			_, err := o.handoff.comm.segment.Pin(contextID, o.stagingAddr(collectives.Side(side)), max(b.copy.Bytes, 1), copyChunk)
 			return err
-		})
+		}
+		var err error
+		// A hand-off starts with its stream's context current.
+		if on := &o.handoff.on; b.Context == on.context {
+			err = pin(on.contextID)
+		} else {
+			err = b.Context.Do(func() error { return pin(0) })
+		}
 		if err != nil {
 			return fault.New(fault.CUDA, "cannot pin memory for staging: %v", err)
 		}

@@ -82,16 +82,10 @@ func targetOf(stream streams.Stream) (t target, err error) {
 	case *streams.Host:
 		t.id = s.ID() << 1
 	case streams.CUDA:
-		if t.context, err = s.Context(); err != nil {
-			return t, err
-		}
-		err = t.context.Do(func() (err error) {
-			if t.id, t.capture, err = s.Identify(); err == nil {
-				t.contextID, err = t.context.ID()
-			}
-			return err
-		})
-		if t.id = t.id<<1 | 1; t.capture.Active() {
+		var who cuda.Identity
+		who, err = s.Identify()
+		t.context, t.contextID, t.capture = who.Context, who.ContextID, who.Capture
+		if t.id = who.ID<<1 | 1; t.capture.Active() {
 			t.id = everyStream
 		}
 	}

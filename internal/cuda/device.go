@@ -157,11 +157,11 @@ func (c Context) Reach() error {
 func (c Context) Do(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	var mode C.int
-	if err := check("cuCtxPushCurrent", C.driver_enter(C.handle(c), &mode)); err != nil {
+	var visit C.visit
+	if err := check("cuCtxPushCurrent", C.driver_enter(C.handle(c), &visit)); err != nil {
 		return err
 	}
-	defer C.driver_leave(mode)
+	defer C.driver_leave(visit)
 	return f()
 }
 

@@ -30,12 +30,13 @@ const char *driver_load(void) {
     return NULL;
 }
 
+/* Values of CUpointer_attribute. */
+enum {
+    CONTEXT = 1, TYPE = 2, BUFFER_ID = 7, MANAGED = 8, ORDINAL = 9, LEGACY_IPC = 10, START = 11, SIZE = 12,
+    HANDLE_TYPES = 14, POOL = 17, MAPPING_SIZE = 18, MAPPING_START = 19
+};
+
 int driver_pointer_info(handle address, pointer_info *info) {
-    /* Values of CUpointer_attribute. */
-    enum {
-        CONTEXT = 1, TYPE = 2, BUFFER_ID = 7, MANAGED = 8, ORDINAL = 9, LEGACY_IPC = 10, START = 11, SIZE = 12,
-        HANDLE_TYPES = 14, POOL = 17, MAPPING_SIZE = 18, MAPPING_START = 19
-    };
     int names[] = {CONTEXT, TYPE, BUFFER_ID, MANAGED, ORDINAL, LEGACY_IPC, START, SIZE,
                    HANDLE_TYPES, POOL, MAPPING_SIZE, MAPPING_START};
     void *values[] = {&info->context,      &info->memory_type, &info->buffer_id,    &info->managed,
@@ -45,18 +46,42 @@ int driver_pointer_info(handle address, pointer_info *info) {
     return drv_cuPointerGetAttributes(sizeof names / sizeof *names, names, values, address);
 }
 
-int driver_enter(handle ctx, int *mode) {
+uint64_t driver_buffer_id(handle address) {
+    int names[] = {BUFFER_ID, TYPE};
+    uint64_t id = 0;
+    unsigned type = 0;
+    void *values[] = {&id, &type};
+    if (drv_cuPointerGetAttributes(2, names, values, address)) return 0;
+    return id || !type ? id : UINT64_MAX;
+}
+
+int driver_enter(handle ctx, visit *v) {
     enum { RELAXED = 2 };
-    int code = drv_cuCtxPushCurrent_v2(ctx);
-    *mode = RELAXED;
-    if (!code) drv_cuThreadExchangeStreamCaptureMode(mode);
+    handle current;
+    v->mode = RELAXED;
+    v->pushed = drv_cuCtxGetCurrent(&current) || current != ctx || !ctx;
+    int code = v->pushed ? drv_cuCtxPushCurrent_v2(ctx) : 0;
+    if (!code) drv_cuThreadExchangeStreamCaptureMode(&v->mode);
     return code;
 }
 
-void driver_leave(int mode) {
+void driver_leave(visit v) {
     handle popped;
-    drv_cuThreadExchangeStreamCaptureMode(&mode);
-    drv_cuCtxPopCurrent_v2(&popped);
+    drv_cuThreadExchangeStreamCaptureMode(&v.mode);
+    if (v.pushed) drv_cuCtxPopCurrent_v2(&popped);
+}
+
+int driver_stream_info(handle stream, stream_info *info) {
+    visit v;
+    memset(info, 0, sizeof *info);
+    int code = drv_cuStreamGetCtx(stream, &info->context);
+    if (code) info->context = 0;
+    if (code || (code = driver_enter(info->context, &v))) return code;
+    code = drv_cuStreamGetCaptureInfo_v2(stream, &info->capture_status, &info->capture_id, &info->graph, NULL, NULL);
+    if (!code && !info->capture_status) code = drv_cuStreamGetId(stream, &info->id);
+    if (!code) code = drv_cuCtxGetId(info->context, &info->context_id);
+    driver_leave(v);
+    return code;
 }
 
 /* The driver's own thread runs this, and must not enter Go or wait. */

@@ -126,8 +126,24 @@ typedef struct {
 int driver_pointer_info(handle address, pointer_info *info);
 
 /* Makes a context current and relaxes the thread's capture mode, until driver_leave. */
-int driver_enter(handle ctx, int *mode);
-void driver_leave(int mode);
+typedef struct {
+    int mode, pushed;
+} visit;
+int driver_enter(handle ctx, visit *v);
+void driver_leave(visit v);
+
+typedef struct {
+    handle context, graph;
+    unsigned long long context_id, id;
+    uint64_t capture_id;
+    int capture_status;
+} stream_info;
+
+/* Leaves `context` 0 if it cannot find that. A capturing stream gets no id: asking would break the capture. */
+int driver_stream_info(handle stream, stream_info *info);
+
+/* Returns the id of the allocation at an address, or 0 if the driver does not know the address. */
+uint64_t driver_buffer_id(handle address);
 
 /* Gives a watch that driver_graph_is_gone can poll. */
 int driver_watch_graph(handle graph, handle *watch);

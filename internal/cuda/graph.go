@@ -3,8 +3,6 @@ package cuda
 // #include "driver.h"
 import "C"
 
-import "errors"
-
 // Capture is the recording of a graph. The zero Capture is none.
 type Capture struct {
 	ID    uint64 // never reused in this process
@@ -13,23 +11,6 @@ type Capture struct {
 
 // Active reports whether c is a capture.
 func (c Capture) Active() bool { return c.graph != 0 }
-
-// Capture returns the capture that takes the stream's work, if any. It is safe during one, which
-// ID is not.
-func (s Stream) Capture() (Capture, error) {
-	const none, active = 0, 1
-	var status C.int
-	var id C.uint64_t
-	var graph C.handle
-	err := check("cuStreamGetCaptureInfo", C.drv_cuStreamGetCaptureInfo_v2(C.handle(s), &status, &id, &graph, nil, nil))
-	switch {
-	case err != nil || status == none:
-		return Capture{}, err
-	case status != active:
-		return Capture{}, errors.New("the stream's capture has been invalidated by an earlier call: end it")
-	}
-	return Capture{uint64(id), uintptr(graph)}, nil
-}
 
 // GraphWatch tells when a graph can never run again.
 type GraphWatch uintptr

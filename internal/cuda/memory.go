@@ -3,6 +3,8 @@ package cuda
 // #include "driver.h"
 import "C"
 
+import "sync/atomic"
+
 // Allocator is where device memory has come from.
 type Allocator uint8
 
@@ -32,10 +34,29 @@ func (a Allocation) End() uintptr { return a.Start + uintptr(a.Size) }
 // Lookup returns the allocation that holds addr, or false for host memory, pinned or not. It needs
 // no context, and works where there is no driver.
 func Lookup(addr uintptr) (Allocation, bool) {
-	const deviceMemory = 2
 	if Load() != nil {
 		return Allocation{}, false
 	}
+	id := uint64(C.driver_buffer_id(C.handle(addr)))
+	if id == 0 {
+		return Allocation{}, false
+	}
+	memo := &described[id%uint64(len(described))]
+	if a := memo.Load(); a != nil && a.ID == id && addr >= a.Start && addr < a.End() {
+		return *a, true
+	}
+	a, found := describe(addr)
+	if found && (a.Allocator == Plain || a.Allocator == Virtual) {
+		memo.Store(new(a))
+	}
+	return a, found
+}
+
+// described remembers allocations by their ids, since asking for that alone is quicker.
+var described [1024]atomic.Pointer[Allocation]
+
+func describe(addr uintptr) (Allocation, bool) {
+	const deviceMemory = 2
 	var info C.pointer_info
 	if C.driver_pointer_info(C.handle(addr), &info) != 0 || info.memory_type != deviceMemory && info.managed == 0 {
 		return Allocation{}, false
@@ -89,17 +110,23 @@ func Free(addr uintptr) error { return check("cuMemFree", C.drv_cuMemFree_v2(C.h
 // Pin makes host memory reachable from every context, unless it already is, and returns its address
 // on the device. It asks the driver each time, because destroying a context undoes its pinning.
 func Pin(addr uintptr, bytes int) (uintptr, error) {
+	device, _, err := PinAnew(addr, bytes)
+	return device, err
+}
+
+// PinAnew is Pin, and reports whether it is the current context that has pinned the memory, just now.
+func PinAnew(addr uintptr, bytes int) (_ uintptr, anew bool, _ error) {
 	const portableAndMapped = 1 | 2
 	var device C.handle
 	code := C.drv_cuMemHostGetDevicePointer_v2(&device, C.handle(addr), 0)
-	if code == errInvalidValue {
+	if anew = code == errInvalidValue; anew {
 		registered := C.drv_cuMemHostRegister_v2(C.handle(addr), C.size_t(bytes), portableAndMapped)
 		if err := check("cuMemHostRegister", registered); err != nil {
-			return 0, err
+			return 0, false, err
 		}
 		code = C.drv_cuMemHostGetDevicePointer_v2(&device, C.handle(addr), 0)
 	}
-	return uintptr(device), check("cuMemHostGetDevicePointer", code)
+	return uintptr(device), anew, check("cuMemHostGetDevicePointer", code)
 }
 
 // Unpin undoes Pin. It blocks while any stream of the process waits.

@@ -12,12 +12,8 @@ package cuda
 // #cgo nocallback drv_cuCtxGetCurrent
 // #cgo noescape drv_cuCtxGetId
 // #cgo nocallback drv_cuCtxGetId
-// #cgo noescape drv_cuStreamGetCtx
-// #cgo nocallback drv_cuStreamGetCtx
-// #cgo noescape drv_cuStreamGetId
-// #cgo nocallback drv_cuStreamGetId
-// #cgo noescape drv_cuStreamGetCaptureInfo_v2
-// #cgo nocallback drv_cuStreamGetCaptureInfo_v2
+// #cgo noescape driver_stream_info
+// #cgo nocallback driver_stream_info
 // #cgo noescape drv_cuMemHostGetDevicePointer_v2
 // #cgo nocallback drv_cuMemHostGetDevicePointer_v2
 // #cgo noescape drv_cuStreamBatchMemOp_v2

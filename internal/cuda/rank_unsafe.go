@@ -54,3 +54,9 @@ func (s Stream) KeepVigil(k Kernel, v Vigil) error {
 	}
 	return check("cuLaunchKernel", C.driver_launch(C.handle(k), 1, 1, C.handle(s), unsafe.Pointer(&argument)))
 }
+
+// Linger enqueues a brief wait for `done` to be `all`, if `last` is set by then. With no flags it does nothing.
+func (s Stream) Linger(k Kernel, last, done uintptr, all uint32) error {
+	argument := C.lingering{last: C.uint64_t(last), done: C.uint64_t(done), all: C.uint32_t(all)}
+	return check("cuLaunchKernel", C.driver_launch(C.handle(k), 1, 1, C.handle(s), unsafe.Pointer(&argument)))
+}

@@ -3,6 +3,8 @@ package cuda
 // #include "driver.h"
 import "C"
 
+import "errors"
+
 // Stream is a CUstream or a cudaStream_t.
 type Stream uintptr
 
@@ -35,18 +37,30 @@ func (s Stream) IsDefault() bool { return s <= perThread }
 // IsPerThread reports whether s stands for another stream on each thread.
 func (s Stream) IsPerThread() bool { return s == perThread }
 
-// Context returns the stream's context. Only a default stream needs a current one for this.
-func (s Stream) Context() (Context, error) {
-	var ctx C.handle
-	err := check("cuStreamGetCtx", C.drv_cuStreamGetCtx(C.handle(s), &ctx))
-	return Context(ctx), err
+// Identity is what a stream is at a moment.
+type Identity struct {
+	Context Context
+	// These are numbers that no other context or stream of the process ever has, though handles are
+	// reused. During a capture the driver gives a stream none.
+	ContextID, ID uint64
+	Capture       Capture
 }
 
-// ID returns a number that no other stream of the process ever has, though handles are reused.
-func (s Stream) ID() (uint64, error) {
-	var id C.ulonglong
-	err := check("cuStreamGetId", C.drv_cuStreamGetId(C.handle(s), &id))
-	return uint64(id), err
+// Identify is safe during a capture. Only a default stream needs a current context for it. After an
+// error, the Context is set if the stream is a live one.
+func (s Stream) Identify() (Identity, error) {
+	const none, active = 0, 1
+	var info C.stream_info
+	err := check("a query of the stream", C.driver_stream_info(C.handle(s), &info))
+	who := Identity{Context: Context(info.context), ContextID: uint64(info.context_id), ID: uint64(info.id)}
+	switch {
+	case err != nil || info.capture_status == none:
+	case info.capture_status == active:
+		who.Capture = Capture{uint64(info.capture_id), uintptr(info.graph)}
+	default:
+		err = errors.New("the stream's capture has been invalidated by an earlier call: end it")
+	}
+	return who, err
 }
 
 // Idle reports whether all of the stream's work is done.

@@ -114,9 +114,22 @@ func (c *communicator) reach(h *handoff) *fault.Error {
 	return nil
 }
 
+// hintLast tells the rank that a collective on the CPU now waits for alone, if there is one.
+func (o *operation) hintLast() {
+	if o.awaited != 1 || o.absent != 0 || !o.first.uses(wire.Mirrored) {
+		return
+	}
+	for _, p := range o.parts {
+		if !p.reached() {
+			p.handoff.flags.Last.Store(1)
+		}
+	}
+}
+
 func (c *communicator) reachCollective(o *operation) {
 	switch o.awaited--; {
 	case o.awaited > 0 || o.launched:
+		o.hintLast()
 	case o.gated:
 		c.gated.due = append(c.gated.due, o)
 	default:
@@ -260,6 +273,7 @@ func (c *communicator) gather(p *part) *fault.Error {
 			})
 		}
 		c.gated.noteCalled(o)
+		o.hintLast()
 	}
 	if err != nil {
 		return fault.New(fault.Mismatch, "in operation #%d %v", p.Sequence, err)

@@ -42,6 +42,8 @@ func Detach(args ...string) error {
 		name, _, _ := strings.Cut(entry, "=")
 		return slices.Contains(droppedVariables, name)
 	})
+	// Its streams do not wait for long, so it leaves the GPU's hardware queues to the ranks.
+	cmd.Env = append(cmd.Env, "CUDA_DEVICE_MAX_CONNECTIONS=8")
 
 	// A child has the binding of the thread that starts it. The cgroup's limits still apply.
 	runtime.LockOSThread()

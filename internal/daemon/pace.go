@@ -26,7 +26,7 @@ func paces(members []*member, processes int) (ranks, sidecar shm.Pace) {
 	switch {
 	case cores < len(members) || busy > runtime.NumCPU():
 		return shm.Crowded, shm.Crowded
-	case busy >= runtime.GOMAXPROCS(0):
+	case busy == runtime.NumCPU():
 		return shm.Roomy, shm.Crowded
 	}
 	return shm.Roomy, shm.Roomy

@@ -1,5 +1,5 @@
 /* The kernels go through their blocks a tile at a time: a tile's accumulators stay in the first
- * cache, every input is read once, and all of a tile is read before any of it is written. */
+ * cache, every input is read once, and an element is read everywhere before it is written. */
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
 #else
@@ -24,9 +24,23 @@
 typedef void tile_kernel(int op, const double *factors, const uintptr_t *from, int sources, size_t offset,
                          size_t bytes, void *out);
 
-/* The operator is a constant in each case, so that its loops have no branch. */
+/* Blocks are the same or apart, so no element depends on another. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+/* The operator is a constant in each case, so that its loops have no branch. The commonest case, a sum
+ * of two, needs no accumulators. */
 #define TILE_CASE(OP, F)                                                                   \
     case OP:                                                                               \
+        if (OP == COMMSVC_SUM && sources == 2) {                                           \
+            const F##_unaligned *other = (const F##_unaligned *)(from[1] + offset);        \
+            INDEPENDENT for (size_t i = 0; i < count; i++)                                 \
+                result[i].v = F##_store(OP, F##_combine(OP, F##_load(in[i].v), F##_load(other[i].v)), 2); \
+            break;                                                                         \
+        }                                                                                  \
         for (int s = 1; s < sources; s++) {                                                \
             in = (const F##_unaligned *)(from[s] + offset);                                \
             for (size_t i = 0; i < count; i++) acc[i] = F##_combine(OP, acc[i], F##_load(in[i].v)); \
@@ -43,7 +57,8 @@ typedef void tile_kernel(int op, const double *factors, const uintptr_t *from, i
         size_t count = bytes / sizeof(F##_element);                                        \
         F##_unaligned *result = out;                                                       \
         const F##_unaligned *in = (const F##_unaligned *)(from[0] + offset);               \
-        for (size_t i = 0; i < count; i++) acc[i] = F##_load(in[i].v);                       \
+        if (op != COMMSVC_SUM || sources != 2)                                             \
+            for (size_t i = 0; i < count; i++) acc[i] = F##_load(in[i].v);                 \
         switch (op) { OPS(TILE_CASE, F) }                                                  \
     }
 FORMATS(TILE_KERNEL)

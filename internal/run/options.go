@@ -61,9 +61,9 @@ func (o Options) environment() (env []string, err error) {
 		return nil, errors.New("each rank would get an MPS server of its own: put the launcher last, as in: " +
 			"commsvc run --mps --mpi mpirun -n 4 ./app")
 	case o.MPI:
-		env = inheritedEnvironment()
+		env = o.inheritedEnvironment()
 	default:
-		if env, err = jobEnvironment(o.Ranks); err != nil {
+		if env, err = o.jobEnvironment(); err != nil {
 			return nil, err
 		}
 	}

@@ -51,6 +51,8 @@ type Slot struct {
 	Done shm.Flag
 	// Passed becomes 1 when the stream that waits for Done has gone on.
 	Passed shm.Flag
+	// Last is the sidecar's hint that the other ranks are ready, so that Done will follow Ready closely.
+	Last shm.Flag
 	// Knock counts only in the first Slot of each Door. It says that one of those may have become ready.
 	Knock shm.Flag
 
@@ -64,7 +66,6 @@ type Slot struct {
 	Error shm.Flag
 	// Overdue is set by a kernel that has waited for longer than the timeout.
 	Overdue shm.Flag
-	_       [64]byte
 }
 
 // Door is how many Slots share a Knock, so that a poll need not read every recorded hand-off.

@@ -72,6 +72,10 @@ bool translate(ferry_load &p, Launch &launch) {
     });
 }
 
+bool translate(lingering &p, Launch &launch) {
+    return !p.last || (translate(p.last, 4, 0, launch) && translate(p.done, 4, 0, launch));
+}
+
 bool translate(vigil &p, Launch &launch) {
     return !p.beacon || (translate(p.beacon, BEACON_BYTES, 0, launch) && translate(p.ready, 4, 0, launch) &&
                          translate(p.done, 4, 0, launch) && translate(p.passed, 4, 0, launch));
@@ -132,7 +136,7 @@ struct Kernel {
 #define REDUCE_ENTRY(F, OPS) ENTRY(reduce_##F)
 #define PREMUL_ENTRY(F) ENTRY(reduce_premul_##F)
 const auto &functions = *new std::map<std::string, Function *>{
-    ENTRY(ferry) ENTRY(keep_vigil) ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
+    ENTRY(ferry) ENTRY(linger) ENTRY(keep_vigil) ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
 
 }  // namespace
 

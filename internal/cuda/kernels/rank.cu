@@ -11,6 +11,14 @@ KERNEL(ferry, ferry_load) {
     if (share.bytes) store(p.copies[i].to, share, load(p.copies[i].from, share));
 }
 
+// A stream that waits gives up its turn on the GPU at once. If every other rank is ready, the CPU answers
+// far sooner than the next turn would come, so one thread keeps this one for a moment.
+KERNEL(linger, lingering) {
+    if (!p.last || !shared_word<uint32_t>(p.last)) return;
+    for (uint64_t start = nanoseconds(); shared_word<uint32_t>(p.done) != p.all && nanoseconds() - start < LINGER_NANOSECONDS;) {
+    }
+}
+
 // One thread hands an operation over, and waits for it: under MPS that is quicker than a stream's
 // own writes and waits. The sidecar's kernel answers in the beacon. Its CPU, and a failure, answer in
 // host memory, which is slow to read.

@@ -5,6 +5,8 @@
 #include <stdint.h>
 
 #define FERRY_COPIES 128
+/* About one turn. */
+#define LINGER_NANOSECONDS 150000
 
 typedef struct {
     uint32_t count;
@@ -20,5 +22,10 @@ typedef struct {
     uint64_t patience;            /* nanoseconds */
     uint32_t all;                 /* the value of `ready` and `done` */
 } vigil;
+
+typedef struct {
+    uint64_t last, done; /* flags in pinned memory */
+    uint32_t all;
+} lingering;
 
 #endif
