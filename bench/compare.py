@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -61,9 +62,8 @@ class Session:
             command = ["timeout", str(self.options.limit), *(prefix or []), *who.command(ranks), *workloads]
             env = {**os.environ, **who.env, "BENCH_TEAM": f"{folder}/team"}
             done = subprocess.run(command, env=env, capture_output=True, errors="replace", check=False)
-        for words in map(str.split, done.stdout.splitlines()):
-            if words[:1] == ["result"]:
-                self.results.times[mode, ranks, words[1], int(words[2])][who.name].append(float(words[3]))
+        for workload, size, value in re.findall(r"result (\w+) (\d+) ([\d.]+)", done.stdout):
+            self.results.times[mode, ranks, workload, int(size)][who.name].append(float(value))
         if self.options.json:
             self.options.json.write_text(json.dumps(self.results.records(), indent=1))
         if done.returncode:

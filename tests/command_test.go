@@ -40,7 +40,7 @@ func TestRunRaisesTheHardwareQueuesUnlessTold(t *testing.T) {
 	s, job := newSite(t), append([]string{command()}, shellJob(1, "echo $CUDA_DEVICE_MAX_CONNECTIONS")...)
 	assert.Equal(t, "32\n", s.mustRun("env", append([]string{"-u", "CUDA_DEVICE_MAX_CONNECTIONS"}, job...)...))
 	many := append([]string{"-u", "CUDA_DEVICE_MAX_CONNECTIONS", command()}, shellJob(9, "echo $CUDA_DEVICE_MAX_CONNECTIONS")...)
-	assert.Equal(t, strings.Repeat("\n", 9), s.mustRun("env", many...), "a GPU has too few for so many")
+	assert.Equal(t, strings.Repeat("16\n", 9), s.mustRun("env", many...), "a GPU has too few for so many")
 	assert.Equal(t, "4\n", s.mustRun("env", append([]string{"CUDA_DEVICE_MAX_CONNECTIONS=4"}, job...)...))
 }
 

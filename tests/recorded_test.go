@@ -124,8 +124,8 @@ func TestComputeSanitizerFindsNothing(t *testing.T) {
 	s.env = append(s.env, viaSidecar)
 	s.passChecks(2, "formats")
 	s.env = append(s.env, withShortcuts)
-	ferried := s.mustRun(sanitizer, append(memcheck, "--target-processes", "all", command(), "bench", "-n", "1", "--type", "uint8", "--min-bytes", "3", "--max-bytes", "100000", "--factor", "7", "--rounds", "1")...)
-	assert.Contains(t, ferried, clean)
+	ferried := s.launch(2, sanitizer, append(memcheck, s.compile(languages["c99"], "tests/programs/device.c"))...)
+	assert.Equal(t, 2, strings.Count(ferried, clean), ferried)
 	// The sanitizer may run a process's kernels one at a time, so endpoints could not wait for each other.
 	output := s.launch(2, sanitizer, append(memcheck, s.compileCUDA("tests/programs/kernels.cu"), "processes")...)
 	assertEachRank(t, output, 2, "rank %d passed")

@@ -50,7 +50,7 @@ func (p *Program) Reset(op int32, factors []float64) {
 		p.c.words[i] = C.uint64_t(math.Float64bits(factor))
 	}
 	p.c.op, p.c.factors, p.c.length, p.longest = C.int32_t(op), C.uint32_t(len(factors)), C.uint32_t(len(factors)), 0
-	p.c.beacons, p.c.patience = 0, 0
+	p.c.beacons, p.c.patience, p.c.gate, p.c.report = 0, 0, 0, 0
 }
 
 // Add appends a step on blocks of at least one byte, or reports that there is no room for it.
@@ -68,6 +68,16 @@ func (p *Program) Add(from, to []uintptr, bytes uint64) bool {
 	return true
 }
 
+// Append adds the steps of another program for the same kernel, or reports that it cannot.
+func (p *Program) Append(other *Program) bool {
+	if p.c.op != other.c.op || p.c.factors+other.c.factors > 0 || int(p.c.length+other.c.length) > len(p.c.words) {
+		return false
+	}
+	copy(p.c.words[p.c.length:], other.c.words[:other.c.length])
+	p.c.length, p.longest = p.c.length+other.c.length, max(p.longest, other.longest)
+	return true
+}
+
 // Longest returns the bytes of the longest block.
 func (p *Program) Longest() uint64 { return p.longest }
 
@@ -82,7 +92,8 @@ const BeaconBytes = C.BEACON_BYTES
 
 // Gate is how a program meets its ranks' beacons; see kernels/gate.h.
 type Gate struct {
-	// State is zeroed device memory. Report is a pinned word for the Verdict.
+	// State is zeroed device memory. Report is a pinned word for the Verdict, or 0 if a later
+	// program lights the beacons.
 	State, Report uintptr
 	// Patience is how long to wait for the ranks, or 0 if they are ready.
 	Patience time.Duration

@@ -36,6 +36,7 @@ type communicator struct {
 	active    []*operation          // those that every stream has reached, unless they are parked
 	peeks     []*part               // to be answered at the end of the next poll
 	listening []*part               // the waits for signals that their streams have reached
+	postponed []*message            // small sends, in the order in which they may be kept
 	accesses  int                   // the one-sided operations that are moving data
 	gated     gated
 
@@ -126,6 +127,7 @@ func (c *communicator) poll() (progress bool) {
 		p.member.answer(p)
 		p.finishWithoutData()
 	}
+	c.movePostponed()
 	ran, err := c.runGated()
 	if progress = progress || ran; err == nil {
 		ran, err = c.runActive()
@@ -163,5 +165,5 @@ func (c *communicator) fail(err *fault.Error) {
 	if busy {
 		c.log.Warn("failed", "error", err.Text)
 	}
-	c.gathering, c.active, c.peeks, c.listening, c.gated = nil, nil, nil, nil, gated{}
+	c.gathering, c.active, c.peeks, c.listening, c.postponed, c.gated = nil, nil, nil, nil, nil, gated{}
 }

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"slices"
+	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -41,6 +42,7 @@ type message struct {
 	kept             []byte // not nil while the message counts against its sender's pool
 	busy             bool   // an operation is moving its data
 	queued           bool   // for room in the pool
+	postponed        time.Time
 }
 
 // offered returns a new message as a matcher takes it.
@@ -168,6 +170,8 @@ func (c *communicator) move(g *message) {
 	// A small send waits neither for its receiver, nor for that one's courier.
 	keepable := g.sender != nil && g.sender.Message.Eager() && !c.inboxOf(g.sender).departed
 	switch {
+	case keepable && !deliverable && c.postpone(g):
+		return
 	case keepable && (!deliverable || g.receiver.uses(wire.Carried)) && g.from.reserve(g):
 		ends[1] = nil
 	case !deliverable:
@@ -179,6 +183,30 @@ func (c *communicator) move(g *message) {
 	}
 	g.busy = true
 	c.activate(o)
+}
+
+// keepAfter is how long a small send from device memory waits for the stream of a receive that it has
+// matched. Keeping it takes two copies, which cost more than that.
+const keepAfter = 50 * time.Microsecond
+
+// postpone reports whether it is too early to keep a message.
+func (c *communicator) postpone(g *message) bool {
+	if g.receiver == nil || g.sender.buffers[collectives.Send].Context == 0 {
+		return false
+	}
+	if g.postponed.IsZero() {
+		g.postponed, c.postponed = time.Now(), append(c.postponed, g)
+		return true
+	}
+	return time.Since(g.postponed) < keepAfter
+}
+
+func (c *communicator) movePostponed() {
+	for len(c.postponed) > 0 && time.Since(c.postponed[0].postponed) >= keepAfter {
+		g := c.postponed[0]
+		c.postponed[0], c.postponed = nil, c.postponed[1:]
+		c.move(g)
+	}
 }
 
 // moved acts on the end of a message's operation.

@@ -72,7 +72,7 @@ type Executor struct {
 	launches []launch
 }
 
-// Start begins a job, and may leave kernels running, even if it fails. Jobs that are started before
+// Start begins a job, and may leave kernels to run, even if it fails. Jobs that are started before
 // one Wait run in any order, so none may write what another touches. Start keeps no reference to
 // the job's slices.
 func (e *Executor) Start(job Job) (Processor, error) {
@@ -81,7 +81,7 @@ func (e *Executor) Start(job Job) (Processor, error) {
 	}
 	r := reductionOf(job)
 	if e.findLanes(job) && e.compile(job, r) {
-		return GPU, e.launchAll(r)
+		return GPU, e.hold()
 	}
 	for s := range e.steps(job) {
 		if err := e.runOnHost(s, r); err != nil {
@@ -100,6 +100,12 @@ func (e *Executor) Wait() error {
 
 // drain waits for every stream. It keeps its error for Wait, since that may be an earlier job's.
 func (e *Executor) drain() error {
+	for _, g := range e.busy {
+		if g.heldFor != "" {
+			e.failure = errors.Join(e.failure, g.ctx.Do(g.launchHeld))
+			g.heldFor = ""
+		}
+	}
 	for _, g := range e.busy {
 		e.failure, g.busy = errors.Join(e.failure, g.drain(e.Pause)), false
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math/bits"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -56,29 +57,31 @@ func (e *Executor) StartGated(job Job, pass Pass) (_ Gated, started bool, _ erro
 	if pass.Early {
 		l.kind, gate.Patience = ahead, earlyPatience
 	}
-	// A long kernel would be slowed by counting its blocks, so an empty one follows it.
-	last := r
-	if len(e.launches) != 1 || e.launches[0].program.Longest() > shortBytes || !e.launches[0].program.Enclose(gate, pass.Beacons) {
-		if len(e.launches) > 0 {
-			l.kind = bulk
-		}
-		last = reduction{kernel: mover}
-		if pass.Early && len(e.launches) > 0 || !e.newLaunch(l, last).Enclose(gate, pass.Beacons) {
+	if len(e.launches) == 0 {
+		e.newLaunch(l, r)
+	}
+	if only := e.launches[0].program; len(e.launches) > 1 || only.Longest() > shortBytes || !only.Enclose(gate, pass.Beacons) {
+		if l.kind = bulk; !e.surround(gate, pass.Beacons) {
 			return 0, false, nil
 		}
 	}
-
 	s.taken |= 1 << index
 	s.reports[index].Store(uint32(cuda.Pending))
-	return Gated(index), true, e.onLane(l, func(g *gpu) (err error) {
-		for i := 0; i < len(e.launches) && err == nil; i++ {
-			if i == len(e.launches)-1 {
-				r = last
-			}
-			err = g.stream.Launch(g.kernels[r.kernel], &e.launches[i].program)
-		}
-		return err
-	})
+	return Gated(index), true, e.onLane(l, func(g *gpu) error { return e.launchOn(g.stream, g.kernels) })
+}
+
+// surround gives the launches an empty one that lights the beacons, and if need be one that waits for them.
+func (e *Executor) surround(gate cuda.Gate, beacons []cuda.Beacon) bool {
+	empty, waits := reduction{kernel: mover}, gate.Patience != 0
+	for i := 0; waits && i < len(e.launches); i++ {
+		e.launches[i].program.Enclose(cuda.Gate{State: gate.State}, nil)
+	}
+	if waits {
+		e.newLaunch(lane{}, empty).Enclose(cuda.Gate{State: gate.State, Patience: gate.Patience}, beacons)
+		e.launches = slices.Insert(e.launches[:len(e.launches)-1], 0, e.launches[len(e.launches)-1])
+	}
+	gate.Patience = 0
+	return e.newLaunch(lane{}, empty).Enclose(gate, beacons)
 }
 
 // Verdict tells what has become of a job. Once that is not Pending, it must not be asked again.

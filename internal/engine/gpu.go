@@ -81,6 +81,9 @@ type gpu struct {
 	ctx     cuda.Context
 	stream  cuda.Stream
 	kernels Kernels
+	// held is to be launched with the kernel that heldFor names, if any.
+	held    *cuda.Program
+	heldFor string
 	busy    bool // not seen idle since it was last given work
 }
 

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"errors"
 	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -15,10 +14,11 @@ const (
 	sliceGrain = 512
 )
 
-// launch is a kernel's argument and where it is to run. It must hold no Go pointer, for cgo's sake.
+// launch is a kernel with its argument, and where it is to run.
 type launch struct {
 	lane    lane
-	program cuda.Program
+	kernel  string
+	program *cuda.Program
 }
 
 func (e *Executor) laneOf(ctx cuda.Context, rank int) lane {
@@ -132,9 +132,11 @@ func (e *Executor) compile(job Job, r reduction) bool {
 func (e *Executor) newLaunch(l lane, r reduction) *cuda.Program {
 	e.launches = slices.Grow(e.launches, 1)[:len(e.launches)+1]
 	next := &e.launches[len(e.launches)-1]
-	next.lane = l
+	if next.lane, next.kernel = l, r.kernel; next.program == nil {
+		next.program = &cuda.Program{}
+	}
 	next.program.Reset(int32(r.op), r.factors)
-	return &next.program
+	return next.program
 }
 
 // reachAll sets addrs to where a kernel in ctx finds the operands, from an offset on.
@@ -163,48 +165,4 @@ func (e *Executor) shift(b *Buffer, ctx cuda.Context) (delta uintptr, ok bool) {
 		e.Unmapped(err)
 	}
 	return delta, err == nil
-}
-
-func (e *Executor) launchAll(r reduction) error {
-	// The launches of one job must keep their order.
-	kind := urgent
-	for i := range e.launches {
-		if e.launches[i].program.Longest() > shortBytes {
-			kind = bulk
-		}
-	}
-	for i := range e.launches {
-		next := &e.launches[i]
-		next.lane.kind = kind
-		if err := e.enqueue(next.lane, func(g *gpu) error { return g.stream.Launch(g.kernels[r.kernel], &next.program) }); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// compileFor is compile for a job that must be all on one lane of a context, or have no data.
-func (e *Executor) compileFor(ctx cuda.Context, job Job, r reduction) bool {
-	if e.findLanes(job) {
-		return len(e.lanes) == 1 && e.lanes[0].ctx == ctx && e.compile(job, r)
-	}
-	e.launches = e.launches[:0]
-	return !slices.ContainsFunc(job.Buffers, func(b [2]Buffer) bool { return b[0].Addr != 0 || b[1].Addr != 0 })
-}
-
-// MostRanksOnStream is the most for which Enqueue's programs always have room.
-const MostRanksOnStream = 128
-
-// Enqueue puts a job on the caller's own stream. All its buffers must be dense and in the current context.
-func (e *Executor) Enqueue(job Job, ctx cuda.Context, s cuda.Stream, kernels Kernels) error {
-	r := reductionOf(job)
-	if !e.compileFor(ctx, job, r) {
-		return errors.New("the operation does not fit a kernel")
-	}
-	for i := range e.launches {
-		if err := s.Launch(kernels[r.kernel], &e.launches[i].program); err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -3,6 +3,7 @@ package run
 import (
 	"crypto/rand"
 	"fmt"
+	"math/bits"
 	"net"
 	"os"
 	"slices"
@@ -14,13 +15,27 @@ import (
 func (o Options) inheritedEnvironment() []string {
 	// Python holds back what it prints to a pipe, and loses it when it is stopped.
 	defaults := []string{"PYTHONUNBUFFERED=1"}
-	// More hardware queues make it less likely that a waiting stream holds up another. But a GPU has
-	// too few for many such contexts, and MPS has fewer. An MPI's ranks cannot be counted here.
-	mps := o.MPS || os.Getenv("CUDA_MPS_PIPE_DIRECTORY") != ""
-	if !mps && o.Ranks <= 8 || !o.MPI && o.Ranks <= 4 {
-		defaults = append(defaults, "CUDA_DEVICE_MAX_CONNECTIONS=32")
+	if queues := o.hardwareQueues(); queues != 0 {
+		defaults = append(defaults, "CUDA_DEVICE_MAX_CONNECTIONS="+strconv.Itoa(queues))
 	}
 	return append(defaults, os.Environ()...)
+}
+
+// hardwareQueues returns how many each rank should have, or 0 for the driver's default. More make it less
+// likely that a waiting stream holds up another, but a GPU has only so many for all its contexts.
+func (o Options) hardwareQueues() int {
+	const most, inAll, inAllUnderMPS = 32, 256, 64
+	queues := inAll / max(o.Ranks, 1)
+	if o.MPS || os.Getenv("CUDA_MPS_PIPE_DIRECTORY") != "" {
+		// An MPI's ranks cannot be counted here.
+		if queues = inAllUnderMPS / max(o.Ranks, 1); o.MPI {
+			return 0
+		}
+	}
+	if queues < 8 {
+		return 0
+	}
+	return min(1<<(bits.Len(uint(queues))-1), most)
 }
 
 // jobEnvironment returns this process's environment, with torchrun's variables for the job.

@@ -63,7 +63,7 @@ bool translate(program &p, Launch &launch) {
     for (uint32_t i = 0; i < p.beacons; i++)
         if (!translate(p.words[p.length + 2 * i], BEACON_BYTES, 0, launch)) return false;
     if (p.patience) trace("early");
-    return !p.beacons || (translate(p.gate, sizeof(gate), 0, launch) && translate(p.report, 4, 0, launch));
+    return (!p.gate || translate(p.gate, sizeof(gate), 0, launch)) && (!p.report || translate(p.report, 4, 0, launch));
 }
 
 bool translate(ferry_load &p, Launch &launch) {

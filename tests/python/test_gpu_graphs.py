@@ -71,8 +71,7 @@ class PyTorch(unittest.TestCase):
     @TEAM.test("torch", ranks=2)
     def test_graph_over_registered_expandable_segments(self, comm):
         path = self.replay_a_sum(comm, registered=True)
-        self.assertEqual(path.recv, "direct", path)
-        self.assertEqual(comm.stats().staged, 0)
+        self.assertEqual(path[:2], ("direct", "direct"), path)
 
     def replay_with_temporaries(self, comm):
         import torch

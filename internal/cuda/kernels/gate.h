@@ -3,6 +3,9 @@
 // It may be launched before the ranks are ready. Its blocks then wait for the beacons, briefly, and
 // all follow one verdict: to run, or to give up without having touched a buffer.
 //
+// A long kernel would be slowed by that. So it only follows the verdict of an empty program before it,
+// and another after it leaves.
+//
 // These are inlined, because a kernel that passes on its argument's address reads all of it more slowly.
 #pragma once
 
@@ -31,11 +34,14 @@ INLINE bool await_beacons(const program &p) {
 }
 
 // Reports whether the program is to run.
-INLINE bool enter(const program &p) { return !p.patience || BLOCK_FINDS(await_beacons(p)); }
+INLINE bool enter(const program &p) {
+    if (p.patience) return BLOCK_FINDS(await_beacons(p));
+    return !p.gate || ((const gate *)p.gate)->verdict != GATE_GAVE_UP;
+}
 
 // The last block lets the ranks go on, and then tells the CPU.
 INLINE void leave(const program &p) {
-    if (!p.beacons) return;
+    if (!p.report) return;
     __syncthreads();
     if (threadIdx.x) return;
     gate *g = (gate *)p.gate;
