@@ -93,8 +93,10 @@ lint: tools
 	@mkdir -p build/lint
 	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c capi/operations.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Iinclude bench/*.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -isystem $(TOOLS)/include -DMPI bench/host.c
 	for source in examples/*.cu tests/programs/*.cu bench/*.cu; do \
-		$(NVCC) -arch=sm_70 -Iinclude -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
+		$(NVCC) -arch=sm_70 -Iinclude -DSIDE='"sides/commsvc.cuh"' -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
 
 NVCC = nvcc -std=c++17 -I$(wildcard $(TOOLS)/targets/*/include)
 GENERATED := internal/cuda/kernels/kernels.ptx internal/cuda/kernels/rank.ptx internal/wire/control.pb.go

@@ -1,4 +1,7 @@
-"""Times a warm all-reduce call from Python, on a CUDA stream: `commsvc run -n 2 python bench/call.py`."""
+"""Times a warm all-reduce call from Python, on a CUDA stream.
+
+commsvc run -n 2 python bench/call.py
+"""
 
 import statistics
 import time

@@ -41,12 +41,18 @@ class Contestant:
         return replace(self, name=name, env={**self.env, **env})
 
     def crowded(self) -> Contestant:
-        return self.setting(self.name, OMPI_MCA_mpi_yield_when_idle="1", OMPI_MCA_hwloc_base_binding_policy="none")
+        return self.setting(
+            self.name, OMPI_MCA_mpi_yield_when_idle="1", OMPI_MCA_hwloc_base_binding_policy="none"
+        )
 
     def plan(self, mode: str, ranks: int) -> list[tuple[Contestant, list[str]]]:
         """Returns the runs on a GPU, each with its workloads."""
         if self.program == "features":
-            return [(self, ["bandwidth"] * (mode == "mps"))] if ranks == 2 or (ranks, mode) in ((1, "gpu"), (4, "mps")) else []
+            return (
+                [(self, ["bandwidth"] * (mode == "mps"))]
+                if ranks == 2 or (ranks, mode) in ((1, "gpu"), (4, "mps"))
+                else []
+            )
         if ranks == 1:
             return []
         if self.name == "nccl" and mode == "mps":
@@ -56,16 +62,22 @@ class Contestant:
             return [(c, ["allreduce"]) for c in ([self, tuned] if ranks == 2 else [tuned])]
         if self.name == "nccl":
             return [(self, ["allreduce"])] if ranks <= 4 else []
-        workloads = ["allreduce"] * (self.name == "commsvc" or mode == "gpu") + ["ring"] * ("staged" not in self.name)
+        workloads = ["allreduce"] * (self.name == "commsvc" or mode == "gpu") + ["ring"] * (
+            "staged" not in self.name
+        )
         return [(self, workloads)] if workloads else []
 
     def build(self) -> bool:
-        """Builds the program unless it is newer than the sources, and reports whether it is there."""
+        """Builds the program unless it is up to date, and reports whether it is there."""
         program = BUILT / self.program
         sources = [*BENCH.glob("*.[ch]*"), *BENCH.glob("sides/*"), ROOT / "include/commsvc.h"]
-        if program.exists() and program.stat().st_mtime >= max(source.stat().st_mtime for source in sources):
+        if program.exists() and program.stat().st_mtime >= max(
+            source.stat().st_mtime for source in sources
+        ):
             return True
-        done = subprocess.run([*self.recipe, "-o", str(program)], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [*self.recipe, "-o", str(program)], capture_output=True, text=True, check=False
+        )
         if done.returncode:
             print(f"cannot build for {self.name}:\n{done.stderr[-1000:]}", file=sys.stderr)
         return done.returncode == 0
@@ -89,16 +101,40 @@ def mpi_contestants(kind: Kind, prefix: Path) -> list[Contestant]:
     version = next((word for word in said.split() if word[0].isdigit() and "." in word), "")
     open_mpi = "Open MPI" in said
     name = f"{'openmpi' if open_mpi else 'mpich'}-{version}"
-    headers = [word[2:] for word in output_of(prefix / "bin/mpicc", "-show").split() if word.startswith("-I")]
+    headers = [
+        word[2:]
+        for word in output_of(prefix / "bin/mpicc", "-show").split()
+        if word.startswith("-I")
+    ]
     links = against("mpi", Path(headers[0]) if headers else prefix / "include", prefix / "lib")
-    env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_btl": "^tcp"}
-    flags = ["--oversubscribe", "--mca", "plm_ssh_agent", "false"] if open_mpi else ["-bind-to", "core"]
-    base = Contestant(name, f"host_{name}", [*CC, "-DMPI", str(BENCH / "host.c"), *links], [launcher, *flags], env, open_mpi)
+    env = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_btl": "^tcp",
+    }
+    flags = (
+        ["--oversubscribe", "--mca", "plm_ssh_agent", "false"] if open_mpi else ["-bind-to", "core"]
+    )
+    base = Contestant(
+        name,
+        f"host_{name}",
+        [*CC, "-DMPI", str(BENCH / "host.c"), *links],
+        [launcher, *flags],
+        env,
+        open_mpi,
+    )
     if kind == Kind.HOST:
         return [base]
     if not open_mpi:
         return []
-    found = [replace(base, name=f"{name}-staged", program=f"staged_{name}", recipe=[*step("mpi_staged"), *links])]
+    found = [
+        replace(
+            base,
+            name=f"{name}-staged",
+            program=f"staged_{name}",
+            recipe=[*step("mpi_staged"), *links],
+        )
+    ]
     if "cuda_support:value:true" in output_of(prefix / "bin/ompi_info", "--parsable", "--all"):
         aware = replace(base, program=f"aware_{name}", recipe=[*step("mpi_aware"), *links])
         found.append(aware.setting(f"{name}-cuda", OMPI_MCA_opal_cuda_support="1"))
@@ -117,13 +153,23 @@ def find(kind: Kind, mpis: list[Path] | None, nccl: Path | None) -> list[Contest
     ours = against("commsvc", ROOT / "include", ROOT / "build/lib")
     if kind == Kind.GPU:
         features = [*NVCC, str(BENCH / "features.cu"), *ours]
-        found = [Contestant("commsvc", "step", [*step("commsvc"), *ours]), Contestant("commsvc", "features", features)]
+        found = [
+            Contestant("commsvc", "step", [*step("commsvc"), *ours]),
+            Contestant("commsvc", "features", features),
+        ]
     else:
         name = kind.name.lower()
         found = [Contestant("commsvc", name, [*CC, str(BENCH / f"{name}.c"), *ours])]
     if kind == Kind.GPU and nccl:
         recipe = [*step("nccl"), *against("nccl", nccl / "include", nccl / "lib")]
-        found.append(Contestant("nccl", "step_nccl", recipe, env={"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}))
+        found.append(
+            Contestant(
+                "nccl",
+                "step_nccl",
+                recipe,
+                env={"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo"},
+            )
+        )
     for prefix in (default_mpis() if mpis is None else mpis) if kind != Kind.COST else []:
         found += mpi_contestants(kind, prefix)
     BUILT.mkdir(parents=True, exist_ok=True)

@@ -308,8 +308,8 @@ typedef struct {
                          persistent operation's wait. What graphs and kernels run is not counted. */
     uint64_t retired; /* once this reaches an earlier value of `issued`, the plain calls and the
                          waits made until then no longer use their buffers */
-    uint64_t on_gpu;  /* finished operations that the sidecar ran as GPU kernels */
-    uint64_t on_cpu;  /* finished operations that the sidecar ran on the CPU */
+    uint64_t on_gpu;  /* finished operations that ran as GPU kernels */
+    uint64_t on_cpu;  /* finished operations that ran on a CPU */
     uint64_t staged;  /* accepted operations whose data this rank copies through shared memory */
     char reason[256]; /* why the latest of those was staged, or "" */
 } commsvc_stats_t;
@@ -321,9 +321,10 @@ int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats);
  * Any memory works. The sidecar uses these directly: cudaMalloc memory; virtual memory that was
  * created with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, such as PyTorch's expandable segments; and
  * commsvc_alloc memory. All else is staged: copied, in pieces, through at most 256 MiB for each rank
- * of a communicator. The sidecar lets go of memory within 2 s of the application's freeing it. */
+ * of a communicator. So are small buffers where that is faster, and host memory in a blocking
+ * message. The sidecar lets go of memory within 2 s of the application's freeing it. */
 
-/* Allocates memory that is never staged, aligned to at least 256 bytes. Device memory comes from the
+/* Allocates memory that can be used directly, aligned to at least 256 bytes. Device memory comes from the
  * thread's current CUDA context. Host memory is not pinned, is not inherited by a fork, and holds a
  * file descriptor, so allocate few and large. For 0 bytes, *buf is NULL. */
 int commsvc_alloc(size_t bytes, int kind, void **buf);
@@ -352,7 +353,7 @@ int commsvc_trim(void);
 typedef struct {
     size_t size;      /* set to sizeof(commsvc_path_t) before the call */
     int send, recv;   /* for each buffer: COMMSVC_PATH_NONE, _DIRECT or _STAGED */
-    int processor;    /* what ran it in the sidecar: COMMSVC_ON_GPU, _ON_CPU, or 0 if nothing has yet */
+    int processor;    /* what ran it: COMMSVC_ON_GPU, _ON_CPU, or 0 if nothing has yet */
     int reserved;
     char reason[256]; /* why a buffer is staged, or why the CPU ran it on device memory; or "" */
 } commsvc_path_t;

@@ -52,8 +52,8 @@ type Backoff struct {
 	// KeepsProcessor says that no other goroutine needs to run meanwhile. Otherwise Go's runtime, seeing
 	// a yield as a long system call, keeps waking its own threads to take over.
 	KeepsProcessor bool
-	start  time.Duration
-	ticks  time.Duration
+	start          time.Duration
+	ticks          time.Duration
 }
 
 // Reset begins a new wait.

@@ -110,13 +110,13 @@ func (c *Comm) send(s *passage) (progress bool) {
 	return progress
 }
 
-func (s *passage) write(out *outlet, bytes uint64) {
-	for end := s.moved + bytes; s.moved < end; {
-		to, n := s.chute.Stretch(s.start+s.moved, end-s.moved)
-		shm.Move(to, s.addr+uintptr(s.moved), n)
-		s.moved += n
+func (p *passage) write(out *outlet, bytes uint64) {
+	for end := p.moved + bytes; p.moved < end; {
+		to, n := p.chute.Stretch(p.start+p.moved, end-p.moved)
+		shm.Move(to, p.addr+uintptr(p.moved), n)
+		p.moved += n
 	}
-	out.written = s.start + s.moved
+	out.written = p.start + p.moved
 }
 
 // post writes a send's letter if there is room.
@@ -164,14 +164,14 @@ func (c *Comm) post(s *passage, peer *wire.Desk, out *outlet) {
 }
 
 // giveUp sends a passage to the sidecar, unless it is too late for that.
-func (s *passage) giveUp() {
-	if s.state == proposing && !s.chute.Decide(s.position, wire.Void) {
-		if _, state := s.chute.At(s.position); state == wire.Accepted {
-			s.state = moving
+func (p *passage) giveUp() {
+	if p.state == proposing && !p.chute.Decide(p.position, wire.Void) {
+		if _, state := p.chute.At(p.position); state == wire.Accepted {
+			p.state = moving
 		}
 	}
-	if s.state < moving {
-		s.state = detouring
+	if p.state < moving {
+		p.state = detouring
 	}
 }
 
@@ -214,11 +214,11 @@ func (c *Comm) receive(r *passage) (progress bool) {
 	return progress || r.state == detouring
 }
 
-func (r *passage) read(bytes uint64) {
-	for end := r.moved + bytes; r.moved < end; {
-		from, n := r.chute.Stretch(r.start+r.moved, end-r.moved)
-		shm.Move(r.addr+uintptr(r.moved), from, n)
-		r.moved += n
+func (p *passage) read(bytes uint64) {
+	for end := p.moved + bytes; p.moved < end; {
+		from, n := p.chute.Stretch(p.start+p.moved, end-p.moved)
+		shm.Move(p.addr+uintptr(p.moved), from, n)
+		p.moved += n
 	}
 }
 

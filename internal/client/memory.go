@@ -23,7 +23,7 @@ const (
 // maxAlloc is beyond any machine's memory, and so catches a negative length.
 const maxAlloc = 1 << 50
 
-// Alloc returns memory that is never staged.
+// Alloc returns memory that can be used directly.
 func (p *Process) Alloc(bytes uint64, kind int) (addr uintptr, err error) {
 	ctx := cuda.Context(0)
 	if kind == DeviceMemory {

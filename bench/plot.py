@@ -1,0 +1,43 @@
+"""Draws docs/performance.svg from compare.py's JSON, with Matplotlib.
+
+python bench/plot.py OUT.svg RESULTS.json...
+"""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+PANELS = {"gpu": "one GPU, time-sliced", "mps": "one GPU, under MPS", "host": "host memory"}
+UNITS = ((20, "MiB"), (10, "KiB"), (0, "B"))
+
+
+def size_label(size: int) -> str:
+    return next(f"{size >> shift} {unit}" for shift, unit in UNITS if size >> shift)
+
+
+def main() -> None:
+    out, *inputs = sys.argv[1:]
+    records = [record for name in inputs for record in json.loads(Path(name).read_text())]
+    plt.rcParams.update({"svg.fonttype": "none", "font.size": 9, "path.simplify": True})
+    figure, axes = plt.subplots(1, len(PANELS), figsize=(11, 3.4), layout="constrained")
+    for panel, (mode, title) in zip(axes, PANELS.items(), strict=True):
+        lines: dict[str, dict[int, float]] = defaultdict(dict)
+        for record in records:
+            if (record["mode"], record["ranks"], record["workload"]) == (mode, 2, "allreduce"):
+                for name, time in record["micros"].items():
+                    lines[name][record["bytes"]] = time
+        for name, points in lines.items():
+            panel.loglog(*zip(*points.items(), strict=True), "o-", label=name)
+        sizes = list(lines["commsvc"])
+        panel.set(title=title, ylabel="µs an all-reduce, 2 ranks")
+        panel.set_xticks(sizes, [size_label(size) for size in sizes])
+        panel.minorticks_off()
+        panel.legend(frameon=False)
+    figure.savefig(out, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
