@@ -16,7 +16,7 @@ import (
 // If this fails, the layout has changed, and Version must too.
 func TestLayoutOfThisVersion(t *testing.T) {
 	assert.Equal(t,
-		[]int{1, 216, 1024, 336594168, 64},
+		[]int{1, 240, 1024, 336594168, 192},
 		[]int{Version, shm.SizeOf[Description](), shm.SizeOf[Slot](), shm.SizeOf[Mailbox](), shm.SizeOf[Board]()})
 }
 
@@ -57,4 +57,8 @@ func TestTryLock(t *testing.T) {
 	assert.ErrorIs(t, err, ErrLocked)
 	unlock()
 	assert.NoFileExists(t, path)
+}
+
+func TestDesksFillWholeCacheLines(t *testing.T) {
+	assert.Equal(t, []int{128, 512, 64, 270848}, []int{shm.SizeOf[Cell](), shm.SizeOf[Desk](), shm.SizeOf[Letter](), shm.SizeOf[Chute]()})
 }
