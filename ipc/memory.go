@@ -106,7 +106,7 @@ func (h *Heap) OnHost(addr uintptr, bytes uint64) bool {
 		return bytes <= uint64(m.End()-addr)
 	}
 	_, onDevice := cuda.Lookup(addr)
-	return !onDevice && addr+uintptr(bytes) > addr && shm.Probe(addr, bytes) == nil
+	return !onDevice && addr != 0 && addr+uintptr(bytes) > addr && shm.Probe(addr, bytes) == nil
 }
 
 // contextFor returns a context, without starting one, for memory that belongs to none.

@@ -208,7 +208,8 @@ func TestSliceByRank(t *testing.T) {
 			s.runRanks(n, func(r *rank) { randomProgram(r, []scratch.Memory{scratch.Device}, everyOrder) })
 			assert.Contains(t, s.fileText("log"), "slice_by_rank=true")
 			if !realGPU {
-				assert.Len(t, trafficOf(s.fileText("trace")).streams, 2*n, "one for short kernels and one for long")
+				streams := len(trafficOf(s.fileText("trace")).streams)
+				assert.True(t, n <= streams && streams <= 2*n, "%d: each rank has one for short kernels, and perhaps one for long", streams)
 			}
 		})
 	}

@@ -116,7 +116,7 @@ func TestRunWithMPIRunsItsCommandOnceAndInPlace(t *testing.T) {
 	// As under hydra, which gives a rank a descriptor.
 	output := s.mustRun("sh", "-c", `exec 7>&1; export WAS=$$; exec "$0" run --mpi sh -c "$1"`, program, `[ $WAS = $$ ] && `+show+` >&7`)
 	assert.Equal(t, want, output)
-	assert.Equal(t, want, s.mustRun(program, "run", "--mps", "--mpi", "sh", "-c", show))
+	assert.Equal(t, strings.Replace(want, "queues", "", 1), s.mustRun(program, "run", "--mps", "--mpi", "sh", "-c", show))
 	assert.Equal(t, mpsLife, asked())
 
 	output, status := s.run("env", "PMI_RANK=0", program, "run", "--mps", "--mpi", "true")

@@ -38,6 +38,7 @@ type communicator struct {
 	listening []*part               // the waits for signals that their streams have reached
 	postponed []*message            // small sends, in the order in which they may be kept
 	accesses  int                   // the one-sided operations that are moving data
+	putOff    time.Time             // since when a launch has waited for more messages
 	gated     gated
 
 	pace     shm.Pace

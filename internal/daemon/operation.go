@@ -81,7 +81,9 @@ func (c *communicator) activate(o *operation) {
 // runActive starts a piece of every operation that can run, and then waits for them together, so
 // that they share one turn on the GPU.
 func (c *communicator) runActive() (progress bool, err *fault.Error) {
-	c.unpark()
+	if c.unpark(); c.awaitsNeighbours() {
+		return false, nil
+	}
 	c.active = slices.DeleteFunc(c.active, func(o *operation) (parked bool) {
 		if o.phase == waiting && o.ready() && (c.accesses == 0 || !o.call.Kind.Fences()) {
 			if progress = true; !o.borrowCouriers() {
@@ -126,6 +128,35 @@ func (c *communicator) runActive() (progress bool, err *fault.Error) {
 	})
 	c.active = append(all, c.active...)
 	return progress || started != nil, nil
+}
+
+// neighbourPatience is about what a launch and its wait take.
+const neighbourPatience = 30 * time.Microsecond
+
+// awaitsNeighbours reports whether to put off a launch for a moment. The messages of a halo exchange
+// become ready one by one, and no rank can go on before its last, so they had better share a launch.
+func (c *communicator) awaitsNeighbours() bool {
+	if !slices.ContainsFunc(c.active, (*operation).expectsNeighbour) {
+		c.putOff = time.Time{}
+		return false
+	}
+	if c.putOff.IsZero() {
+		c.putOff = time.Now()
+	}
+	return time.Since(c.putOff) < neighbourPatience
+}
+
+func (o *operation) expectsNeighbour() bool {
+	const mostNeighbours = 64
+	for p := range o.present {
+		if o.message == nil || p.window != nil || p.buffers[p.Message.Verb.Side()].Context == 0 || len(p.handoff.parts) > mostNeighbours {
+			return false
+		}
+		if slices.ContainsFunc(p.handoff.parts, func(p *part) bool { return p.message != nil && p.message.receiver != nil && !p.message.busy }) {
+			return true
+		}
+	}
+	return false
 }
 
 func (o *operation) cannotRun(err error) *fault.Error {
