@@ -88,7 +88,8 @@ func (c *Comm) collectAndUnlock(h *hostCall, w *Work) (done bool, _ error) {
 	if h == nil {
 		h = k.prepare(w)
 	}
-	offered := false
+	ledger, offered := &c.mailbox.Ledger, false
+	ledger.Collecting.SetCollective(h.call.Kind, sequence, h.bytes())
 	err := shm.Guard(func() {
 		cell := k.cell(c.rank)
 		if h.length >= leastLoan {
@@ -114,8 +115,9 @@ func (c *Comm) collectAndUnlock(h *hostCall, w *Work) (done bool, _ error) {
 	}
 
 	c.p.mu.Lock()
-	if done {
+	if ledger.Collecting.Clear(); done {
 		c.collectives = sequence
+		ledger.Enter(wire.AtDesks, h.bytes()).SetCollective(h.call.Kind, sequence, h.bytes())
 		c.countShortcutLocked(&h.path)
 	}
 	c.riseLocked(collecting)

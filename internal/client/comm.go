@@ -95,6 +95,7 @@ func (c *Comm) open() (err error) {
 	}
 	c.mailbox = shm.View[wire.Mailbox](c.segment.Segment)
 	c.mailbox.Reset()
+	c.mailbox.Ledger.SetName(c.Name())
 	c.failed, c.users = make(chan struct{}), 1
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
@@ -125,6 +126,7 @@ func (c *Comm) SetName(name string) error {
 		return fault.New(fault.Arg, "a communicator's name has at most %d bytes, not %d", wire.MaxName, len(name))
 	}
 	c.setName(name)
+	c.showName()
 	return nil
 }
 

@@ -33,7 +33,7 @@ func (f *failure) strikeLocked(operation string) {
 		return
 	}
 	f.operation = operation
-	line := "commsvc: " + f.errorLocked().Text
+	line := "commsvc: " + f.errorLocked().Text + f.lastCallsLocked()
 	f.print = sync.OnceFunc(func() { f.comm.p.env.Print(line) })
 	// A blocked standard error must not hold up the release of streams.
 	go f.print()

@@ -95,6 +95,10 @@ func (c *Comm) pass(ends []passage) error {
 			seated = false
 		}
 	}
+	for i := 0; seated && i < len(ends); i++ {
+		e := &ends[i]
+		c.mailbox.Ledger.Passing[e.Verb.Side()].SetMessage(&e.Message, c.messages+uint64(i)+1, e.Bytes)
+	}
 	if c.p.mu.Unlock(); !seated {
 		return nil
 	}
@@ -107,8 +111,10 @@ func (c *Comm) pass(ends []passage) error {
 	c.p.mu.Lock()
 	var label string
 	for i := range ends {
-		if e := &ends[i]; e.state == arrived {
+		e := &ends[i]
+		if c.mailbox.Ledger.Passing[e.Verb.Side()].Clear(); e.state == arrived {
 			c.messages++
+			c.enterPassageLocked(e)
 			c.countShortcutLocked(&messagePaths[e.Verb.Side()][min(e.Bytes, 1)])
 		} else if trouble != nil {
 			label = e.Label(c.messages + 1)

@@ -192,6 +192,7 @@ func (h *handoff) describeLocked(mark uint32) {
 		if o.Sequence, o.Stream = *counter, h.on.id; i+1 < len(h.ops) {
 			o.Next = h.ops[i+1].index + 1
 		}
+		h.enterLocked(o, mark)
 		o.slot.Description = o.Description
 		o.slot.Partner.Clear()
 		o.slot.State.Store(wire.Posted)

@@ -39,6 +39,7 @@ type Request struct {
 	//	*Request_Unshare
 	//	*Request_Ping
 	//	*Request_Borrow
+	//	*Request_Observe
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -160,6 +161,15 @@ func (x *Request) GetBorrow() *Borrow {
 	return nil
 }
 
+func (x *Request) GetObserve() *Observe {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Observe); ok {
+			return x.Observe
+		}
+	}
+	return nil
+}
+
 type isRequest_Body interface {
 	isRequest_Body()
 }
@@ -196,6 +206,10 @@ type Request_Borrow struct {
 	Borrow *Borrow `protobuf:"bytes,9,opt,name=borrow,proto3,oneof"`
 }
 
+type Request_Observe struct {
+	Observe *Observe `protobuf:"bytes,20,opt,name=observe,proto3,oneof"`
+}
+
 func (*Request_Hello) isRequest_Body() {}
 
 func (*Request_Join) isRequest_Body() {}
@@ -211,6 +225,8 @@ func (*Request_Unshare) isRequest_Body() {}
 func (*Request_Ping) isRequest_Body() {}
 
 func (*Request_Borrow) isRequest_Body() {}
+
+func (*Request_Observe) isRequest_Body() {}
 
 // From the sidecar.
 type Reply struct {
@@ -844,6 +860,52 @@ func (x *Borrow) GetRegion() uint32 {
 	return 0
 }
 
+// Asks for reports, or for a trace. The reply carries a stream socket, on which package observe
+// speaks. That outlives this connection, so whoever only watches is not counted as a client.
+type Observe struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Trace         bool                   `protobuf:"varint,1,opt,name=trace,proto3" json:"trace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Observe) Reset() {
+	*x = Observe{}
+	mi := &file_internal_wire_control_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Observe) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Observe) ProtoMessage() {}
+
+func (x *Observe) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Observe.ProtoReflect.Descriptor instead.
+func (*Observe) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Observe) GetTrace() bool {
+	if x != nil {
+		return x.Trace
+	}
+	return false
+}
+
 // Answered with a Status at once, whatever else the sidecar is doing.
 type Ping struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -853,7 +915,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -865,7 +927,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -878,7 +940,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
 }
 
 type Status struct {
@@ -893,7 +955,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -905,7 +967,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -918,7 +980,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -953,7 +1015,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\xeb\x02\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\x99\x03\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
@@ -963,7 +1025,8 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05share\x18\x06 \x01(\v2\x0e.commsvc.ShareH\x00R\x05share\x12,\n" +
 	"\aunshare\x18\a \x01(\v2\x10.commsvc.UnshareH\x00R\aunshare\x12#\n" +
 	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04ping\x12)\n" +
-	"\x06borrow\x18\t \x01(\v2\x0f.commsvc.BorrowH\x00R\x06borrowB\x06\n" +
+	"\x06borrow\x18\t \x01(\v2\x0f.commsvc.BorrowH\x00R\x06borrow\x12,\n" +
+	"\aobserve\x18\x14 \x01(\v2\x10.commsvc.ObserveH\x00R\aobserveB\x06\n" +
 	"\x04body\"\xd4\x01\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
@@ -1009,7 +1072,9 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06Borrow\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\x05R\x04rank\x12\x16\n" +
-	"\x06region\x18\x03 \x01(\rR\x06region\"\x06\n" +
+	"\x06region\x18\x03 \x01(\rR\x06region\"\x1f\n" +
+	"\aObserve\x12\x14\n" +
+	"\x05trace\x18\x01 \x01(\bR\x05trace\"\x06\n" +
 	"\x04Ping\"\x85\x01\n" +
 	"\x06Status\x12\x1a\n" +
 	"\bsessions\x18\x01 \x01(\rR\bsessions\x12$\n" +
@@ -1029,7 +1094,7 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 	return file_internal_wire_control_proto_rawDescData
 }
 
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_internal_wire_control_proto_goTypes = []any{
 	(*Request)(nil), // 0: commsvc.Request
 	(*Reply)(nil),   // 1: commsvc.Reply
@@ -1042,8 +1107,9 @@ var file_internal_wire_control_proto_goTypes = []any{
 	(*Share)(nil),   // 8: commsvc.Share
 	(*Unshare)(nil), // 9: commsvc.Unshare
 	(*Borrow)(nil),  // 10: commsvc.Borrow
-	(*Ping)(nil),    // 11: commsvc.Ping
-	(*Status)(nil),  // 12: commsvc.Status
+	(*Observe)(nil), // 11: commsvc.Observe
+	(*Ping)(nil),    // 12: commsvc.Ping
+	(*Status)(nil),  // 13: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
@@ -1052,16 +1118,17 @@ var file_internal_wire_control_proto_depIdxs = []int32{
 	7,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
 	8,  // 4: commsvc.Request.share:type_name -> commsvc.Share
 	9,  // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	11, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	12, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
 	10, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
-	2,  // 8: commsvc.Reply.failure:type_name -> commsvc.Failure
-	5,  // 9: commsvc.Reply.joined:type_name -> commsvc.Joined
-	12, // 10: commsvc.Reply.status:type_name -> commsvc.Status
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	11, // 8: commsvc.Request.observe:type_name -> commsvc.Observe
+	2,  // 9: commsvc.Reply.failure:type_name -> commsvc.Failure
+	5,  // 10: commsvc.Reply.joined:type_name -> commsvc.Joined
+	13, // 11: commsvc.Reply.status:type_name -> commsvc.Status
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -1078,6 +1145,7 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Unshare)(nil),
 		(*Request_Ping)(nil),
 		(*Request_Borrow)(nil),
+		(*Request_Observe)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1085,7 +1153,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

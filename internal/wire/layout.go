@@ -43,6 +43,7 @@ type Mailbox struct {
 	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
 	// ranks that are still checking their last results see no error.
 	Exiting atomic.Bool
+	Ledger  Ledger
 }
 
 // The marks of an entry of Mailbox.Posted.
@@ -108,7 +109,7 @@ func (n *FailureNote) Get() *fault.Error {
 // Reset readies a mailbox that no sidecar maps for another communicator.
 func (m *Mailbox) Reset() {
 	m.Posted.Reset()
-	m.Errand = Errand{}
+	m.Errand, m.Ledger = Errand{}, Ledger{}
 	m.Failure.code.Store(0)
 	m.Exiting.Store(false)
 }

@@ -1,0 +1,58 @@
+package client
+
+import (
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+// callsInError is how many of its last calls a rank prints with a failure.
+const callsInError = 8
+
+// enterLocked writes a numbered operation into the ledger. A loop of peeks would push out all else.
+func (h *handoff) enterLocked(o *operation, mark uint32) {
+	way := wire.ToSidecar
+	switch {
+	case o.Message.Verb == collectives.Peeks:
+		return
+	case h.local:
+		way = wire.AtMeeting
+	case mark == wire.Record:
+		way = wire.Recorded
+	}
+	ledger := &h.comm.mailbox.Ledger
+	if o.IsMessage() {
+		ledger.Enter(way, o.Message.Bytes).SetMessage(&o.Message, o.Sequence, o.Message.Bytes)
+		return
+	}
+	in, _, _ := o.buffers[collectives.Send].Blocks.Measure()
+	out, _, _ := o.buffers[collectives.Recv].Blocks.Measure()
+	ledger.Enter(way, max(in, out)).SetCollective(o.Call.Kind, o.Sequence, max(in, out))
+}
+
+// bytes returns the length of the longer buffer.
+func (h *hostCall) bytes() uint64 { return h.length * max(h.blocks[0], h.blocks[1]) }
+
+// enterPassageLocked writes an end that has arrived into the ledger.
+func (c *Comm) enterPassageLocked(e *passage) {
+	c.mailbox.Ledger.Enter(wire.AtDesks, e.moved).SetMessage(&e.Message, c.messages, e.moved)
+}
+
+// ownsMailboxLocked is false once the mailbox may serve another communicator.
+func (c *Comm) ownsMailboxLocked() bool { return c.p.comms[c.member] == c }
+
+// showName tells the sidecar what the rank calls the communicator.
+func (c *Comm) showName() {
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	if c.ownsMailboxLocked() {
+		c.mailbox.Ledger.SetName(c.Name())
+	}
+}
+
+// lastCallsLocked returns a line to print under a failure, or nothing.
+func (f *failure) lastCallsLocked() string {
+	if c := f.comm; f.sticky() && c.ownsMailboxLocked() && c.mailbox.Ledger.Called > 0 {
+		return "\n  this rank's last calls: " + c.mailbox.Ledger.History(callsInError)
+	}
+	return ""
+}

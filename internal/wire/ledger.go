@@ -1,0 +1,127 @@
+package wire
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/commsvc/commsvc/collectives"
+)
+
+// LedgerCalls is how many of a rank's calls its Ledger remembers.
+const LedgerCalls = 16
+
+// Ledger is a rank's account of its own calls, which covers those that never reach the sidecar.
+//
+// The rank writes it with plain stores, so it costs a call next to nothing. A reader may thus see an
+// Entry half written, and must use what it reads only for display.
+type Ledger struct {
+	_         [128]byte // apart from what the sidecar polls
+	Shortcuts [Shortcuts]Tally
+	// Called counts the entries ever written to Calls.
+	Called uint64
+	// Collecting and Passing, by side, hold the calls that are at the desks now.
+	Collecting Entry
+	Passing    [2]Entry
+	Calls      [LedgerCalls]Entry
+
+	nameLength uint8
+	name       [MaxName]byte
+}
+
+// Tally counts operations, and the bytes of the longer buffer of each.
+type Tally struct{ Operations, Bytes uint64 }
+
+// Add counts one.
+func (t *Tally) Add(bytes uint64) {
+	t.Operations++
+	t.Bytes += bytes
+}
+
+// Way is where a call has gone.
+type Way uint32
+
+// The ways. The shortcuts come first.
+const (
+	AtDesks Way = iota
+	AtMeeting
+	ToSidecar
+	Recorded
+	Shortcuts = ToSidecar
+)
+
+// Entry is one call.
+type Entry struct {
+	Sequence, Bytes uint64
+	// what is a Kind, or minus a Verb, or 0 for no call.
+	what      int32
+	Peer, Tag int32
+	Way       Way
+}
+
+// SetCollective fills in the entry. It goes field by field, because building one to copy is slower.
+func (e *Entry) SetCollective(kind collectives.Kind, sequence, bytes uint64) {
+	e.Sequence, e.Bytes, e.what = sequence, bytes, int32(kind)
+}
+
+// SetMessage is SetCollective for a message.
+func (e *Entry) SetMessage(m *collectives.Message, sequence, bytes uint64) {
+	e.Sequence, e.Bytes, e.Peer, e.Tag, e.what = sequence, bytes, m.Peer, m.Tag, -int32(m.Verb)
+}
+
+// Clear makes the entry no call.
+func (e *Entry) Clear() { e.what = 0 }
+
+// Empty reports whether it is none.
+func (e *Entry) Empty() bool { return e.what == 0 }
+
+// Name returns the call's function.
+func (e *Entry) Name() string {
+	if e.what < 0 {
+		return collectives.Verb(-e.what).String()
+	}
+	return collectives.Kind(e.what).String()
+}
+
+// Label names the call as errors do.
+func (e *Entry) Label() string {
+	if e.what < 0 {
+		return collectives.Message{Verb: collectives.Verb(-e.what), Peer: e.Peer, Tag: e.Tag}.Label(e.Sequence)
+	}
+	return fmt.Sprintf("%s #%d", e.Name(), e.Sequence)
+}
+
+// Enter counts a call, and returns its entry to fill in.
+func (l *Ledger) Enter(way Way, bytes uint64) *Entry {
+	if way < Shortcuts {
+		l.Shortcuts[way].Add(bytes)
+	}
+	e := &l.Calls[l.Called%LedgerCalls]
+	e.Way = way
+	l.Called++
+	return e
+}
+
+// Last describes up to n of the latest calls, oldest first.
+func (l *Ledger) Last(n int) []string {
+	called := l.Called
+	calls := make([]string, min(called, uint64(n), LedgerCalls))
+	for i := range calls {
+		e := l.Calls[(called-uint64(len(calls)-i))%LedgerCalls]
+		if calls[i] = e.Label(); e.Bytes > 0 {
+			calls[i] += fmt.Sprintf(" of %d B", e.Bytes)
+		}
+		if e.Way == Recorded {
+			calls[i] += " recorded"
+		}
+	}
+	return calls
+}
+
+// History is Last as one phrase.
+func (l *Ledger) History(n int) string { return strings.Join(l.Last(n), "; ") }
+
+// SetName stores the rank's name for the communicator.
+func (l *Ledger) SetName(name string) { l.nameLength = uint8(copy(l.name[:], name)) }
+
+// Name returns that, which may be any bytes.
+func (l *Ledger) Name() string { return string(l.name[:l.nameLength]) }
