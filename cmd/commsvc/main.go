@@ -1,4 +1,4 @@
-// Command commsvc is the sidecar, the launcher and the benchmark.
+// Command commsvc is the sidecar, the launcher, the benchmark, and the tools that watch them.
 package main
 
 // #include "../../include/commsvc.h"
@@ -22,7 +22,7 @@ func main() {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(runCommand(), serveCommand(), benchCommand())
+	root.AddCommand(runCommand(), serveCommand(), benchCommand(), topCommand(), traceCommand(), doctorCommand())
 	if cmd, err := root.ExecuteC(); err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %v\n", cmd.CommandPath(), err)
 		exitStatus = max(exitStatus, 1)

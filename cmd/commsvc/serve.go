@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -31,10 +30,11 @@ type serveFlags struct {
 	socket, log      string
 	idle             time.Duration
 	detach, detached bool
+	*telemetry
 }
 
 func serveCommand() *cobra.Command {
-	var f serveFlags
+	f := serveFlags{telemetry: &telemetry{}}
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the sidecar",
@@ -52,13 +52,17 @@ func serveCommand() *cobra.Command {
 					return err
 				}
 			}
+			if err = f.resolve(); err != nil {
+				return err
+			}
 			if !f.detach {
 				return serve(cmd, f)
 			}
 			if !cmd.Flags().Changed("idle") {
 				f.idle = detachedIdle
 			}
-			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String())
+			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String(),
+				"--log-format", f.logFormat, "--metrics", cmp.Or(f.metrics, "off"))
 		},
 	}
 	flags := cmd.Flags()
@@ -67,6 +71,7 @@ func serveCommand() *cobra.Command {
 	flags.DurationVar(&f.idle, "idle", 0, "leave after this long without a client; 0 is never (default 0, or 5s with --detach)")
 	flags.BoolVar(&f.detach, "detach", false, "go on in the background, unless a sidecar is running already")
 	flags.BoolVar(&f.detached, "detached", false, "this is the process that --detach starts")
+	f.addFlags(flags)
 	_ = flags.MarkHidden("detached")
 	return cmd
 }
@@ -83,6 +88,8 @@ func serve(cmd *cobra.Command, f serveFlags) error {
 	if err != nil {
 		return err
 	}
+	f.serveMetrics(server)
+	defer server.DismissWatchers()
 	runtime.GOMAXPROCS(max(runtime.NumCPU(), minProcs))
 	// Its heap is small, so by default it would collect every few hundred operations.
 	debug.SetGCPercent(400)
@@ -98,5 +105,8 @@ func listen(f serveFlags) (server *daemon.Server, err error) {
 		}
 		_ = debug.SetCrashOutput(log, debug.CrashOptions{})
 	}
-	return daemon.Listen(f.socket, slog.New(slog.NewTextHandler(log, nil)))
+	if err := f.open(log, f.detached); err != nil {
+		return nil, err
+	}
+	return daemon.Listen(f.socket, f.logger)
 }

@@ -72,6 +72,7 @@ func (c *communicator) admit(m *member, first uint32, r *recording) *fault.Error
 		h.parts = append(h.parts, p)
 	}
 	h.flags, h.open = h.parts[0].slot, len(h.parts)
+	h.calledAt = c.watch.stamp()
 
 	id := h.parts[0].Stream
 	if i := slices.IndexFunc(m.streams, func(s stream) bool { return s.id == id }); i >= 0 && id != 0 && r == nil {
@@ -96,7 +97,7 @@ func (c *communicator) admit(m *member, first uint32, r *recording) *fault.Error
 
 // reach acts on a hand-off that has become ready.
 func (c *communicator) reach(h *handoff) *fault.Error {
-	h.reached = true
+	h.reached, h.reachedAt = true, c.watch.stamp()
 	for _, p := range h.parts {
 		var err *fault.Error
 		switch {

@@ -26,6 +26,7 @@ type communicator struct {
 	bell       *shm.Flag
 	desks      wire.Desks
 	departures chan departure
+	watch      *watch
 
 	present int
 	leaving []departure
@@ -73,6 +74,7 @@ func (c *communicator) announce(d departure) {
 func (c *communicator) run() {
 	c.log.Info("formed", "ranks", len(c.members))
 	defer c.executor.Close()
+	defer c.watch.end()
 	backoff := shm.Backoff{Pace: c.pace}
 	for c.present > 0 {
 		rung := c.bell.Load()
@@ -80,6 +82,7 @@ func (c *communicator) run() {
 		if !c.failed && c.poll() {
 			progress = true
 		}
+		c.watch.attend()
 		if c.completeDepartures() || progress {
 			backoff.Reset()
 			continue
@@ -149,6 +152,7 @@ func (c *communicator) fail(err *fault.Error) {
 	c.failed = true
 	_ = c.executor.Wait()
 	c.executor.Settle()
+	c.watch.noteFailure(err)
 	busy := false
 	for _, m := range c.members {
 		for _, p := range m.parts {

@@ -115,6 +115,7 @@ func (s *Server) startLocked(f *formation) {
 	s.communicators++
 	ranksPace, ownPace := paces(f.members, len(s.sessions))
 	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), ownPace, s.log.With("communicator", s.lastNumber))
+	s.observeLocked(c, f.name.parent)
 	local := map[*session][]int32{}
 	for _, m := range c.members {
 		local[m.session] = append(local[m.session], int32(m.rank))

@@ -32,6 +32,8 @@ type member struct {
 	desk              *wire.Desk // nil in a large communicator
 	detours           []uint64   // its posted sends, by destination, if it has a desk
 	leaving, departed bool
+	watch             *watch
+	finished          tallies
 }
 
 // traffic is what a member has in flight.
@@ -71,6 +73,7 @@ type departure struct {
 
 // complete lets go of the mailbox, and then tells the client so.
 func (d departure) complete() {
+	d.watch.release(d.member)
 	d.segment.Close()
 	d.session.answer(d.request, nil)
 }

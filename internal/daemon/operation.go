@@ -32,6 +32,7 @@ type operation struct {
 	message *message
 	// These count the ranks that have not called, and those whose streams have not got there.
 	absent, awaited int
+	allReached      moment // for a trace
 
 	pieces collectives.Pieces
 	piece  uint32 // the current one

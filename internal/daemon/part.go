@@ -16,6 +16,7 @@ type handoff struct {
 	reached bool
 	// recording is set if this is one run of it.
 	recording *recording
+	stamps
 }
 
 // part is one rank's share of a collective, its end of a message, or either end of an access.
@@ -91,6 +92,7 @@ func (p *part) finish() {
 		p.window.leave()
 		return
 	}
+	p.tally()
 	p.releaseRegions()
 	delete(p.member.parts, p.index)
 	if p.slot.Outcome = p.outcome; p.recorded() {

@@ -31,6 +31,8 @@ type Server struct {
 	gpus     gpus
 	running  sync.WaitGroup
 
+	observatory observatory
+
 	mu            sync.Mutex
 	sessions      map[*session]bool
 	forming       map[groupName]*formation
@@ -125,7 +127,7 @@ func (s *Server) Serve(ctx context.Context, idle time.Duration) {
 func (s *Server) stopIfIdle(idle time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stopped = idle != 0 && len(s.sessions) == 0 && time.Since(s.idleSince) >= idle
+	s.stopped = idle != 0 && len(s.sessions) == 0 && !s.observatory.tracing() && time.Since(s.idleSince) >= idle
 	return s.stopped
 }
 

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -25,6 +26,8 @@ type session struct {
 	assemblies map[uint32]*ipc.Assembly
 	// members belongs to the goroutine of serve.
 	members map[uint64]*member
+	// watches says that it has come only to observe.
+	watches atomic.Bool
 
 	mu     sync.Mutex
 	closed bool
@@ -107,6 +110,10 @@ func (s *session) handle(request *wire.Request, fd int) {
 		s.send(&wire.Reply{Id: id, Status: s.server.status()}, wire.NoFD)
 	case *wire.Request_Join:
 		if err := s.join(id, body.Join, fd); err != nil {
+			s.answer(id, err)
+		}
+	case *wire.Request_Observe:
+		if err := s.observe(id, body.Observe.GetTrace()); err != nil {
 			s.answer(id, err)
 		}
 	case *wire.Request_Leave:

@@ -14,6 +14,7 @@
 //   FAKE_CUDA_PEER_GROUP=N     devices reach each other in groups of N, so 1 is no peer access (default: all)
 //   FAKE_CUDA_NO_PEER_MAPPING=1  opening another device's handle fails, although the two are peers
 //   FAKE_CUDA_NO_IPC=N         no handle of device N's memory can be opened or imported, as with a MIG slice
+//   FAKE_CUDA_FREE_WIPES=1     a free takes the memory from its importers too
 //   FAKE_CUDA_OPEN_MEMORY=1    the CPU can touch device memory, for the kernels of runtime/cuda_runtime.h
 //   FAKE_CUDA_TRACE=FILE       every process appends lines to it:
 //                                kernel DEVICE STREAM BYTES    a kernel moved BYTES over links between devices

@@ -157,6 +157,10 @@ API cuMemFree_v2(uintptr_t address) {
     NEED_CONTEXT();
     if (Result refused = refuse_during_capture()) return refused;
     wait_for_all_streams();
+    if (setting("FAKE_CUDA_FREE_WIPES", 0)) {
+        Guard guard(lock);
+        if (Entry *entry = find(address)) memset(entry->second.bytes, 0, entry->second.size);
+    }
     return release(address);
 }
 

@@ -3,8 +3,10 @@
  *
  *   FAKE_NVML_NO_INIT=1   nvmlInit fails, and any later call kills the process
  *   FAKE_NVML_NO_PEERS=1  peers cannot write to each other, whatever the driver says
+ *   FAKE_NVML_PROCESS=PID  that process has 300 MiB on device 0
  */
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -40,5 +42,54 @@ int nvmlDeviceGetP2PStatus(device a, device b, int capability, int *status) {
 int nvmlDeviceGetTopologyCommonAncestor(device a, device b, int *level) {
     enum { SINGLE = 10, SYSTEM = 50 };
     *level = paired(a, b) ? SINGLE : SYSTEM;
+    return SUCCESS;
+}
+
+/* For `commsvc top` there are two devices, and the second tells no load, as under MIG. */
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    if (!initialized) abort();
+    *count = 2;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *found) {
+    *found = index + 1;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetUUID(device d, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-fafafafa-fafa-fafa-fafa-fafafafafa%02x", (unsigned)d - 1);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetName(device d, char *name, unsigned size) {
+    snprintf(name, size, "fake GPU %u", (unsigned)d - 1);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(device d, uint64_t memory[3]) {
+    enum { TOTAL, FREE, USED };
+    memory[TOTAL] = 16ull << 30;
+    memory[USED] = (uint64_t)d << 30;
+    memory[FREE] = memory[TOTAL] - memory[USED];
+    return SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(device d, unsigned percent[2]) {
+    enum { NOT_SUPPORTED = 3 };
+    percent[0] = percent[1] = 25;
+    return d == 1 ? SUCCESS : NOT_SUPPORTED;
+}
+
+struct process {
+    unsigned pid;
+    uint64_t bytes;
+    unsigned instances[2];
+};
+
+int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, struct process *processes) {
+    const char *pid = getenv("FAKE_NVML_PROCESS");
+    *count = d == 1 && pid;
+    if (*count) processes[0] = (struct process){.pid = (unsigned)atoi(pid), .bytes = 300 << 20};
     return SUCCESS;
 }

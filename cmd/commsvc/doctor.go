@@ -1,0 +1,58 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/commsvc/commsvc/internal/doctor"
+)
+
+func doctorCommand() *cobra.Command {
+	var asJSON, assistant bool
+	var skip []string
+	names := strings.Join(doctor.Checks(), ", ")
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Try what commsvc needs of this machine, and say what to change",
+		Long:  "Try what commsvc needs of this machine, and say what to change. The exit status is 1 if a check fails.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if assistant {
+				return doctor.Assist(os.Stdin, os.Stdout)
+			}
+			for _, name := range skip {
+				if !slices.Contains(doctor.Checks(), name) {
+					return fmt.Errorf("--skip takes some of %s, not %q", names, name)
+				}
+			}
+			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+			defer stop()
+			findings := []doctor.Finding{}
+			err := doctor.Examine(ctx, skip, func(f doctor.Finding) {
+				if findings = append(findings, f); !asJSON {
+					fmt.Println(f)
+				}
+				if f.Verdict == doctor.Fail {
+					exitStatus = 1
+				}
+			})
+			if err == nil && asJSON {
+				err = json.NewEncoder(os.Stdout).Encode(findings)
+			}
+			return err
+		},
+	}
+	flags := cmd.Flags()
+	flags.BoolVar(&asJSON, "json", false, "print the findings as JSON")
+	flags.StringSliceVar(&skip, "skip", nil, "checks to leave out: "+names)
+	flags.BoolVar(&assistant, "assistant", false, "this is a process that the checks start")
+	_ = flags.MarkHidden("assistant")
+	return cmd
+}

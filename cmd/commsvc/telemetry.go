@@ -1,0 +1,62 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/commsvc/commsvc/internal/metrics"
+	"github.com/commsvc/commsvc/internal/observe"
+)
+
+// telemetry holds the flags of `serve` for its log's format and its metrics.
+type telemetry struct {
+	logFormat, metrics string
+	logger             *slog.Logger
+	listener           net.Listener
+}
+
+func (t *telemetry) addFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&t.logFormat, "log-format", "", "text or json (default $COMMSVC_LOG_FORMAT, or text)")
+	flags.StringVar(&t.metrics, "metrics", "", "serve Prometheus metrics at this PORT on loopback, or at HOST:PORT (default $COMMSVC_METRICS, or off)")
+}
+
+// resolve adds the environment, and checks the result.
+func (t *telemetry) resolve() (err error) {
+	format := cmp.Or(t.logFormat, os.Getenv("COMMSVC_LOG_FORMAT"))
+	if t.logFormat = cmp.Or(strings.ToLower(strings.TrimSpace(format)), "text"); t.logFormat != "text" && t.logFormat != "json" {
+		return fmt.Errorf("--log-format or COMMSVC_LOG_FORMAT is %q: set it to text or json", format)
+	}
+	if t.metrics, err = metrics.Address(cmp.Or(t.metrics, os.Getenv("COMMSVC_METRICS"))); err != nil {
+		return fmt.Errorf("--metrics or COMMSVC_METRICS: %w", err)
+	}
+	return nil
+}
+
+// open starts the log. A sidecar that is run by hand must also get its port now, or fail.
+func (t *telemetry) open(log io.Writer, detached bool) (err error) {
+	options := &slog.HandlerOptions{ReplaceAttr: observe.PlainAttr}
+	if t.logger = slog.New(slog.NewTextHandler(log, options)); t.logFormat == "json" {
+		t.logger = slog.New(slog.NewJSONHandler(log, options))
+	}
+	if t.metrics != "" && !detached {
+		if t.listener, err = net.Listen("tcp", t.metrics); err != nil {
+			return fmt.Errorf("cannot serve the metrics: %w", err)
+		}
+	}
+	return nil
+}
+
+func (t *telemetry) serveMetrics(sidecar metrics.Sidecar) {
+	if t.listener != nil {
+		metrics.Serve(t.listener, sidecar, t.logger)
+	} else if t.metrics != "" {
+		metrics.ServeWhenFree(t.metrics, sidecar, t.logger)
+	}
+}

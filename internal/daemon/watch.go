@@ -1,0 +1,180 @@
+package daemon
+
+import (
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+// watch is what other goroutines may know of a communicator. They read the ranks' ledgers themselves.
+// For the rest they ask the communicator's goroutine, so that it counts without locks or atomics.
+type watch struct {
+	home    *observatory
+	c       *communicator
+	id, job uint64
+	formed  time.Time
+	asked   atomic.Bool
+
+	mu       sync.Mutex
+	accounts []account // by rank
+	// updated is closed, and replaced, when the accounts have been brought up to date.
+	updated chan struct{}
+	failure string
+	ended   bool
+}
+
+// account is what is known of one rank.
+type account struct {
+	pid int
+	// ledger is in the mailbox, or is a copy once the rank has left.
+	ledger *wire.Ledger
+	left   bool
+	// These are as of the last update.
+	finished tallies
+	inFlight int
+	pending  []observe.Pending
+	sampled
+}
+
+// tallies counts what the sidecar has run for a member, by the first of observe.Paths.
+type tallies [3]wire.Tally
+
+// The indices of tallies.
+const (
+	onGPU = iota
+	onCPU
+	staged
+)
+
+// shortcutPaths is indexed by wire.Way.
+var shortcutPaths = [wire.Shortcuts]string{wire.AtDesks: observe.HostShortcut, wire.AtMeeting: observe.ProcessShortcut}
+
+// observeLocked starts to keep track of a communicator that is about to run.
+func (s *Server) observeLocked(c *communicator, parent uint64) {
+	w := &watch{home: &s.observatory, c: c, id: s.lastNumber, job: s.lastNumber, formed: time.Now(), updated: make(chan struct{})}
+	for _, m := range c.members {
+		m.watch = w
+		w.accounts = append(w.accounts, account{pid: m.session.conn.PID, ledger: &m.mailbox.Ledger})
+	}
+	c.watch, c.log = w, c.log.With("name", w.nameLocked())
+	w.home.add(w, parent)
+}
+
+func (w *watch) nameLocked() string { return observe.Plain(w.accounts[0].ledger.Name()) }
+
+// path returns an index of tallies.
+func (p *part) path() int {
+	switch {
+	case p.Places[0].Route > wire.Direct || p.Places[1].Route > wire.Direct:
+		return staged
+	case p.outcome.OnGPU:
+		return onGPU
+	}
+	return onCPU
+}
+
+// bytes returns the length of the longer buffer, or of a received message.
+func (p *part) bytes() uint64 {
+	if p.Message.Verb == collectives.Receives && p.outcome.Found.Verb != 0 {
+		return min(p.Message.Bytes, p.outcome.Found.Bytes)
+	}
+	in, _, _ := p.buffers[collectives.Send].Blocks.Measure()
+	out, _, _ := p.buffers[collectives.Recv].Blocks.Measure()
+	return max(in, out)
+}
+
+// tally counts a part that has finished.
+func (p *part) tally() {
+	if p.outcome.Cancelled || p.Message.Verb == collectives.Peeks {
+		return
+	}
+	m := p.member
+	m.finished[p.path()].Add(p.bytes())
+	if t := m.watch.home.tracer.Load(); t != nil {
+		t.finished(p)
+	}
+}
+
+// attend answers those who have asked since the last poll.
+func (w *watch) attend() {
+	if w.asked.Load() {
+		w.update()
+	}
+}
+
+// update belongs to the communicator's goroutine.
+func (w *watch) update() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.asked.Store(false)
+	for rank, m := range w.c.members {
+		a := &w.accounts[rank]
+		a.finished, a.inFlight, a.pending = m.finished, len(m.parts), w.c.firstPending(m)
+	}
+	if t := w.home.tracer.Load(); t != nil && t.ending.Load() {
+		t.unfinishedLocked(w)
+	}
+	close(w.updated)
+	w.updated = make(chan struct{})
+}
+
+// ask returns a channel that is closed once the accounts are up to date.
+func (w *watch) ask() <-chan struct{} {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.ended {
+		w.asked.Store(true)
+		w.c.bell.Ring()
+		w.c.bell.Wake()
+	}
+	return w.updated
+}
+
+// release must come before a member's mailbox is unmapped. It does nothing for a nil watch.
+func (w *watch) release(m *member) {
+	if w == nil {
+		return
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	a := &w.accounts[m.rank]
+	a.ledger, a.left, a.finished, a.inFlight, a.pending = new(*a.ledger), true, m.finished, 0, nil
+}
+
+// end must come before the board is unmapped.
+func (w *watch) end() {
+	w.mu.Lock()
+	w.ended = true
+	close(w.updated)
+	if t := w.home.tracer.Load(); t != nil {
+		t.sampleLocked(w)
+	}
+	totals := w.describeLocked().Totals
+	w.mu.Unlock()
+	w.home.remove(w, totals)
+	sum := totals.Sum()
+	w.c.log.Info("ended", "operations", sum.Operations, "bytes", sum.Bytes)
+}
+
+// logLastCalls writes one line for each set of ranks that have made the same calls.
+func logLastCalls(log *slog.Logger, all []observe.Rank) {
+	const mostLines = 32
+	logged := make([]bool, len(all))
+	for range mostLines {
+		first := slices.Index(logged, false)
+		if first < 0 {
+			return
+		}
+		alike := ranksWhere(len(all), func(rank int) bool { return slices.Equal(all[rank].LastCalls, all[first].LastCalls) })
+		for _, rank := range alike {
+			logged[rank] = true
+		}
+		log.Warn("last calls", "of", alike.String(), "calls", joinReasons(all[first].LastCalls))
+	}
+}

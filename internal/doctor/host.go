@@ -1,0 +1,203 @@
+package doctor
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
+)
+
+const (
+	// The sidecar holds a socket and a pidfd for each process, and a descriptor for each shared segment.
+	descriptorsPerRank = 4
+	// triedRanks is how many mailboxes a sidecar should be able to map.
+	triedRanks = 64
+)
+
+func (e *exam) limits() {
+	e.descriptors()
+	e.mailboxes()
+	if fd, err := unix.PidfdOpen(os.Getpid(), 0); err != nil {
+		e.say(Warn, "use Linux 5.3 or later, and allow pidfd_open in the container's seccomp profile",
+			"processes cannot be watched (%v), so a rank's forked child can hide its death until the timeout", err)
+	} else {
+		wire.CloseFD(fd)
+		e.say(OK, "", "a process's exit can be watched")
+	}
+	// Go's runtime follows the cgroup's quota.
+	if quota, cores := runtime.GOMAXPROCS(0), runtime.NumCPU(); quota < cores {
+		e.say(Note, "for the lowest latency, allow one for each rank and one more", "a quota or GOMAXPROCS allows %d of %d CPUs", quota, cores)
+	} else {
+		e.say(OK, "", "%d CPUs: latency is lowest with fewer ranks than that", cores)
+	}
+}
+
+func (e *exam) descriptors() {
+	const wanted = descriptorsPerRank * collectives.MaxRanks
+	var open []int
+	var err error
+	for err == nil && len(open) < wanted {
+		var fd int
+		if fd, err = unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0); err == nil {
+			open = append(open, fd)
+		}
+	}
+	for _, fd := range open {
+		wire.CloseFD(fd)
+	}
+	if err != nil {
+		e.say(Warn, fmt.Sprintf("raise the hard limit (ulimit -Hn) to %d", 2*wanted),
+			"only %d descriptors can be opened, enough for about %d ranks", len(open), len(open)/descriptorsPerRank)
+	} else {
+		e.say(OK, "", "%d descriptors can be opened", wanted)
+	}
+}
+
+func (e *exam) mailboxes() {
+	const advice = "lift ulimit -v and ulimit -f, and allow memfd_create; a mailbox takes memory only for the pages in use"
+	var segments []*shm.Segment
+	var err error
+	for err == nil && len(segments) < triedRanks {
+		var s *shm.Segment
+		if s, err = shm.Create("doctor", shm.SizeOf[wire.Mailbox]()); err == nil {
+			segments = append(segments, s)
+		}
+	}
+	for _, s := range segments {
+		s.Close()
+	}
+	switch {
+	case err == nil:
+		e.say(OK, "", "%d ranks' mailboxes can be mapped", triedRanks)
+	case len(segments) == 0:
+		e.say(Fail, advice, "no rank can have its mailbox: %v", err)
+	default:
+		e.say(Warn, advice, "only %d ranks' mailboxes can be mapped: %v", len(segments), err)
+	}
+}
+
+// socket looks at the place where this user's ranks would meet.
+func (e *exam) socket() {
+	const advice = "set COMMSVC_SOCKET to a short path in a folder of your own"
+	path, err := wire.SocketPath(os.Getenv("COMMSVC_SOCKET"), os.Getenv)
+	if err != nil {
+		e.say(Fail, advice, "there is no place for the socket: %v", err)
+		return
+	}
+	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != os.ModeSocket {
+		e.say(Fail, advice, "%s exists and is not a socket", path)
+		return
+	}
+	stream, err := observe.Open(path, false)
+	var report *observe.Report
+	if err == nil {
+		report, err = stream.Report()
+		stream.Close()
+	}
+	if err == nil {
+		e.say(OK, "", "a sidecar (pid %d) answers at %s", report.PID, path)
+	} else if !errors.Is(err, observe.ErrNoSidecar) {
+		e.say(Fail, "stop that sidecar, or "+advice, "%v", err)
+	} else if file, err := os.CreateTemp(filepath.Dir(path), "doctor"); err != nil {
+		e.say(Fail, advice, "the socket's folder cannot be written: %v", err)
+	} else {
+		_, _ = file.Close(), os.Remove(file.Name())
+		e.say(OK, "", "the first rank can start a sidecar at %s", path)
+	}
+}
+
+// attach goes between siblings, as ranks are.
+func (e *exam) attach() {
+	r, err := e.assistant(owner).do(task{Verb: allocate, GPU: onHost, Fill: original})
+	if err == nil {
+		_, err = e.assistant(importer).do(task{Verb: attach, GPU: onHost, Other: r.Number, Addr: r.Addr, Fill: original})
+	}
+	if err != nil {
+		e.say(Note, "commsvc does not need it; an MPI beside it does better with kernel.yama.ptrace_scope=0 or CAP_SYS_PTRACE",
+			"cross-memory attach does not work: %v", err)
+	} else {
+		e.say(OK, "", "cross-memory attach works, though commsvc does not need it")
+	}
+}
+
+// allreduce runs a small job with this environment's settings, on a sidecar of its own.
+func (e *exam) allreduce() {
+	socket, stop, err := e.startSidecar()
+	if err != nil {
+		e.say(Fail, "mend what it names", "a sidecar does not start: %v", err)
+		return
+	}
+	defer stop()
+	for _, gpu := range append([]int{onHost}, e.gpus...) {
+		var results [2]result
+		var errs [2]error
+		var ranks sync.WaitGroup
+		for rank := range results {
+			a := e.assistant(rank)
+			ranks.Go(func() { results[rank], errs[rank] = a.do(task{Verb: reduce, GPU: gpu, Other: rank, Socket: socket}) })
+		}
+		ranks.Wait()
+		where := map[bool]string{true: "host memory", false: fmt.Sprint("GPU ", gpu)}[gpu == onHost]
+		switch err, staged := cmp.Or(errs[:]...), cmp.Or(results[0].Text, results[1].Text); {
+		case err != nil:
+			e.say(Fail, "mend what it names, or the failures above", "%s: %v", where, err)
+		case gpu != onHost && staged != "":
+			e.say(Warn, "it is right but slower; see the reason, and the ipc check", "%s: %s", where, staged)
+		default:
+			e.say(OK, "", "%s: two processes and a sidecar get the right sum", where)
+		}
+	}
+}
+
+func (e *exam) startSidecar() (socket string, stop func(), err error) {
+	// Not in $TMPDIR, which can be too long for a socket.
+	folder, err := os.MkdirTemp("/tmp", "commsvc-doctor-")
+	if err != nil {
+		return "", nil, err
+	}
+	socket = folder + "/socket"
+	ctx, cancel := context.WithTimeout(e.ctx, 10*taskLimit)
+	// With --idle it leaves even if the doctor is killed.
+	cmd := exec.CommandContext(ctx, e.self, "serve", "--socket", socket, "--log", folder+"/log", "--metrics", "off", "--idle", taskLimit.String())
+	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, exitLimit
+	var said []byte
+	exited := make(chan struct{})
+	go func() {
+		defer close(exited)
+		if output, err := cmd.CombinedOutput(); err != nil {
+			said = fmt.Appendf(nil, "%v: %s", err, bytes.TrimSpace(output))
+		}
+	}()
+	stop = func() {
+		cancel()
+		<-exited
+		_ = os.RemoveAll(folder)
+	}
+	for {
+		if conn, err := wire.Dial(socket); err == nil {
+			conn.Close()
+			return socket, stop, nil
+		}
+		select {
+		case <-exited:
+			stop()
+			return "", nil, errors.New(string(said))
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}

@@ -1,0 +1,131 @@
+// Package observe defines what a sidecar tells those who watch it, and how they ask.
+//
+// Every string in these types has been through Plain.
+package observe
+
+// The paths that an operation can take, as they are shown.
+const (
+	GPU             = "gpu"
+	CPU             = "cpu"
+	Staged          = "staged"
+	HostShortcut    = "host_shortcut"
+	ProcessShortcut = "process_shortcut"
+)
+
+// Paths lists them.
+var Paths = [...]string{GPU, CPU, Staged, HostShortcut, ProcessShortcut}
+
+// Report is a sidecar at one moment.
+type Report struct {
+	PID           int            `json:"pid"`
+	UptimeSeconds float64        `json:"uptime_seconds"`
+	Processes     int            `json:"processes"`
+	ImportedBytes uint64         `json:"imported_bytes"`
+	Metrics       string         `json:"metrics,omitempty"` // their URL, or why there are none
+	Totals        Totals         `json:"totals"`            // since it started
+	Joins         []Join         `json:"joins"`
+	Communicators []Communicator `json:"communicators"`
+	// Failures holds the latest communicators that failed, as they were then, and Failed counts all by code.
+	Failures []Communicator    `json:"failures"`
+	Failed   map[string]uint64 `json:"failed"`
+}
+
+// Count is of each rank's part in the operations, and of the longer buffer of each part.
+type Count struct {
+	Operations uint64 `json:"operations"`
+	Bytes      uint64 `json:"bytes"`
+}
+
+// Plus returns the sum.
+func (c Count) Plus(other Count) Count {
+	return Count{c.Operations + other.Operations, c.Bytes + other.Bytes}
+}
+
+// Since returns what has been added to an earlier count.
+func (c Count) Since(earlier Count) Count {
+	return Count{c.Operations - min(c.Operations, earlier.Operations), c.Bytes - min(c.Bytes, earlier.Bytes)}
+}
+
+// Totals counts finished operations by path. It leaves out the paths that none has taken.
+type Totals map[string]Count
+
+// Add adds to one path.
+func (t Totals) Add(path string, c Count) {
+	if c.Operations > 0 {
+		t[path] = t[path].Plus(c)
+	}
+}
+
+// Merge adds to every path.
+func (t Totals) Merge(other Totals) {
+	for path, c := range other {
+		t.Add(path, c)
+	}
+}
+
+// Sum returns the count of all paths.
+func (t Totals) Sum() (sum Count) {
+	for _, c := range t {
+		sum = sum.Plus(c)
+	}
+	return sum
+}
+
+// Join is a communicator that some ranks have yet to join.
+type Join struct {
+	Name    string `json:"name"`
+	Size    int    `json:"size"`
+	Missing []int  `json:"missing"`
+	Reason  string `json:"reason"`
+}
+
+// Communicator is one that has formed.
+type Communicator struct {
+	ID uint64 `json:"id"`
+	// Job is the ID of the communicator that was joined by name, and from which this one derives.
+	Job        uint64  `json:"job"`
+	Name       string  `json:"name"`
+	AgeSeconds float64 `json:"age_seconds"`
+	// Busy says that the sidecar is inside one of its operations, so that Pending, and the totals of all
+	// but the shortcuts, are from an earlier report.
+	Busy   bool   `json:"busy,omitempty"`
+	Error  string `json:"error,omitempty"`
+	Totals Totals `json:"totals"`
+	Ranks  []Rank `json:"ranks"`
+}
+
+// The states of a Rank.
+const (
+	Idle    = "idle"    // it has nothing in flight
+	Working = "working" // nothing that its streams have reached waits for another rank
+	Waiting = "waiting"
+	Stopped = "stopped" // by a signal or a debugger
+	Left    = "left"
+)
+
+// Rank is a member of a communicator.
+type Rank struct {
+	Rank    int    `json:"rank"`
+	PID     int    `json:"pid"` // 0 if the sidecar cannot see the process
+	Command string `json:"command"`
+	State   string `json:"state"`
+	Totals  Totals `json:"totals"`
+	// InFlight counts its unfinished operations, and Pending has the first few.
+	InFlight  int       `json:"in_flight"`
+	Pending   []Pending `json:"pending"`
+	LastCalls []string  `json:"last_calls"`
+}
+
+// Pending is an operation that has been called and has not finished.
+type Pending struct {
+	Operation string `json:"operation"`
+	Bytes     uint64 `json:"bytes"`
+	// Shortcut says that it is at the host shortcut, where it has no clock.
+	Shortcut      bool    `json:"shortcut,omitempty"`
+	WaitedSeconds float64 `json:"waited_seconds"`
+	WaitsFor      []int   `json:"waits_for"` // at most MostAwaited
+	Reason        string  `json:"reason"`
+}
+
+// MostAwaited keeps the report of a large communicator from growing with the square of its size.
+const MostAwaited = 64

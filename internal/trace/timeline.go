@@ -1,0 +1,140 @@
+package trace
+
+import (
+	"bufio"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/commsvc/commsvc/internal/observe"
+)
+
+// record is an event of the Trace Event Format. A communicator is shown as a process, and each of a
+// rank's lanes as a thread. Times are in microseconds.
+type record struct {
+	Phase    string  `json:"ph"`
+	Name     string  `json:"name"`
+	Category string  `json:"cat,omitempty"`
+	Scope    string  `json:"s,omitempty"`
+	Process  uint64  `json:"pid"`
+	Thread   int     `json:"tid"`
+	Time     float64 `json:"ts"`
+	Duration float64 `json:"dur"`
+	Args     any     `json:"args,omitempty"`
+}
+
+type details struct {
+	Detail     string  `json:"detail,omitempty"`
+	Sequence   uint64  `json:"sequence,omitempty"`
+	Operations uint64  `json:"operations,omitempty"`
+	Bytes      uint64  `json:"bytes"`
+	Queued     float64 `json:"queued_us,omitempty"`
+}
+
+// lane is a row of slices. Those of one row must not overlap, but a rank's operations do.
+type lane struct {
+	thread int
+	end    time.Duration
+}
+
+type track struct {
+	communicator uint64
+	rank         int
+	shortcuts    bool
+}
+
+type timeline struct {
+	Summary
+	out     *bufio.Writer
+	err     error
+	written bool
+	threads int
+	lanes   map[track][]lane
+	pids    map[track]int
+}
+
+func newTimeline(out io.Writer) *timeline {
+	t := &timeline{out: bufio.NewWriterSize(out, 1<<16), lanes: map[track][]lane{}, pids: map[track]int{}}
+	_, t.err = t.out.WriteString(`{"displayTimeUnit":"ns","traceEvents":[`)
+	return t
+}
+
+func (t *timeline) write(r record) {
+	separator := ",\n"
+	if !t.written {
+		separator, t.written = "\n", true
+	}
+	text, err := json.Marshal(r)
+	_, _ = t.out.WriteString(separator)
+	_, writeErr := t.out.Write(text)
+	t.err = cmp.Or(t.err, err, writeErr)
+}
+
+func (t *timeline) close() error {
+	_, _ = fmt.Fprintf(t.out, "\n],\"otherData\":{\"dropped_events\":%d}}\n", t.Dropped)
+	return cmp.Or(t.err, t.out.Flush())
+}
+
+func microseconds(d time.Duration) float64 { return float64(d) / 1e3 }
+
+func (t *timeline) add(e observe.Event) {
+	switch e.Kind {
+	case observe.Member:
+		if t.pids[track{e.Communicator, e.Rank, false}] = e.PID; e.Rank == 0 {
+			t.write(record{Phase: "M", Name: "process_name", Process: e.Communicator, Args: map[string]string{"name": e.Name}})
+		}
+	case observe.Failure:
+		t.write(record{Phase: "i", Scope: "p", Name: "failed", Process: e.Communicator, Time: microseconds(e.End), Args: map[string]string{"error": e.Detail}})
+	case observe.Operation:
+		t.Operations++
+		if whole := t.slice(e, e.Name, e.Path); e.AllReady > e.Start {
+			whole.Name, whole.Category, whole.Duration, whole.Args = "waiting", "wait", microseconds(min(e.AllReady, e.End)-e.Start), nil
+			t.write(whole)
+		}
+	case observe.Unfinished:
+		t.Unfinished++
+		t.slice(e, e.Name+" (unfinished)", "unfinished")
+	case observe.Shortcuts:
+		t.Shortcuts += e.Operations
+		t.slice(e, e.Path, e.Path)
+	case observe.Wait:
+		t.slice(e, e.Name, "wait")
+	}
+}
+
+func (t *timeline) slice(e observe.Event, name, category string) record {
+	args := details{Detail: e.Detail, Sequence: e.Sequence, Operations: e.Operations, Bytes: e.Bytes}
+	if e.Called > 0 {
+		args.Queued = microseconds(e.Start - e.Called)
+	}
+	r := record{
+		Phase: "X", Name: name, Category: category, Process: e.Communicator, Thread: t.place(e),
+		Time: microseconds(e.Start), Duration: microseconds(e.End - e.Start), Args: args,
+	}
+	t.write(r)
+	return r
+}
+
+// place returns the thread of the rank's first lane that is free for an event.
+func (t *timeline) place(e observe.Event) int {
+	key := track{e.Communicator, e.Rank, e.Kind == observe.Shortcuts}
+	lanes := t.lanes[key]
+	i := slices.IndexFunc(lanes, func(l lane) bool { return l.end <= e.Start })
+	if i < 0 {
+		t.threads++
+		// Above every communicator's number, since a thread with its process's number is taken for its main one.
+		i, lanes = len(lanes), append(lanes, lane{thread: 1<<30 + t.threads})
+		t.lanes[key] = lanes
+		name := fmt.Sprintf("rank %d (pid %d)", e.Rank, t.pids[track{e.Communicator, e.Rank, false}])
+		if key.shortcuts {
+			name += " shortcuts"
+		}
+		t.write(record{Phase: "M", Name: "thread_name", Process: e.Communicator, Thread: lanes[i].thread, Args: map[string]string{"name": name}})
+		t.write(record{Phase: "M", Name: "thread_sort_index", Process: e.Communicator, Thread: lanes[i].thread, Args: map[string]int{"sort_index": e.Rank}})
+	}
+	lanes[i].end = e.End
+	return lanes[i].thread
+}
