@@ -1,0 +1,97 @@
+package daemon
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/commsvc/commsvc/collectives"
+)
+
+// wait is an operation that a rank's stream has reached, and that other ranks hold up. It is a copy,
+// so any goroutine may read it.
+type wait struct {
+	member *member
+	label  string
+	stream uint64
+	since  time.Time
+	// awaited says that a stream or a caller is held until it ends, which a bare request is not.
+	awaited bool
+	holdup
+}
+
+// holdup is the ranks that keep an operation from finishing.
+type holdup struct {
+	absent ranks // have not called it, or not started their recording
+	late   ranks // have called it, but their streams have not got there
+	stuck  ranks // owe a copy of a staged buffer
+	// anyone says that it is a receive or a probe that any rank could end.
+	anyone bool
+	// lateOn has the stream of each late rank.
+	lateOn []uint64
+}
+
+func (h holdup) exists() bool { return h.anyone || len(h.absent)+len(h.late)+len(h.stuck) > 0 }
+
+// holdupOf finds nobody for a part that only waits for its turn.
+func holdupOf(p *part) (h holdup) {
+	var others []*part
+	switch {
+	case p.unmatched() && p.Message.Peer == collectives.AnySource:
+		h.anyone = true
+	case p.awaitsSignal(), p.unmatched():
+		h.absent = ranks{int(p.Message.Peer)}
+	case p.message != nil:
+		others = []*part{p.message.sender, p.message.receiver}
+	case p.operation != nil:
+		others = p.operation.parts
+		h.absent = ranksWhere(len(others), func(rank int) bool { return others[rank] == nil })
+	}
+	for _, other := range others {
+		switch {
+		case other == nil:
+		case other.owesErrand():
+			h.stuck = slices.Compact(append(h.stuck, other.member.rank))
+		case !other.readyFor(p.piece()):
+			h.late, h.lateOn = append(h.late, other.member.rank), append(h.lateOn, other.Stream)
+		}
+	}
+	return h
+}
+
+// mostWaits is how many of one rank's waits are told.
+const mostWaits = 8
+
+// waits returns who waits for whom: by rank, those waits that a check has seen, awaited and old ones first.
+// Only the communicator's goroutine may call it.
+func (c *communicator) waits() (waits []wait) {
+	for _, m := range c.members {
+		var seen []*part
+		for _, p := range m.parts {
+			if !p.waitingSince.IsZero() {
+				seen = append(seen, p)
+			}
+		}
+		slices.SortFunc(seen, func(a, b *part) int {
+			return cmp.Or(a.casualness()-b.casualness(), a.waitingSince.Compare(b.waitingSince), cmp.Compare(a.Sequence, b.Sequence))
+		})
+		for i, end := 0, len(waits)+mostWaits; i < len(seen) && len(waits) < end; i++ {
+			if w := waitOf(seen[i]); w.exists() {
+				waits = append(waits, w)
+			}
+		}
+	}
+	return waits
+}
+
+func waitOf(p *part) wait {
+	return wait{p.member, p.Label(), p.Stream, p.waitingSince, p.casualness() == 0, holdupOf(p)}
+}
+
+// casualness is 0 if something is held until the part ends, and otherwise 1.
+func (p *part) casualness() int {
+	if p.recorded() || p.handoff.flags.Awaited.Load() {
+		return 0
+	}
+	return 1
+}
