@@ -108,6 +108,14 @@ int commsvc_comm_synchronize(commsvc_comm_t comm) { return GO(goCommSynchronize(
 
 int commsvc_comm_abort(commsvc_comm_t comm) { return GO(goCommAbort(N(comm))); }
 
+int commsvc_comm_shrink(commsvc_comm_t comm, int survivors[], commsvc_comm_t *out) {
+    return GO(goCommShrink(N(comm), survivors, (uintptr_t *)out));
+}
+
+int commsvc_comm_set_timeout(commsvc_comm_t comm, double seconds) { return GO(goCommSetTimeout(N(comm), seconds)); }
+
+int commsvc_comm_get_timeout(commsvc_comm_t comm, double *seconds) { return GO(goCommGetTimeout(N(comm), seconds)); }
+
 int commsvc_comm_free(commsvc_comm_t *comm) { return GO(goCommFree((uintptr_t *)comm)); }
 
 int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats) { return GO(goCommStats(N(comm), stats)); }

@@ -130,6 +130,42 @@ func goCommAbort(handle C.uintptr_t) C.int {
 	})
 }
 
+//export goCommShrink
+func goCommShrink(handle C.uintptr_t, survivors *C.int, out *C.uintptr_t) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		if out == nil {
+			return errNull("out")
+		}
+		*out = 0
+		smaller, old, err := c.Shrink()
+		if err != nil {
+			return err
+		}
+		given := array(survivors, len(old))
+		for rank := range given {
+			given[rank] = C.int(old[rank])
+		}
+		*out = C.uintptr_t(comms.add(smaller))
+		return nil
+	})
+}
+
+//export goCommSetTimeout
+func goCommSetTimeout(handle C.uintptr_t, seconds C.double) C.int {
+	return withComm(handle, func(c *client.Comm) error { return c.SetTimeout(float64(seconds)) })
+}
+
+//export goCommGetTimeout
+func goCommGetTimeout(handle C.uintptr_t, out *C.double) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		if out == nil {
+			return errNull("seconds")
+		}
+		*out = C.double(c.Timeout())
+		return nil
+	})
+}
+
 //export goCommFree
 func goCommFree(handle *C.uintptr_t) C.int {
 	return guard(func() error {

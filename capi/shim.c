@@ -23,7 +23,37 @@ static _Thread_local struct {
     uintptr_t running_stream;
 } thread;
 
-static void on_fork(void) { forked = 1; }
+/* Each is 1 plus a descriptor, or 0. A process has more than one only while a sidecar is replaced. */
+enum { MOST_SOCKETS = 16 };
+static _Atomic int sockets[MOST_SOCKETS];
+
+void shim_close_on_fork(int fd, bool closes) {
+    for (int i = 0; i < MOST_SOCKETS; i++) {
+        if (sockets[i] != (closes ? 0 : fd + 1)) continue;
+        sockets[i] = closes ? fd + 1 : 0;
+        return;
+    }
+}
+
+static void on_fork(void) {
+    forked = 1;
+    for (int i = 0; i < MOST_SOCKETS; i++) {
+        if (sockets[i]) close(sockets[i] - 1);
+        sockets[i] = 0;
+    }
+}
+
+void shim_adopt_handlers(void) {
+    for (int number = 1; number < NSIG; number++) {
+        struct sigaction seen, replaced;
+        if (sigaction(number, NULL, &seen) || seen.sa_handler == SIG_DFL || seen.sa_handler == SIG_IGN ||
+            seen.sa_flags & SA_ONSTACK)
+            continue;
+        seen.sa_flags |= SA_ONSTACK;
+        /* If another thread has just installed a handler, that one stays. */
+        if (!sigaction(number, &seen, &replaced) && replaced.sa_handler != seen.sa_handler) sigaction(number, &replaced, NULL);
+    }
+}
 
 __attribute__((constructor)) static void on_load(void) {
     pthread_atfork(NULL, NULL, on_fork);

@@ -2,6 +2,8 @@
 #ifndef COMMSVC_SHIM_H
 #define COMMSVC_SHIM_H
 
+#include <stdbool.h>
+
 #include "../include/commsvc.h"
 
 /* How an operation is called. Handles and buffers cross as integers, since Go must not mistake them
@@ -59,6 +61,12 @@ _Static_assert(sizeof(shim_device_win) == sizeof(commsvc_device_win_t), "they di
 
 /* In the child of a fork, sets the last error and returns 1. Go has no threads there, and may hang. */
 int shim_refuse_if_forked(void);
+
+/* Says whether the child of a fork closes a descriptor. One thread at a time may call it. */
+void shim_close_on_fork(int fd, bool closes);
+
+/* Gives SA_ONSTACK to every signal handler, since a goroutine's stack has no room for one. */
+void shim_adopt_handlers(void);
 
 /* Makes `length` bytes of text the calling thread's last error. */
 void shim_set_error(const char *text, size_t length);

@@ -5,11 +5,14 @@
  * Errors.   Every call returns COMMSVC_SUCCESS or an error code, and commsvc_last_error() explains
  *           the code. A refused argument changes nothing, and a truncation concerns one receive.
  *           Any other failure of an operation sticks to its communicator, on every rank: free it
- *           and join a new one.
+ *           and join a new one, or shrink it.
  * Threads.  Every call may be made from any thread. Operations on one communicator match in the
  *           order in which each rank calls them.
  * Fork.     The library does not survive fork(): in the child of a process that has loaded it,
  *           calls return COMMSVC_ERR_FORKED. Exec first, or load the library after the fork.
+ * Signals.  While the library is loaded, every signal handler must have SA_ONSTACK. Each call that
+ *           makes a communicator adds it to the handlers that exist; give it to those that you
+ *           install later. Leave SIGURG alone. A handler must not call commsvc.
  */
 #ifndef COMMSVC_H
 #define COMMSVC_H
@@ -232,7 +235,8 @@ int commsvc_comm_join(const char *name, int rank, int size, const commsvc_config
                       commsvc_comm_t *comm);
 
 /* Ends this process's waiting joins of `name`, or with NULL all of them and commsvc_init. They and
- * the other ranks that have arrived get COMMSVC_ERR_ABORTED. */
+ * the other ranks that have arrived get COMMSVC_ERR_ABORTED. NULL also ends this process's shrinks,
+ * which the other ranks finish without it. */
 int commsvc_join_abort(const char *name);
 
 int commsvc_comm_rank(commsvc_comm_t comm, int *rank);
@@ -290,6 +294,20 @@ int commsvc_comm_synchronize(commsvc_comm_t comm);
 /* Fails the communicator on every rank with COMMSVC_ERR_ABORTED, which releases its streams and
  * waiting callers. It does not wait. The handle must still be freed. */
 int commsvc_comm_abort(commsvc_comm_t comm);
+
+/* Makes a communicator of the ranks that survive, in their old order. It works whether or not `comm`
+ * has failed, acts at once even inside a group, and leaves `comm` to be freed.
+ *
+ * It waits until every rank has called it, died, or freed `comm`. At the timeout it goes on without
+ * the rest, which get COMMSVC_ERR_TIMEOUT if they call it later. So all that succeed have the same
+ * ranks. Unless it is NULL, `survivors` needs room for the size of `comm`, and gets each new rank's
+ * old number. If the sidecar has died, nobody knows who survives: join again instead. */
+int commsvc_comm_shrink(commsvc_comm_t comm, int survivors[], commsvc_comm_t *out);
+
+/* This rank's timeout, as in commsvc_config_t. A change also holds for the waits that have begun, but
+ * not for device handles that exist, or communicators that have been made from this one. */
+int commsvc_comm_set_timeout(commsvc_comm_t comm, double seconds);
+int commsvc_comm_get_timeout(commsvc_comm_t comm, double *seconds);
 
 /* Waits for this rank's operations, leaves, and sets *comm to COMMSVC_COMM_NULL. It does not wait
  * for other ranks to leave, and they can still receive what it has sent. If an operation failed and

@@ -49,6 +49,11 @@ func Map(fd, size int) (*Segment, error) {
 	if err != nil || got&seals != seals {
 		return nil, errors.New("the descriptor is not sealed shared memory")
 	}
+	// Huge pages can run out, and then an access is SIGBUS too.
+	var system unix.Statfs_t
+	if unix.Fstatfs(fd, &system) == nil && uint32(system.Type) == unix.HUGETLBFS_MAGIC {
+		return nil, errors.New("the segment has huge pages")
+	}
 	var stat unix.Stat_t
 	if err := unix.Fstat(fd, &stat); err != nil {
 		return nil, err

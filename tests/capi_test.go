@@ -23,6 +23,7 @@ func TestCPrograms(t *testing.T) {
 		{"messages", 3, false},
 		{"groups", 3, false},
 		{"communicators", 3, false},
+		{"survivors", 3, false},
 		{"forgotten_group", 1, false},
 		{"forgotten_group cuda", 1, true},
 		{"device", 2, true},

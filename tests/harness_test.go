@@ -103,6 +103,8 @@ type site struct {
 	t   *testing.T
 	dir string
 	env []string
+	// wrapper, if set, is the command that runs each rank.
+	wrapper []string
 }
 
 func inRank() bool { return os.Getenv("SUITE_RANK") != "" }
@@ -124,7 +126,7 @@ func newSite(t *testing.T, env ...string) *site {
 	s := &site{t: t, dir: dir}
 	s.env = append(slices.DeleteFunc(os.Environ(), foreignVariable.MatchString),
 		"SUITE_DIR="+dir, "COMMSVC_SOCKET="+s.socket(), "COMMSVC_LOG="+dir+"/log", "COMMSVC_TIMEOUT="+timeout,
-		"GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
+		"COMMSVC_DRAIN=0s", "GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
 	s.env = append(s.env, "COMMSVC_EXECUTOR="+os.Getenv("COMMSVC_TEST_EXECUTOR"))
 	if !realGPU {
 		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA)
@@ -245,6 +247,15 @@ func (s *site) mustRun(name string, args ...string) string {
 	return output
 }
 
+// rankCommand prepares a copy of this program that runs the site's test as a rank.
+func (s *site) rankCommand(rank int) *exec.Cmd {
+	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(s.t.Name()), "/", "$/^") + "$"
+	words := slices.Concat(s.wrapper, []string{os.Args[0], "-test.run", pattern, fmt.Sprintf("-test.short=%v", testing.Short())})
+	cmd := s.command(words[0], words[1:]...)
+	cmd.Env = append(cmd.Env, fmt.Sprintf("SUITE_RANK=%d", rank))
+	return cmd
+}
+
 // runRanks runs body in n processes, and returns what each printed. A rank may end by r.die.
 // `env`, if given, adds to a rank's environment.
 func (s *site) runRanks(n int, body func(*rank), env ...func(rank int) []string) []string {
@@ -256,12 +267,10 @@ func (s *site) runRanks(n int, body func(*rank), env ...func(rank int) []string)
 		// What follows in the test is the parent's.
 		s.t.SkipNow()
 	}
-	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(s.t.Name()), "/", "$/^") + "$"
 	outputs := make([]string, n)
 	var ranks sync.WaitGroup
 	for i := range n {
-		cmd := s.command(os.Args[0], "-test.run", pattern, fmt.Sprintf("-test.short=%v", testing.Short()))
-		cmd.Env = append(cmd.Env, fmt.Sprintf("SUITE_RANK=%d", i))
+		cmd := s.rankCommand(i)
 		for _, more := range env {
 			cmd.Env = append(cmd.Env, more(i)...)
 		}

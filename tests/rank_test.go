@@ -81,9 +81,12 @@ func (r *rank) await(event string) {
 	})
 }
 
-func (r *rank) meet(place string) {
+func (r *rank) meet(place string) { r.meetAmong(r.n, place) }
+
+// meetAmong is for the first n ranks.
+func (r *rank) meetAmong(n int, place string) {
 	r.signal(fmt.Sprint(place, r.me))
-	for other := range r.n {
+	for other := range n {
 		r.await(fmt.Sprint(place, other))
 	}
 }

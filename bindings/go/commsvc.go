@@ -68,10 +68,32 @@ const NoTimeout time.Duration = -1
 // $COMMSVC_TIMEOUT, or else ten minutes.
 func Join(name string, rank, size int, timeout time.Duration) (*Comm, error) {
 	config := client.DefaultConfig()
-	if config.Timeout = timeout.Seconds(); timeout == NoTimeout {
-		config.Timeout = client.NoTimeout
-	}
+	config.Timeout = seconds(timeout)
 	return newComm(process.Join(name, rank, size, config))
+}
+
+func seconds(timeout time.Duration) float64 {
+	if timeout == NoTimeout {
+		return client.NoTimeout
+	}
+	return timeout.Seconds()
+}
+
+// SetTimeout changes this rank's timeout, also for the waits that have begun. It takes what Join does.
+func (c *Comm) SetTimeout(timeout time.Duration) error {
+	return convert(c.client.SetTimeout(seconds(timeout)))
+}
+
+// Shrink makes a communicator of the ranks that survive, and also returns their old numbers. It works
+// after a failure. It waits until every rank has called it, died or closed c, and at the timeout goes
+// on without the rest.
+func (c *Comm) Shrink() (smaller *Comm, survivors []int, _ error) {
+	made, old, err := c.client.Shrink()
+	for _, rank := range old {
+		survivors = append(survivors, int(rank))
+	}
+	smaller, err = newComm(made, err)
+	return smaller, survivors, err
 }
 
 // AbortJoin ends this process's waiting joins of a name; with "", all of them and Init.

@@ -252,3 +252,22 @@ func TestClosedCommunicator(t *testing.T) {
 	assert.ErrorIs(t, c.Barrier().Run(now), commsvc.ErrArg)
 	assert.ErrorIs(t, c.Close(), commsvc.ErrArg)
 }
+
+func TestTimeoutAndShrink(t *testing.T) {
+	together(t, func(c *commsvc.Comm, rank int) {
+		if rank == 1 {
+			assert.Eventually(t, func() bool { return c.Err() != nil }, patience, time.Millisecond)
+			return
+		}
+		assert.ErrorIs(t, c.SetTimeout(-time.Second), commsvc.ErrArgument)
+		assert.NoError(t, c.SetTimeout(200*time.Millisecond))
+		assert.ErrorIs(t, c.Barrier().Run(now), commsvc.ErrTimeout)
+		assert.NoError(t, c.SetTimeout(commsvc.NoTimeout))
+		smaller, survivors, err := c.Shrink()
+		if assert.NoError(t, err) {
+			assert.Equal(t, []int{0, 2}, survivors)
+			assert.NoError(t, smaller.Barrier().Run(now))
+			assert.NoError(t, smaller.Close())
+		}
+	})
+}

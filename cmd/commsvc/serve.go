@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -29,7 +30,7 @@ const (
 
 type serveFlags struct {
 	socket, log      string
-	idle             time.Duration
+	idle, drain      time.Duration
 	detach, detached bool
 }
 
@@ -43,6 +44,14 @@ func serveCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if f.idle < 0 {
 				return fmt.Errorf("--idle takes a time of 0 or more, not %v", f.idle)
+			}
+			if setting := os.Getenv("COMMSVC_DRAIN"); setting != "" && !cmd.Flags().Changed("drain") {
+				if f.drain, err = time.ParseDuration(setting); err != nil {
+					return fmt.Errorf("COMMSVC_DRAIN is %q: set it to a time such as 30s", setting)
+				}
+			}
+			if f.drain < 0 {
+				return fmt.Errorf("--drain and COMMSVC_DRAIN take a time of 0 or more, not %v", f.drain)
 			}
 			if f.socket, err = wire.SocketPath(cmp.Or(f.socket, os.Getenv("COMMSVC_SOCKET")), os.Getenv); err != nil {
 				return err
@@ -58,13 +67,14 @@ func serveCommand() *cobra.Command {
 			if !cmd.Flags().Changed("idle") {
 				f.idle = detachedIdle
 			}
-			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String())
+			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String(), "--drain", f.drain.String())
 		},
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.socket, "socket", "", "the socket to listen on (default $COMMSVC_SOCKET, or the one that ranks look for)")
 	flags.StringVar(&f.log, "log", "", "a file to append the log to (default $COMMSVC_LOG, or standard error)")
 	flags.DurationVar(&f.idle, "idle", 0, "leave after this long without a client; 0 is never (default 0, or 5s with --detach)")
+	flags.DurationVar(&f.drain, "drain", daemon.DefaultDrain, "after SIGTERM, serve the open communicators for at most this long; or $COMMSVC_DRAIN")
 	flags.BoolVar(&f.detach, "detach", false, "go on in the background, unless a sidecar is running already")
 	flags.BoolVar(&f.detached, "detached", false, "this is the process that --detach starts")
 	_ = flags.MarkHidden("detached")
@@ -74,6 +84,8 @@ func serveCommand() *cobra.Command {
 func serve(cmd *cobra.Command, f serveFlags) error {
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
+	// A second signal ends it at once.
+	context.AfterFunc(ctx, stop)
 	server, err := listen(f)
 	if f.detached && errors.Is(err, daemon.ErrRunning) {
 		daemon.Report(nil)
@@ -86,8 +98,8 @@ func serve(cmd *cobra.Command, f serveFlags) error {
 	runtime.GOMAXPROCS(max(runtime.NumCPU(), minProcs))
 	// Its heap is small, so by default it would collect every few hundred operations.
 	debug.SetGCPercent(400)
-	server.Serve(ctx, f.idle)
-	return nil
+	server.Drain = f.drain
+	return server.Serve(ctx, f.idle)
 }
 
 func listen(f serveFlags) (server *daemon.Server, err error) {

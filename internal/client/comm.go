@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -26,17 +27,21 @@ type Comm struct {
 	rank, size int
 	gpu        []byte // the configured GPU's UUID, or nil
 	name       atomic.Pointer[string]
-	segment    *ipc.Segment
-	mailbox    *wire.Mailbox
-	failed     chan struct{} // closed once failure is set
-	broken     atomic.Bool   // the same, for spinning
+	terms      atomic.Pointer[terms]
+	// configuring keeps changes of those two in order on their way to the sidecar.
+	configuring sync.Mutex
+	segment     *ipc.Segment
+	mailbox     *wire.Mailbox
+	failed      chan struct{} // closed once failure is set
+	broken      atomic.Bool   // the same, for spinning
 	// order has a lock for each CUDA stream, though streams may share one.
 	order [32]sync.Mutex
 
 	// These matter only while it joins.
 	joinName string // empty unless the application chose it
 	parent   *Comm
-	creator  int // the thread that asked for it
+	shrinks  bool // its parent
+	creator  int  // the thread that asked for it
 
 	// Set under p.mu while joining, and constant afterwards.
 	session  *session
@@ -46,6 +51,8 @@ type Comm struct {
 	siblings *siblings
 	pace     shm.Pace
 	desks    desks
+	// survivors has, after a shrink, each rank's number in the parent.
+	survivors []int32
 
 	// Guarded by p.mu.
 	failure    *failure
@@ -69,6 +76,7 @@ type Comm struct {
 	arena                 ipc.Arena
 	courier               courier
 	stats                 Stats
+	pulse                 pulse
 	// The buffer that was last staged, and why.
 	stagedName, stagedWhy string
 	users                 int // the handle, and each goroutine that may still touch the mailbox
@@ -113,9 +121,6 @@ func (c *Comm) Rank() int {
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return c.size }
 
-// worldName is the first name of the launcher's communicator.
-const worldName = "world"
-
 // Name returns this rank's name for the communicator.
 func (c *Comm) Name() string { return *c.name.Load() }
 
@@ -124,18 +129,40 @@ func (c *Comm) SetName(name string) error {
 	if len(name) > wire.MaxName {
 		return fault.New(fault.Arg, "a communicator's name has at most %d bytes, not %d", wire.MaxName, len(name))
 	}
-	c.setName(name)
+	return c.configure(func() { c.setName(name) })
+}
+
+func (c *Comm) timeout() time.Duration { return c.terms.Load().timeout }
+
+// Timeout returns the seconds that a wait may last, or NoTimeout.
+func (c *Comm) Timeout() float64 { return cmp.Or(c.timeout().Seconds(), NoTimeout) }
+
+// SetTimeout takes what Config.Timeout does. It holds for the waits that have begun, too.
+func (c *Comm) SetTimeout(seconds float64) error {
+	t, err := readTerms(seconds, c.p.env.Getenv)
+	if err != nil {
+		return err
+	}
+	return c.configure(func() { c.terms.Store(t) })
+}
+
+// configure makes a change, and tells the sidecar. One that is slow to answer still reads it later.
+func (c *Comm) configure(change func()) error {
+	if err := c.enter(); err != nil {
+		return err
+	}
+	defer c.exit()
+	c.configuring.Lock()
+	defer c.configuring.Unlock()
+	change()
+	request := &wire.Configure{Member: c.member, TimeoutNs: int64(c.timeout()), Title: []byte(c.Name())}
+	c.session.askWithin(&wire.Request{Body: &wire.Request_Configure{Configure: request}}, leaveLimit)
 	return nil
 }
 
 func (c *Comm) setName(name string) { c.name.Store(&name) }
 
-func (c *Comm) label() string {
-	if name := c.Name(); name != worldName {
-		return fmt.Sprintf("%q", name)
-	}
-	return "the world"
-}
+func (c *Comm) label() string { return wire.Title(c.Name()) }
 
 // String names the rank, for errors.
 func (c *Comm) String() string { return fmt.Sprintf("rank %d of %s", c.rank, c.label()) }
@@ -198,7 +225,7 @@ func (c *Comm) Free() error {
 		return errFreed
 	}
 	c.awaitShortcuts()
-	for !c.drain(c.timeout, nil) {
+	for !c.drain(c.timeout(), nil) {
 		c.fail(errInterrupted)
 	}
 

@@ -49,12 +49,12 @@ func (c *Comm) attach() error {
 	defer p.mu.Unlock()
 	if p.session == nil {
 		p.mu.Unlock()
-		conn, err := c.connect()
+		conn, path, err := c.connect()
 		p.mu.Lock()
 		if err != nil {
 			return err
 		}
-		p.session = newSession(p, conn)
+		p.session = newSession(p, conn, path)
 	}
 	c.session = p.session
 	c.session.members++
@@ -63,12 +63,17 @@ func (c *Comm) attach() error {
 
 // connect reaches the sidecar, and starts it if there is none. Any number of processes may race
 // here, also with a sidecar that is just leaving: whoever loses simply tries again.
-func (c *Comm) connect() (*wire.Conn, error) {
+func (c *Comm) connect() (conn *wire.Conn, path string, err error) {
 	env := c.p.env
-	path, err := wire.SocketPath(env.Getenv("COMMSVC_SOCKET"), env.Getenv)
-	if err != nil {
-		return nil, fault.New(fault.Sidecar, "there is no place for the sidecar's socket: %v", err)
+	if path, err = wire.SocketPath(env.Getenv("COMMSVC_SOCKET"), env.Getenv); err != nil {
+		return nil, "", fault.New(fault.Sidecar, "there is no place for the sidecar's socket: %v", err)
 	}
+	conn, err = c.connectAt(path)
+	return conn, path, err
+}
+
+func (c *Comm) connectAt(path string) (*wire.Conn, error) {
+	env := c.p.env
 	deadline := time.Now().Add(2 * startLimit)
 	for {
 		conn, err := wire.Dial(path)
@@ -82,6 +87,9 @@ func (c *Comm) connect() (*wire.Conn, error) {
 			if startErr := startSidecar(env, path); startErr != nil {
 				return nil, startErr
 			}
+		case errors.Is(err, unix.EACCES), errors.Is(err, wire.ErrOtherUser):
+			return nil, fault.New(fault.Sidecar, "cannot use the sidecar at %s: %v; a sidecar serves only its own user, "+
+				"so set COMMSVC_SOCKET to a path of your own", path, err)
 		case !errors.Is(err, unix.EAGAIN):
 			return nil, fault.New(fault.Sidecar, "cannot use the sidecar at %s: %v", path, err)
 		}
@@ -100,13 +108,13 @@ func (c *Comm) connect() (*wire.Conn, error) {
 
 // greet exchanges versions. An error that is not a fault.Error is worth another try.
 func (c *Comm) greet(conn *wire.Conn) error {
-	hello := &wire.Request{Id: 1, Body: &wire.Request_Hello{Hello: &wire.Hello{Version: wire.Version}}}
+	hello := &wire.Request{Id: 1, Body: &wire.Request_Hello{Hello: &wire.Hello{Version: wire.Version, Pid: int32(unix.Getpid())}}}
 	if err := conn.Send(hello, wire.NoFD); err != nil {
 		return err
 	}
 	limit := startLimit
-	if c.timeout != 0 {
-		limit = min(limit, c.timeout+grace+pingLimit)
+	if c.timeout() != 0 {
+		limit = min(limit, c.timeout()+grace+pingLimit)
 	}
 	for range limit / shm.Tick {
 		var reply wire.Reply
@@ -130,7 +138,7 @@ func (c *Comm) greet(conn *wire.Conn) error {
 
 // startSidecar starts one unless another process is doing so.
 func startSidecar(env Env, path string) error {
-	unlock, err := wire.TryLock(path + ".start")
+	unlock, err := wire.LockStart(path)
 	if errors.Is(err, wire.ErrLocked) {
 		return nil
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -116,7 +117,8 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		children := make([]*Comm, mine.Count)
 		for i := range children {
 			children[i] = &Comm{p: c.p, settings: c.settings, rank: first + i, size: size, parent: c, creator: thread}
-			children[i].setName(childName(c.Name(), kind, sequence))
+			children[i].terms.Store(c.terms.Load())
+			children[i].setName(childName(c.Name(), fmt.Sprintf("/%v#%d", kind, sequence)))
 			if kind != collectives.CreateEndpoints {
 				children[i].gpu = c.gpu
 			}
@@ -128,6 +130,18 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		return nil
 	}
 	return w, nil
+}
+
+// Shrink makes a communicator of the ranks that have not died, left, or stayed away for the timeout. It
+// needs no operation, so works after a failure. It also returns each new rank's number in c.
+func (c *Comm) Shrink() (_ *Comm, survivors []int32, _ error) {
+	child := &Comm{p: c.p, settings: c.settings, rank: c.rank, size: c.size, gpu: c.gpu, parent: c, shrinks: true, creator: unix.Gettid()}
+	child.terms.Store(c.terms.Load())
+	child.setName(childName(c.Name(), "/shrink"))
+	if err := child.join(&wire.Join{Shrinks: c.member}); err != nil {
+		return nil, nil, err
+	}
+	return child, slices.Clone(child.survivors), nil
 }
 
 // placeAmong returns a rank's first new number, and the size of its new communicator.
@@ -144,8 +158,7 @@ func placeAmong(wishes []wish, rank int) (first, size int) {
 	return first, size
 }
 
-func childName(parent string, kind collectives.Kind, sequence uint64) string {
-	suffix := fmt.Sprintf("/%v#%d", kind, sequence)
+func childName(parent, suffix string) string {
 	return parent[:min(len(parent), wire.MaxName-len(suffix))] + suffix
 }
 

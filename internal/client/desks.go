@@ -161,8 +161,8 @@ func (c *Comm) stalled(peer int, backoff *shm.Backoff) *fault.Error {
 		if c.desks.of(peer).Left.Load() {
 			return fault.New(fault.PeerLost, "rank %d exited or freed the communicator in the middle of it", peer)
 		}
-		if c.timeout != 0 && backoff.Waited() > c.timeout {
-			return fault.New(fault.Timeout, "it timed out after %v: rank %d called it, but has stopped in the middle", c.timeout, peer)
+		if c.timeout() != 0 && backoff.Waited() > c.timeout() {
+			return fault.New(fault.Timeout, "it timed out after %v: rank %d called it, but has stopped in the middle", c.timeout(), peer)
 		}
 	}
 	if c.broken.Load() {

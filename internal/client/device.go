@@ -147,7 +147,7 @@ func (ps *Persistent) Device(parts uint64) (d DevicePersistent, err error) {
 			f := h.flags
 			d.Idle, d.Ready, d.Done = f.Passed.Addr()+shift, f.Ready.Addr()+shift, f.Done.Addr()+shift
 			d.Error, d.Overdue = f.Error.Addr()+shift, f.Overdue.Addr()+shift
-			d.Knock, d.Timeout = h.comm.mailbox.Knock(h.ops[0].index).Addr()+shift, h.comm.timeout
+			d.Knock, d.Timeout = h.comm.mailbox.Knock(h.ops[0].index).Addr()+shift, h.comm.timeout()
 			ps.device.parts = parts
 			return nil
 		})
@@ -176,7 +176,7 @@ func (w *Window) Device() (d DeviceWindow, err error) {
 			return err
 		}
 		w.device.pinned = panel
-		d.Error, d.Overdue, d.Timeout = f.Error.Addr()+shift, f.Overdue.Addr()+shift, c.timeout
+		d.Error, d.Overdue, d.Timeout = f.Error.Addr()+shift, f.Overdue.Addr()+shift, c.timeout()
 		return nil
 	})
 	return d, err

@@ -56,6 +56,8 @@ type handoff struct {
 	spent      *Work // which holds it, once the call has returned
 	kept       bool  // something may look at it after it has retired
 
+	// vigilLimit is how long it may wait, whatever the timeout becomes, if its kernel keeps a vigil.
+	vigilLimit   time.Duration
 	waitingSince time.Time
 	waitingFor   [2]uint32 // which run and piece
 }

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -41,7 +43,7 @@ func (p *Process) AbortJoins(name string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, c := range p.comms {
-		if !c.joined && c.parent == nil && (name == "" || name == c.joinName) {
+		if !c.joined && (c.parent == nil || c.shrinks) && (name == "" || name == c.joinName) {
 			c.failLocked(fault.New(fault.Aborted, "the join was aborted"))
 		}
 	}
@@ -54,7 +56,11 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if rank < 0 || rank >= size {
 		return nil, fault.New(fault.Arg, "rank %d is not one of the ranks 0 to %d", rank, size-1)
 	}
-	settings, err := readSettings(config, p.env.Getenv)
+	terms, err := readTerms(config.Timeout, p.env.Getenv)
+	if err != nil {
+		return nil, err
+	}
+	settings, err := readSettings(p.env.Getenv)
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +72,8 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if !request.GetLaunched() {
 		c.joinName = string(request.GetName())
 	}
-	c.setName(cmp.Or(c.joinName, worldName))
+	c.terms.Store(terms)
+	c.setName(cmp.Or(c.joinName, wire.World))
 	if err := c.join(request); err != nil {
 		return nil, err
 	}
@@ -78,15 +85,36 @@ func (c *Comm) join(request *wire.Join) error {
 	if err := c.open(); err != nil {
 		return err
 	}
-	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(c.rank), int32(c.size), int64(c.timeout)
+	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(c.rank), int32(c.size), int64(c.timeout())
+	request.Title = []byte(c.Name())
 	request.Cpus, request.Quota = cpus()
-	if err := c.enrol(request); err != nil {
+	if c.p.env.Joining != nil {
+		c.p.env.Joining()
+	}
+	err := c.enrol(request)
+	for errors.Is(err, errRetired) {
+		c.abandonSession()
+		err = c.enrol(request)
+	}
+	if err != nil {
 		cause := fault.From(err, fault.System)
 		c.fail(cause)
 		c.leave()
 		return fault.New(cause.Code, "rank %d cannot join %s: %s", c.rank, c.label(), cause.Text)
 	}
 	return nil
+}
+
+// errRetired says that a join must be made again, at the next sidecar.
+var errRetired = errors.New("the sidecar has retired")
+
+func (c *Comm) abandonSession() {
+	s := c.session
+	_ = s.conn.Send(&wire.Request{Body: &wire.Request_Leave{Leave: &wire.Leave{Member: c.member}}}, wire.NoFD)
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	c.session = nil
+	s.detachLocked()
 }
 
 // cpus returns the fields of a Join that say where the rank can run.
@@ -133,16 +161,26 @@ func (c *Comm) enrol(request *wire.Join) error {
 		return err
 	}
 	defer wire.CloseFD(reply.fd)
+	if reply.GetRetired() {
+		return errRetired
+	}
 	if reply.GetFailure() != nil {
 		return reply.GetFailure().Err()
 	}
-	board, err := shm.Map(reply.fd, wire.BoardBytes(c.size))
+	rank, size, survivors := c.rank, c.size, reply.GetJoined().GetSurvivors()
+	if c.shrinks {
+		if rank, size = slices.Index(survivors, int32(rank)), len(survivors); rank < 0 {
+			return fault.New(fault.Sidecar, "the sidecar cannot shrink a communicator: upgrade it")
+		}
+	}
+	board, err := shm.Map(reply.fd, wire.BoardBytes(size))
 	if err != nil {
 		return fmt.Errorf("%w (is the process out of descriptors?)", err)
 	}
 
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
+	c.rank, c.size, c.survivors = rank, size, survivors
 	c.board, c.bell = board, &shm.View[wire.Board](board).Bell
 	c.pace = min(shm.Pace(reply.GetJoined().GetPace()), shm.Throttled)
 	c.desks.open(board, c.size)
@@ -169,6 +207,9 @@ func (c *Comm) call(request *wire.Request, fd int) (answer, error) {
 			}
 			return answer{}, c.failure.cause
 		case <-time.After(shm.Tick):
+			if len(reply) == 0 && c.missedRetirement() {
+				return answer{}, errRetired
+			}
 			c.checkInterrupt()
 			c.checkParent()
 			c.checkOverdue(time.Since(start))
@@ -176,11 +217,18 @@ func (c *Comm) call(request *wire.Request, fd int) (answer, error) {
 	}
 }
 
+// missedRetirement reports whether a join waits for a sidecar that has retired and gone.
+func (c *Comm) missedRetirement() bool {
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	return !c.joined && c.parent == nil && c.session.retired && c.session.isGone()
+}
+
 // checkParent ends a join that a rank of the parent may never make.
 func (c *Comm) checkParent() {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
-	if c.parent != nil && c.parent.failure != nil {
+	if c.parent != nil && !c.shrinks && c.parent.failure != nil {
 		c.failLocked(c.parent.failure.cause)
 	}
 }

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 
@@ -79,7 +80,7 @@ func (h *handoff) ferry() cuda.Kernel {
 // suitsVigil wants a timeout, because that bounds the kernel's wait.
 func (h *handoff) suitsVigil(alone bool) bool {
 	c, o := h.comm, h.ops[0]
-	return alone && len(h.ops) == 1 && !o.IsMessage() && c.siblings == nil && c.timeout != 0 && o.inContext(h.on.context)
+	return alone && len(h.ops) == 1 && !o.IsMessage() && c.siblings == nil && c.timeout() != 0 && o.inContext(h.on.context)
 }
 
 func (k *kit) allocateBeacons(heap *ipc.Heap) error {
@@ -119,7 +120,7 @@ func (h *handoff) takeBeaconLocked() {
 	}
 	b.Offset, h.kit.freeBeacons = free[len(free)-1], free[:len(free)-1]
 	b.Ticket, b.Early = ticketBase+h.ticket, h.comm.shelteredLocked(h.on)
-	h.announced = wire.All
+	h.announced, h.vigilLimit = wire.All, cmp.Or(h.comm.timeout(), defaultTimeout)+stuckLimit
 }
 
 func (h *handoff) returnBeaconLocked() {
@@ -134,6 +135,6 @@ func (h *handoff) vigil() cuda.Vigil {
 		Beacon: cuda.Beacon{Addr: h.kit.beacons.Start + uintptr(b.Offset), Ticket: b.Ticket},
 		Ready:  f.Ready.Addr(), Done: f.Done.Addr(), Passed: f.Passed.Addr(), All: wire.All,
 		// The monitor releases it long before, unless the whole process is stopped.
-		Patience: h.comm.timeout + 2*stuckLimit,
+		Patience: h.vigilLimit + stuckLimit,
 	}
 }

@@ -54,7 +54,10 @@ func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
 		}
 		c.closeIfUnusedLocked()
 		for h := range c.inflightLocked {
-			stalls[c] = max(stalls[c], h.stalledLocked(now))
+			stalled := h.stalledLocked(now)
+			if stalls[c] = max(stalls[c], stalled); h.vigilLimit != 0 && stalled > h.vigilLimit {
+				c.failLocked(fault.New(fault.Timeout, "%s has waited for %v, which is the most that its kernel can", h.ops[0].Label(), h.vigilLimit))
+			}
 		}
 		busy = busy || c.lingers || c.recorded.length > 0
 	}
@@ -77,12 +80,34 @@ func (h *handoff) stalledLocked(now time.Time) time.Duration {
 
 // checkOverdue acts on a wait for the sidecar that has lasted this long.
 func (c *Comm) checkOverdue(waited time.Duration) {
-	if c.timeout == 0 || waited < c.timeout+grace {
+	if c.timeout() == 0 || waited < c.timeout()+grace {
 		return
 	}
 	c.session.probe()
-	if waited > c.timeout+stuckLimit {
-		c.fail(fault.New(fault.Timeout, "the sidecar (pid %d) answers, but has made no progress for %v: its GPU may be stuck",
-			c.session.conn.PID, waited.Round(time.Second)))
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	// An operation may wait its turn behind others for any time.
+	still := waited
+	if c.board != nil && c.p.comms[c.member] == c {
+		still = c.pulse.stillFor(shm.View[wire.Board](c.board).Pulse.Load(), time.Now())
 	}
+	if waited > c.timeout()+stuckLimit && still > stuckLimit {
+		c.failLocked(fault.New(fault.Timeout, "the sidecar (pid %d) answers, but has made no progress for %v: its GPU may be stuck",
+			c.session.conn.PID, still.Round(time.Second)))
+	}
+}
+
+// pulse follows wire.Board's, while some wait is overdue.
+type pulse struct {
+	count       uint32
+	since, seen time.Time
+}
+
+// stillFor returns how long the count has been watched without a change.
+func (p *pulse) stillFor(count uint32, now time.Time) time.Duration {
+	if count != p.count || now.Sub(p.seen) > stuckLimit {
+		p.count, p.since = count, now
+	}
+	p.seen = now
+	return now.Sub(p.since)
 }

@@ -2,6 +2,7 @@ package client
 
 import (
 	"slices"
+	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -43,6 +44,10 @@ func (h *handoff) reserve(alone bool) error {
 		if c.failure != nil {
 			return c.failure.cause
 		}
+		// A request must not block, and those before it may be waiting for this thread.
+		if h.isRequest && !c.hasSlotsLocked(len(h.ops)) && c.waited.length == 0 && c.loose.length > 0 && backoff.Waited() > requestPatience {
+			return errTooManyRequests
+		}
 		// What is recorded does not finish. But a graph that has just been destroyed takes a moment to go.
 		if c.p.forgetGraphsLocked(); c.countInflightLocked() == 0 && backoff.Waited() > grace {
 			return errNoRoom
@@ -55,8 +60,8 @@ func (h *handoff) reserve(alone bool) error {
 		ticked := backoff.Ticked()
 		if ticked {
 			c.checkInterrupt()
-			if c.timeout != 0 && backoff.Waited() > c.timeout+grace {
-				c.fail(fault.New(fault.Timeout, "too many operations are in flight, and none has finished in %v", c.timeout))
+			if c.timeout() != 0 && backoff.Waited() > c.timeout()+grace {
+				c.fail(fault.New(fault.Timeout, "too many operations are in flight, and none has finished in %v", c.timeout()))
 			}
 		}
 		c.p.mu.Lock()
@@ -82,6 +87,12 @@ func (h *handoff) takeSlotsLocked() {
 	}
 	h.flags = h.ops[0].slot
 }
+
+// requestPatience is how long a request waits for one of a full mailbox's other requests to finish.
+const requestPatience = 5 * time.Second
+
+var errTooManyRequests = fault.New(fault.Unsupported, "a rank can have at most %d operations pending on a communicator: "+
+	"wait for some requests before starting more", wire.Slots)
 
 var errNoRoom = fault.New(fault.Unsupported, "there is no room to record it: the rank's graphs and persistent operations can have %d operations, "+
 	"and keep %d MiB for staging device memory; destroy some, or use memory that is not staged", wire.Slots, recordedMirrorLimit>>20)

@@ -28,6 +28,10 @@ type Env struct {
 	Interrupted func() bool
 	// Command returns the path of the commsvc program.
 	Command func() (string, error)
+	// Joining, if set, is called at the start of each join.
+	Joining func()
+	// CloseOnFork, if set, says whether the child of a fork should close a descriptor.
+	CloseOnFork func(fd int, closes bool)
 }
 
 // Process holds what the ranks of one process share.

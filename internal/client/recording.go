@@ -187,9 +187,9 @@ func (h *handoff) dropLocked() bool {
 // hand-off that is not running. One that is running is the sidecar's to explain.
 func (h *handoff) checkHeldLocked(now time.Time) {
 	c, r, f := h.comm, h.recording, h.flags
-	limit, why := c.timeout+2*grace, ""
+	limit, why := c.timeout()+2*grace, ""
 	switch {
-	case c.timeout == 0:
+	case c.timeout() == 0:
 	case f.Overdue.Load() != 0:
 		limit, why = grace, "a kernel has waited for it"
 	case f.Ready.Load() != 0:
@@ -201,7 +201,7 @@ func (h *handoff) checkHeldLocked(now time.Time) {
 	if runs := f.Runs.Load(); why == "" || r.heldSince.IsZero() || runs != r.heldAfter {
 		r.heldSince, r.heldAfter = now, runs
 	} else if now.Sub(r.heldSince) > limit {
-		c.failLocked(fault.New(fault.Timeout, "%s timed out: %s for more than %v", h.ops[0].Label(), why, c.timeout))
+		c.failLocked(fault.New(fault.Timeout, "%s timed out: %s for more than %v", h.ops[0].Label(), why, c.timeout()))
 	}
 }
 

@@ -23,6 +23,7 @@ const (
 type session struct {
 	p       *Process
 	conn    *wire.Conn
+	path    string // of the socket
 	exports ipc.Exports
 	// gone is closed when the sidecar can no longer touch this process's memory.
 	gone       chan struct{}
@@ -32,6 +33,7 @@ type session struct {
 
 	// Guarded by p.mu.
 	members  int
+	retired  bool                 // the sidecar, which takes no more joins
 	siblings map[uint64]*siblings // by the sidecar's communicator number
 
 	mu      sync.Mutex
@@ -45,9 +47,9 @@ type answer struct {
 	fd int
 }
 
-func newSession(p *Process, conn *wire.Conn) *session {
+func newSession(p *Process, conn *wire.Conn, path string) *session {
 	s := &session{
-		p: p, conn: conn,
+		p: p, conn: conn, path: path,
 		gone: make(chan struct{}), closed: make(chan struct{}),
 		siblings: map[uint64]*siblings{}, waiting: map[uint64]chan answer{},
 	}
@@ -55,8 +57,16 @@ func newSession(p *Process, conn *wire.Conn) *session {
 	s.exports.Withdraw = func(region uint32) {
 		_ = conn.Send(&wire.Request{Body: &wire.Request_Unshare{Unshare: &wire.Unshare{Region: region}}}, wire.NoFD)
 	}
+	s.closeOnFork(true)
 	go s.listen()
 	return s
+}
+
+// closeOnFork keeps a child from holding the connection open, where the sidecar cannot watch the process itself.
+func (s *session) closeOnFork(closes bool) {
+	if tell := s.p.env.CloseOnFork; tell != nil {
+		tell(s.conn.FD(), closes)
+	}
 }
 
 // listen delivers what the sidecar says. It makes no driver call, so nothing can block it.
@@ -68,6 +78,12 @@ func (s *session) listen() {
 			break
 		}
 		s.deliver(a)
+	}
+	select {
+	case <-s.closed:
+	default:
+		// First, since the application may exit as soon as it has the error.
+		wire.Sweep(s.path)
 	}
 	s.lose(fault.New(fault.Sidecar, "the sidecar (pid %d) has died or was stopped; join again to start a new one", s.conn.PID))
 
@@ -93,12 +109,8 @@ func (s *session) isGone() bool {
 }
 
 func (s *session) deliver(a answer) {
-	if a.GetId() == 0 && a.GetFailure() != nil {
-		s.p.mu.Lock()
-		if c := s.p.comms[a.GetMember()]; c != nil && c.session == s {
-			c.failLocked(a.GetFailure().Err())
-		}
-		s.p.mu.Unlock()
+	if a.GetId() == 0 || a.GetRetired() {
+		s.takeNews(a.Reply)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -107,6 +119,24 @@ func (s *session) deliver(a answer) {
 		reply <- a
 	} else {
 		wire.CloseFD(a.fd)
+	}
+}
+
+func (s *session) takeNews(news *wire.Reply) {
+	p := s.p
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch c := p.comms[news.GetMember()]; {
+	case news.GetRetired():
+		if s.retired = true; p.session == s {
+			p.session = nil
+		}
+	case c == nil || c.session != s:
+	case news.GetFailure() != nil:
+		c.failLocked(news.GetFailure().Err())
+	case news.GetWarning() != "":
+		// A blocked standard error must not hold up later news.
+		go p.env.Print(fmt.Sprintf("commsvc warning: %v: %s", c, news.GetWarning()))
 	}
 }
 
@@ -119,7 +149,8 @@ func (s *session) lose(err *fault.Error) {
 	}
 	var lost []*Comm
 	for _, c := range s.p.comms {
-		if c.session == s {
+		// A join that a retired sidecar has not answered is made again.
+		if c.session == s && (!s.retired || c.joined || c.parent != nil) {
 			lost = append(lost, c)
 		}
 	}
@@ -196,5 +227,6 @@ func (s *session) detachLocked() {
 	}
 	close(s.closed)
 	s.exports.Close()
+	s.closeOnFork(false)
 	s.conn.Close()
 }

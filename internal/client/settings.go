@@ -29,29 +29,33 @@ type Config struct {
 // DefaultConfig is COMMSVC_CONFIG_INIT.
 func DefaultConfig() Config { return Config{Device: NoDevice} }
 
-// settings is what a communicator keeps of its Config and the environment.
+// terms is a communicator's timeout, which can change.
+type terms struct {
+	timeout time.Duration // 0 for none
+	isSet   bool          // by the user
+}
+
+// settings is what else a communicator keeps of the environment.
 type settings struct {
-	timeout      time.Duration // 0 for none
-	timeoutIsSet bool          // by the user
 	forceStaging bool
 	// shortcuts lets ranks do without the sidecar, and kernels lets them launch some.
 	shortcuts, kernels bool
 }
 
-func readSettings(config Config, getenv func(string) string) (settings, error) {
-	s := settings{timeoutIsSet: config.Timeout != 0 || strings.TrimSpace(getenv("COMMSVC_TIMEOUT")) != ""}
-	var err error
+func readTerms(seconds float64, getenv func(string) string) (_ *terms, err error) {
+	t := &terms{isSet: seconds != 0 || strings.TrimSpace(getenv("COMMSVC_TIMEOUT")) != ""}
 	switch {
-	case config.Timeout == 0:
-		s.timeout, err = parseTimeout(getenv("COMMSVC_TIMEOUT"))
-	case config.Timeout > 0:
-		s.timeout = fromSeconds(config.Timeout)
-	case config.Timeout != NoTimeout:
-		err = fault.New(fault.Arg, "the timeout %v is not a number of seconds, 0 or COMMSVC_NO_TIMEOUT", config.Timeout)
+	case seconds == 0:
+		t.timeout, err = parseTimeout(getenv("COMMSVC_TIMEOUT"))
+	case seconds > 0:
+		t.timeout = fromSeconds(seconds)
+	case seconds != NoTimeout:
+		err = fault.New(fault.Arg, "the timeout %v is not a number of seconds, 0 or COMMSVC_NO_TIMEOUT", seconds)
 	}
-	if err != nil {
-		return s, err
-	}
+	return t, err
+}
+
+func readSettings(getenv func(string) string) (s settings, _ error) {
 	switch staging := getenv("COMMSVC_STAGING"); strings.ToLower(strings.TrimSpace(staging)) {
 	case "", "auto":
 	case "always":

@@ -25,10 +25,10 @@ func TestParseTimeout(t *testing.T) {
 func TestConfigComesBeforeTheEnvironment(t *testing.T) {
 	getenv := func(name string) string { return map[string]string{"COMMSVC_TIMEOUT": "7"}[name] }
 	for configured, want := range map[float64]time.Duration{0: 7 * time.Second, 2: 2 * time.Second, NoTimeout: 0} {
-		s, err := readSettings(Config{Timeout: configured}, getenv)
+		s, err := readTerms(configured, getenv)
 		assert.NoError(t, err)
 		assert.Equal(t, want, s.timeout)
 	}
-	_, err := readSettings(Config{Timeout: 1}, func(string) string { return "yes" })
+	_, err := readSettings(func(string) string { return "yes" })
 	assert.ErrorContains(t, err, "COMMSVC_STAGING")
 }

@@ -178,7 +178,7 @@ const lonePatience = 10 * time.Second
 // checkForgottenGroup fails the communicator if the calling thread seems to be waiting for itself.
 func (h *handoff) checkForgottenGroup(waited time.Duration) {
 	c := h.comm
-	if c.siblings == nil || c.timeoutIsSet || waited < lonePatience || c.siblings.thread.Load() != int64(unix.Gettid()) {
+	if c.siblings == nil || c.terms.Load().isSet || waited < lonePatience || c.siblings.thread.Load() != int64(unix.Gettid()) {
 		return
 	}
 	c.p.mu.Lock()

@@ -160,7 +160,7 @@ func (w *Window) Free(freed func()) (*Work, error) {
 	var again bool
 	// This rank's operations and kernels have ended by the time that any rank returns.
 	work.prelude = func() {
-		for c := w.comm; !c.drain(c.timeout, func(o *operation) bool { return o.Access.Window == w.id() }); {
+		for c := w.comm; !c.drain(c.timeout(), func(o *operation) bool { return o.Access.Window == w.id() }); {
 			c.fail(errInterrupted)
 		}
 		w.mu.Lock()

@@ -22,7 +22,9 @@ type stream struct {
 
 // collect takes in what a member has posted, and what its streams have reached.
 func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
-	for err = m.complaint(); err == nil; progress = true {
+	// A ring that never empties must not keep the poll from its other work.
+	start := m.head
+	for err = m.complaint(); err == nil && m.head-start < shm.RingSize; progress = true {
 		entry, ok := m.mailbox.Posted.Pop(&m.head)
 		if !ok {
 			break

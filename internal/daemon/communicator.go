@@ -20,6 +20,10 @@ const idleSleep = 5 * time.Second
 // A poll costs as much as there are ranks, streams and operations that can run. Operations that
 // only wait cost nothing, however many they are.
 type communicator struct {
+	server    *Server
+	number    uint64
+	shrinking *formation // guarded by Server.mu
+
 	log        *slog.Logger
 	members    []*member // by rank
 	board      *shm.Segment
@@ -47,6 +51,9 @@ type communicator struct {
 
 	checked   time.Time // for timeouts
 	checkCost time.Duration
+	advanced  bool // since then
+	stalled   bool // the server has waits of it
+	warnings  warnings
 }
 
 func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, pace shm.Pace, log *slog.Logger) *communicator {
@@ -73,6 +80,7 @@ func (c *communicator) announce(d departure) {
 func (c *communicator) run() {
 	c.log.Info("formed", "ranks", len(c.members))
 	defer c.executor.Close()
+	defer c.windUp()
 	backoff := shm.Backoff{Pace: c.pace}
 	for c.present > 0 {
 		rung := c.bell.Load()
@@ -81,6 +89,7 @@ func (c *communicator) run() {
 			progress = true
 		}
 		if c.completeDepartures() || progress {
+			c.advanced = true
 			backoff.Reset()
 			continue
 		}
@@ -88,11 +97,22 @@ func (c *communicator) run() {
 		// A CPU rings the bell when it has done something, but a GPU cannot.
 		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0 || len(c.gated.launched) > 0
 		for _, m := range c.members {
-			if backoff.Polled = backoff.Polled || len(m.streams) > 0 || len(m.doors) > 0; len(m.parts) > 0 {
+			if backoff.Polled = backoff.Polled || len(m.streams) > 0 || len(m.doors) > 0; len(m.parts) > 0 || c.stalled {
 				limit = shm.Tick
 			}
 		}
 		c.bell.Pause(rung, &backoff, limit)
+	}
+}
+
+// windUp takes the communicator's traces out of the server, once it has failed or ended.
+func (c *communicator) windUp() {
+	for _, m := range c.members {
+		m.emptyPool()
+	}
+	if c.stalled {
+		c.stalled = false
+		time.AfterFunc(stallsOutlive, func() { c.server.stalls.publish(c, nil) })
 	}
 }
 
@@ -149,6 +169,9 @@ func (c *communicator) fail(err *fault.Error) {
 	c.failed = true
 	_ = c.executor.Wait()
 	c.executor.Settle()
+	if c.windUp(); err.Code == fault.CUDA {
+		c.server.checkGPUs()
+	}
 	busy := false
 	for _, m := range c.members {
 		for _, p := range m.parts {

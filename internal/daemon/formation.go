@@ -1,6 +1,8 @@
 package daemon
 
 import (
+	"cmp"
+	"fmt"
 	"time"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -21,24 +23,30 @@ type formation struct {
 	members []*member // by rank
 	first   *member
 	arrived int
+	warned  bool
+	// For a shrink: the parent, and at the end the old number of each rank.
+	shrinks   *communicator
+	survivors []int32
 }
 
 func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 	rank, size := int(join.GetRank()), int(join.GetSize())
-	if size > collectives.MaxRanks || rank < 0 || rank >= size || join.GetTimeoutNs() < 0 ||
-		len(join.GetName()) > wire.MaxName || s.members[join.GetMember()] != nil {
+	if size > collectives.MaxRanks || rank < 0 || rank >= size || len(join.GetName()) > wire.MaxName || s.members[join.GetMember()] != nil {
 		return fault.New(fault.Arg, "the sidecar refuses a malformed join, as rank %d of %d", rank, size)
+	}
+	m := &member{session: s, id: join.GetMember(), rank: rank, joinRequest: request, cpus: join.GetCpus(), quota: int(join.GetQuota())}
+	if err := cmp.Or(s.checkMembers(), m.configure(join.GetTimeoutNs(), join.GetTitle())); err != nil {
+		return err
 	}
 	segment, err := shm.Map(fd, shm.SizeOf[wire.Mailbox]())
 	if err != nil {
 		return fault.New(fault.System, "the sidecar cannot map the rank's mailbox: %v", err)
 	}
-	m := &member{
-		session: s, id: join.GetMember(), rank: rank, timeout: time.Duration(join.GetTimeoutNs()),
-		segment: segment, mailbox: shm.View[wire.Mailbox](segment), joinRequest: request,
-		cpus: join.GetCpus(), quota: int(join.GetQuota()),
+	m.segment, m.mailbox = segment, shm.View[wire.Mailbox](segment)
+	old := s.members[join.GetShrinks()]
+	if s.members[m.id] = m; join.GetShrinks() != 0 {
+		return s.server.shrink(old, m)
 	}
-	s.members[m.id] = m
 	return s.server.gather(groupName{string(join.GetName()), join.GetLaunched(), join.GetParent()}, m, size)
 }
 
@@ -46,6 +54,9 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.isRetired() && name.parent == 0 {
+		return errRetired
+	}
 	f := s.forming[name]
 	if f == nil {
 		f = &formation{name: name, members: make([]*member, size), first: m}
@@ -55,8 +66,8 @@ func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
 	if size != len(f.members) {
 		conflict = fault.New(fault.Mismatch, "the ranks disagree on the size: %v has %d, %v has %d", f.first, len(f.members), m, size)
 	} else if rival := f.members[m.rank]; rival != nil {
-		conflict = fault.New(fault.Mismatch, "rank %d has joined twice, from pid %d and pid %d: is another job using the name?",
-			m.rank, rival.session.conn.PID, m.session.conn.PID)
+		conflict = fault.New(fault.Mismatch, "rank %d has joined twice, from %s and %s: is another job using the name?",
+			m.rank, rival.session.who, m.session.who)
 	}
 	if conflict != nil {
 		s.dissolveLocked(f, conflict)
@@ -66,33 +77,65 @@ func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
 	f.members[m.rank], m.formation = m, f
 	if f.arrived++; f.arrived == size {
 		s.startLocked(f)
-	} else if m.timeout != 0 {
-		m.joinTimer = time.AfterFunc(m.timeout, func() { s.expire(m) })
+	} else {
+		s.timeJoinLocked(m)
 	}
 	return nil
 }
 
-func (s *Server) expire(m *member) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if f := m.formation; f != nil {
-		missing := ranksWhere(len(f.members), func(rank int) bool { return f.members[rank] == nil })
-		s.dissolveLocked(f, fault.New(fault.Timeout, "%v did not join within %v; "+
-			"ranks must give the same name and reach the same sidecar (see COMMSVC_SOCKET)", missing, m.timeout))
+// timeJoinLocked starts the clock of a member that must wait for others.
+func (s *Server) timeJoinLocked(m *member) {
+	timeout := m.timeout()
+	if timeout == 0 {
+		return
 	}
+	after := func(wait time.Duration, act func(*formation)) *time.Timer {
+		return time.AfterFunc(wait, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if m.formation != nil {
+				act(m.formation)
+			}
+		})
+	}
+	slow := min(timeout/2, slowWait)
+	m.joinTimers = []*time.Timer{
+		after(slow, func(f *formation) {
+			if !f.warned {
+				what := map[bool]string{false: "join", true: "shrink"}[f.shrinks != nil]
+				m.warn(fmt.Sprintf("the %s has waited %v of %v for %v", what, slow, timeout, f.missing()))
+			}
+			f.warned = true
+		}),
+		after(timeout, func(f *formation) {
+			if f.shrinks != nil {
+				s.excludeLocked(f.shrinks, f.missing()...)
+				return
+			}
+			s.dissolveLocked(f, fault.New(fault.Timeout, "%v did not join within %v; "+
+				"ranks must give the same name and reach the same sidecar (see COMMSVC_SOCKET)", f.missing(), timeout))
+		}),
+	}
+}
+
+func (m *member) endJoinLocked() {
+	for _, timer := range m.joinTimers {
+		timer.Stop()
+	}
+	m.formation, m.joinTimers = nil, nil
 }
 
 // endLocked frees the formation's name, and returns the members that it had.
 func (s *Server) endLocked(f *formation) []*member {
-	delete(s.forming, f.name)
+	if f.shrinks == nil {
+		delete(s.forming, f.name)
+	}
 	var present []*member
 	for _, m := range f.members {
 		if m == nil {
 			continue
 		}
-		if m.formation = nil; m.joinTimer != nil {
-			m.joinTimer.Stop()
-		}
+		m.endJoinLocked()
 		present = append(present, m)
 	}
 	return present
@@ -115,13 +158,14 @@ func (s *Server) startLocked(f *formation) {
 	s.communicators++
 	ranksPace, ownPace := paces(f.members, len(s.sessions))
 	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), ownPace, s.log.With("communicator", s.lastNumber))
+	c.server, c.number = s, s.lastNumber
 	local := map[*session][]int32{}
 	for _, m := range c.members {
 		local[m.session] = append(local[m.session], int32(m.rank))
 	}
 	for _, m := range c.members {
-		m.communicator = c
-		joined := &wire.Joined{Communicator: s.lastNumber, LocalRanks: local[m.session], Pace: uint32(ranksPace)}
+		m.communicator, m.hasSiblings = c, len(local[m.session]) > 1
+		joined := &wire.Joined{Communicator: s.lastNumber, LocalRanks: local[m.session], Pace: uint32(ranksPace), Survivors: f.survivors}
 		m.session.send(&wire.Reply{Id: m.joinRequest, Joined: joined}, board.FD())
 	}
 	s.running.Go(func() {
@@ -140,9 +184,12 @@ func (s *Server) depart(d departure) {
 	defer s.mu.Unlock()
 	if d.communicator != nil {
 		d.communicator.announce(d)
+		s.excludeLocked(d.communicator, d.rank)
 		return
 	}
-	if d.formation != nil {
+	if d.formation != nil && d.formation.shrinks != nil {
+		s.quitShrinkLocked(d.member)
+	} else if d.formation != nil {
 		cause := fault.New(fault.Aborted, "%v gave up the join", d.member)
 		if d.lost {
 			cause = fault.New(fault.PeerLost, "%v exited during the join", d.member)

@@ -70,6 +70,25 @@ func start(uuid cuda.UUID) (openGPU, error) {
 	return openGPU{uuid, device, ctx}, err
 }
 
+// check returns the error of a context that has failed for good, if one has.
+func (g *gpus) check() error {
+	for key, entry := range g.contexts.Range {
+		o := entry.(*opening)
+		select {
+		case <-o.done:
+		default:
+			continue
+		}
+		if o.err != nil {
+			continue
+		}
+		if err := o.ctx.Check(); err != nil {
+			return fmt.Errorf("its context on %v has failed: %w", key, err)
+		}
+	}
+	return nil
+}
+
 // newExecutor returns an executor for one communicator.
 func (g *gpus) newExecutor() *engine.Executor {
 	var warned sync.Once

@@ -3,6 +3,7 @@ package daemon
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
@@ -15,7 +16,7 @@ type member struct {
 	session *session
 	id      uint64
 	rank    int
-	timeout time.Duration // 0 for none
+	terms   atomic.Pointer[terms]
 	cpus    []byte
 	quota   int
 	segment *shm.Segment
@@ -25,7 +26,9 @@ type member struct {
 	formation    *formation
 	communicator *communicator
 	joinRequest  uint64
-	joinTimer    *time.Timer
+	joinTimers   []*time.Timer
+	out          bool // of its communicator's shrinks
+	hasSiblings  bool // constant once it has a communicator
 
 	// Owned by the communicator's goroutine.
 	traffic
@@ -47,7 +50,28 @@ type traffic struct {
 	pool
 }
 
-func (m *member) String() string { return fmt.Sprintf("rank %d (pid %d)", m.rank, m.session.conn.PID) }
+// terms is what a rank can change after its join.
+type terms struct {
+	timeout time.Duration
+	name    string
+}
+
+func (m *member) configure(timeout int64, name []byte) *fault.Error {
+	if m == nil || timeout < 0 || len(name) > wire.MaxName {
+		return fault.New(fault.Arg, "the sidecar refuses a malformed timeout or name")
+	}
+	m.terms.Store(&terms{time.Duration(timeout), string(name)})
+	return nil
+}
+
+// timeout is 0 for none.
+func (m *member) timeout() time.Duration { return m.terms.Load().timeout }
+
+// name returns the rank's name for its communicator, and title the form that is safe to show.
+func (m *member) name() string  { return m.terms.Load().name }
+func (m *member) title() string { return wire.Title(m.name()) }
+
+func (m *member) String() string { return fmt.Sprintf("rank %d (%s)", m.rank, m.session.who) }
 
 // complaint returns the failure of a member that has given up on the communicator, or nil.
 func (m *member) complaint() *fault.Error {

@@ -18,7 +18,7 @@ type pool struct {
 
 // hasRoom is always true for a member that is leaving, whose mailbox bounds what it can add.
 func (m *member) hasRoom(g *message) bool {
-	return m.leaving || m.keptMessages < poolMessages && m.keptBytes+g.sent.Bytes <= poolBytes
+	return m.leaving || m.keptMessages < poolMessages && m.keptBytes+g.sent.Bytes <= poolBytes && !m.overdrawn()
 }
 
 // reserve gives a message room in its sender's pool, or else queues it for that.
@@ -35,12 +35,13 @@ func (m *member) reserve(g *message) bool {
 
 func (m *member) keep(g *message, data []byte) {
 	m.keptMessages, m.keptBytes, g.kept = m.keptMessages+1, m.keptBytes+g.sent.Bytes, data
+	m.charge(1, int64(g.sent.Bytes))
 	m.showIfFull()
 }
 
 // showIfFull keeps a rank from its chutes, whose letters must be taken whether or not there is room.
 func (m *member) showIfFull() {
-	full := m.keptMessages >= poolMessages || m.keptBytes+collectives.EagerBytes > poolBytes
+	full := m.keptMessages >= poolMessages || m.keptBytes+collectives.EagerBytes > poolBytes || m.overdrawn()
 	if m.desk != nil && m.desk.Full.Load() != full {
 		m.desk.Full.Store(full)
 	}
@@ -51,6 +52,7 @@ func (c *communicator) release(g *message) {
 	m := g.from
 	if g.kept != nil {
 		m.keptMessages, m.keptBytes, g.kept = m.keptMessages-1, m.keptBytes-g.sent.Bytes, nil
+		m.charge(-1, -int64(g.sent.Bytes))
 		m.showIfFull()
 	}
 	c.admitToPool(m)

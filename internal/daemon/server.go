@@ -13,7 +13,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/wire"
@@ -25,6 +24,12 @@ var ErrRunning = errors.New("another sidecar is serving it")
 
 // Server is a sidecar.
 type Server struct {
+	// Drain is how long its communicators may go on once Serve's context has ended.
+	Drain time.Duration
+
+	path     string
+	stalls   stalls
+	retired  chan struct{} // closed, under mu, when it has given up the socket
 	log      *slog.Logger
 	listener *net.UnixListener
 	unlock   func()
@@ -37,12 +42,12 @@ type Server struct {
 	communicators int
 	lastNumber    uint64
 	idleSince     time.Time
-	stopped       bool
+	cause         error // why it has retired, if something is wrong
 }
 
 // Listen claims a socket, in place of one that a dead sidecar has left.
 func Listen(path string, log *slog.Logger) (*Server, error) {
-	unlock, err := wire.TryLock(path + ".lock")
+	unlock, err := wire.Claim(path)
 	if errors.Is(err, wire.ErrLocked) {
 		err = ErrRunning
 	}
@@ -57,6 +62,7 @@ func Listen(path string, log *slog.Logger) (*Server, error) {
 	}
 	log.Info("listening", "socket", path, "pid", os.Getpid())
 	return &Server{
+		Drain: DefaultDrain, path: path, retired: make(chan struct{}),
 		log: log, listener: listener, unlock: unlock, gpus: gpus{log: log},
 		sessions: map[*session]bool{}, forming: map[groupName]*formation{}, idleSince: time.Now(),
 	}, nil
@@ -67,7 +73,7 @@ func bind(path string) (*net.UnixListener, error) {
 		if info.Mode().Type() != fs.ModeSocket {
 			return nil, errors.New("it exists and is not a socket")
 		}
-		if !abandoned(path) {
+		if !wire.Abandoned(path) {
 			return nil, errors.New("another program is listening there")
 		}
 		if err := os.Remove(path); err != nil {
@@ -82,51 +88,37 @@ func bind(path string) (*net.UnixListener, error) {
 	return listener, err
 }
 
-func abandoned(path string) bool {
-	conn, err := net.Dial(wire.Network, path)
-	if err == nil {
-		_ = conn.Close()
-	}
-	return errors.Is(err, syscall.ECONNREFUSED)
-}
-
-// Serve runs until ctx ends, or until it has had no client for `idle`, unless that is 0. It removes
-// its files before it returns.
-func (s *Server) Serve(ctx context.Context, idle time.Duration) {
+// Serve takes clients until ctx ends, until it has had none for `idle`, unless that is 0, or until a GPU
+// fails it, which is its error. It then removes its files, and returns when it has drained.
+func (s *Server) Serve(ctx context.Context, idle time.Duration) error {
 	accepted := make(chan struct{})
 	go func() {
 		defer close(accepted)
 		s.accept()
 	}()
-	for ctx.Err() == nil && !s.stopIfIdle(idle) {
+	for ctx.Err() == nil && !s.isRetired() && !s.isIdle(idle) {
 		var check <-chan time.Time
 		if idle != 0 {
 			check = time.After(min(idle/4, time.Second))
 		}
 		select {
 		case <-ctx.Done():
+		case <-s.retired:
 		case <-check:
 		}
 	}
-
-	s.mu.Lock()
-	s.stopped = true
-	for session := range s.sessions {
-		session.conn.Close()
-	}
-	s.mu.Unlock()
-	_ = s.listener.Close()
-	s.unlock()
+	s.retire(nil)
 	<-accepted
-	s.running.Wait()
+	s.drain(ctx)
+	s.dismiss()
 	s.log.Info("stopped")
+	return s.cause
 }
 
-func (s *Server) stopIfIdle(idle time.Duration) bool {
+func (s *Server) isIdle(idle time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stopped = idle != 0 && len(s.sessions) == 0 && time.Since(s.idleSince) >= idle
-	return s.stopped
+	return idle != 0 && len(s.sessions) == 0 && time.Since(s.idleSince) >= idle
 }
 
 func (s *Server) accept() {
@@ -139,12 +131,11 @@ func (s *Server) accept() {
 		if err == nil {
 			conn, err = wire.NewConn(socket)
 		}
-		if err != nil {
-			s.log.Warn("refused a connection", "error", err)
+		if err == nil {
+			s.admit(conn)
+		} else if s.log.Warn("refused a connection", "error", err); !errors.Is(err, wire.ErrOtherUser) {
 			time.Sleep(10 * time.Millisecond) // it may be out of descriptors
-			continue
 		}
-		s.admit(conn)
 	}
 }
 
@@ -152,7 +143,7 @@ func (s *Server) accept() {
 func (s *Server) admit(conn *wire.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.stopped {
+	if s.isRetired() {
 		conn.Close()
 		return
 	}

@@ -1,7 +1,9 @@
 package daemon
 
 import (
+	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -21,13 +23,18 @@ type session struct {
 	outbox  chan outgoing
 	// slow runs the requests that call the driver, in order, while pings and joins go on.
 	slow chan func()
-	// assemblies belongs to that goroutine.
+	// These two belong to that goroutine.
+	shares     shares
 	assemblies map[uint32]*ipc.Assembly
 	// members belongs to the goroutine of serve.
 	members map[uint64]*member
+	// who names the process, from its greeting on.
+	who string
+	// keptBytes is what its pools cost.
+	keptBytes atomic.Int64
 
-	mu     sync.Mutex
-	closed bool
+	mu              sync.Mutex
+	greeted, closed bool
 }
 
 type outgoing struct {
@@ -86,7 +93,7 @@ func (s *session) serve() {
 
 func (s *session) greet() bool {
 	var request wire.Request
-	fd, err := s.conn.Receive(&request)
+	fd, err := s.conn.ReceiveWithin(&request, greetingLimit)
 	wire.CloseFD(fd)
 	if err != nil {
 		return false
@@ -96,6 +103,22 @@ func (s *session) greet() bool {
 		older := map[bool]string{true: "library", false: "sidecar"}[version < wire.Version]
 		reply.Failure = wire.NewFailure(fault.New(fault.Sidecar,
 			"the library speaks protocol %d and the sidecar %d: upgrade the %s", version, wire.Version, older))
+	} else if err := s.checkConnections(); err != nil {
+		reply.Failure = wire.NewFailure(err)
+	}
+	switch own := int(request.GetHello().GetPid()); {
+	case s.conn.PID == 0:
+		s.who = fmt.Sprintf("pid %d in another container", own)
+	case own != 0 && own != s.conn.PID:
+		s.who = fmt.Sprintf("pid %d, or %d in its container", s.conn.PID, own)
+	default:
+		s.who = fmt.Sprintf("pid %d", s.conn.PID)
+	}
+	// Under the lock, because the news of a retirement must not come before the greeting.
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.greeted = !s.server.isRetired(); !s.greeted {
+		return false
 	}
 	return s.conn.Send(reply, wire.NoFD) == nil && reply.GetFailure() == nil
 }
@@ -117,6 +140,8 @@ func (s *session) handle(request *wire.Request, fd int) {
 		}
 		delete(s.members, m.id)
 		s.server.depart(departure{member: m, request: id})
+	case *wire.Request_Configure:
+		s.answer(id, s.members[body.Configure.GetMember()].configure(body.Configure.GetTimeoutNs(), body.Configure.GetTitle()))
 	case *wire.Request_Borrow:
 		if !s.lend(id, body.Borrow) {
 			s.answer(id, fault.New(fault.PeerLost, "rank %d no longer shares its buffer", body.Borrow.GetRank()))
@@ -130,7 +155,17 @@ func (s *session) handle(request *wire.Request, fd int) {
 		fd := duplicate(fd)
 		s.slow <- func() {
 			defer wire.CloseFD(fd)
-			s.answer(id, s.share(body.Share, fd))
+			err := s.shares.add(body.Share.GetRegion(), body.Share.GetSize())
+			if err == nil {
+				err = s.share(body.Share, fd)
+			}
+			if err != nil {
+				s.unshare(body.Share.GetRegion())
+			}
+			if err != nil && err.Code == fault.CUDA {
+				s.server.checkGPUs()
+			}
+			s.answer(id, err)
 		}
 	case *wire.Request_Unshare:
 		s.slow <- func() {
@@ -147,7 +182,7 @@ func (s *session) answer(request uint64, err *fault.Error) {
 	if request == 0 {
 		return
 	}
-	reply := &wire.Reply{Id: request}
+	reply := &wire.Reply{Id: request, Retired: err == errRetired}
 	if err != nil {
 		reply.Failure = wire.NewFailure(err)
 	}
@@ -158,7 +193,7 @@ func (s *session) answer(request uint64, err *fault.Error) {
 func (s *session) send(reply *wire.Reply, fd int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed {
+	if s.closed || !s.greeted {
 		return
 	}
 	fd = duplicate(fd)

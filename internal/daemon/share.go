@@ -59,6 +59,7 @@ func (s *session) unshare(region uint32) {
 		delete(s.assemblies, region)
 	}
 	s.imports.Remove(region)
+	s.shares.remove(region)
 }
 
 // lend answers a request for a peer's host memory, or reports that there is none.

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
 
@@ -25,25 +27,50 @@ func (c *communicator) checkWaits() *fault.Error {
 	}
 	c.checked = time.Now()
 	defer func() { c.checkCost = time.Since(c.checked) }()
+	if c.advanced {
+		c.advanced = false
+		shm.View[wire.Board](c.board).Pulse.Add(1)
+	}
+
+	var overdue, slowest *part
+	stalled := false
 	for _, m := range c.members {
-		var overdue *part
+		timeout := m.timeout()
 		for _, p := range m.parts {
 			if peer := c.deserter(p); peer != nil {
 				return peer.deserted(p)
 			}
-			if c.isOverdue(p) && (overdue == nil || p.waitedLongerThan(overdue)) {
+			waited := c.clock(p)
+			if waited == 0 {
+				continue
+			}
+			stalled = true
+			if timeout != 0 && waited >= timeout && p.outwaits(overdue) && holdupOf(p).exists() {
 				overdue = p
 			}
-		}
-		if overdue != nil {
-			label := overdue.Label()
-			if overdue.IsMessage() {
-				label = fmt.Sprintf("rank %d's %s", m.rank, label)
+			if c.warnings.isNews(p) && p.warnsBefore(slowest) && holdupOf(p).exists() {
+				slowest = p
 			}
-			return fault.New(fault.Timeout, "%s timed out after %v: %s", label, m.timeout, c.explainWait(overdue))
 		}
 	}
+	if stalled || c.stalled {
+		c.server.stalls.publish(c, c.waits())
+	}
+	if c.stalled = stalled; overdue != nil {
+		return c.timedOut(overdue)
+	}
+	if slowest != nil {
+		c.warnIfSlow(slowest)
+	}
 	return nil
+}
+
+func (c *communicator) timedOut(p *part) *fault.Error {
+	label := p.Label()
+	if p.IsMessage() {
+		label = fmt.Sprintf("rank %d's %s", p.member.rank, label)
+	}
+	return fault.New(fault.Timeout, "%s timed out after %v: %s", label, p.member.timeout(), c.explainWait(p, c.server.stalls.cycleThrough(waitOf(p))))
 }
 
 func (m *member) deserted(p *part) *fault.Error {
@@ -53,8 +80,17 @@ func (m *member) deserted(p *part) *fault.Error {
 	return fault.New(fault.PeerLost, "%v exited or freed the communicator without calling %s", m, p.Label())
 }
 
-func (p *part) waitedLongerThan(other *part) bool {
-	return p.waitingSince.Before(other.waitingSince) || p.waitingSince.Equal(other.waitingSince) && p.Sequence < other.Sequence
+// outwaits reports whether p has waited for longer than another part, which may be nil.
+func (p *part) outwaits(other *part) bool {
+	return other == nil || cmp.Or(p.waitingSince.Compare(other.waitingSince), p.member.rank-other.member.rank, cmp.Compare(p.Sequence, other.Sequence)) < 0
+}
+
+// warnsBefore is outwaits, but a part without a timeout must not hide one that has.
+func (p *part) warnsBefore(other *part) bool {
+	if timed := p.member.timeout() != 0; other != nil && timed != (other.member.timeout() != 0) {
+		return timed
+	}
+	return p.outwaits(other)
 }
 
 func (p *part) unmatched() bool {
@@ -86,61 +122,51 @@ func (p *part) piece() uint32 {
 	return p.operation.piece
 }
 
-func (c *communicator) isOverdue(p *part) bool {
-	if p.member.timeout == 0 || !p.readyFor(p.piece()) {
-		return false
+// clock returns how long a part has been seen waiting for its next piece.
+func (c *communicator) clock(p *part) time.Duration {
+	if !p.readyFor(p.piece()) {
+		return 0
 	}
 	if p.waitingSince.IsZero() {
 		p.waitingSince = c.checked
 	}
-	return c.checked.Sub(p.waitingSince) >= p.member.timeout && c.explainWait(p) != ""
+	return c.checked.Sub(p.waitingSince)
 }
 
-// explainWait names the ranks that a part waits for, and the likely reasons. It is empty if the
-// part only waits for its turn.
-func (c *communicator) explainWait(p *part) string {
+// explainWait names the ranks that a part waits for, and the deadlock or else the likely reasons.
+func (c *communicator) explainWait(p *part, deadlock cycle) string {
 	var reasons []string
-	var absent, late, stuck ranks
-	var others []*part
+	h := holdupOf(p)
 	switch {
 	case p.awaitsSignal():
-		reasons = []string{fmt.Sprintf("rank %d has not signalled often enough", p.Message.Peer)}
+		reasons = []string{fmt.Sprintf("%v has not signalled often enough", h.absent)}
 	case p.unmatched() && p.recorded():
-		reasons = []string{fmt.Sprintf("rank %d has not run the %s that fits, which must be recorded too, as its number %d with this peer and tag",
-			p.Message.Peer, [...]string{"receive", "send"}[p.Message.Verb.Side()], p.Pairing)}
-	case p.unmatched() && p.Message.Peer == collectives.AnySource:
+		reasons = []string{fmt.Sprintf("%v has not run the %s that fits, which must be recorded too, as its number %d with this peer and tag",
+			h.absent, [...]string{"receive", "send"}[p.Message.Verb.Side()], p.Pairing)}
+	case h.anyone:
 		reasons = []string{"no rank has sent a message that fits"}
 	case p.unmatched():
-		absent = ranks{int(p.Message.Peer)}
-		reasons = []string{fmt.Sprintf("%v never called a %s that fits", absent, [...]string{"receive", "send"}[p.Message.Verb.Side()])}
-	case p.message != nil:
-		others = []*part{p.message.sender, p.message.receiver}
-	case p.operation != nil:
-		others = p.operation.parts
-		if absent = ranksWhere(len(others), func(rank int) bool { return others[rank] == nil }); len(absent) > 0 {
-			reasons = c.explainAbsence(absent, p.Sequence)
-		}
+		reasons = []string{fmt.Sprintf("%v never called a %s that fits", h.absent, [...]string{"receive", "send"}[p.Message.Verb.Side()])}
+	default:
+		reasons = c.explainAbsence(h.absent, p.Sequence)
 	}
-	if slices.ContainsFunc(absent, func(rank int) bool { return rank != p.member.rank && c.sharesProcess(rank) }) {
+	if slices.ContainsFunc(h.absent, func(rank int) bool { return rank != p.member.rank && c.members[rank].hasSiblings }) {
 		reasons = append(reasons, "ranks in one process need a thread each, or one thread must make their calls inside a group")
 	}
 
-	for _, other := range others {
-		switch {
-		case other == nil:
-		case other.owesErrand():
-			stuck = slices.Compact(append(stuck, other.member.rank))
-		case !other.readyFor(p.piece()):
-			late = slices.Compact(append(late, other.member.rank))
-		}
-	}
 	const hazards = "While a CUDA stream waits, it also holds up streams on its hardware queue (set " +
 		"CUDA_DEVICE_MAX_CONNECTIONS=32), cudaFree, and the first launch of a kernel (set CUDA_MODULE_LOADING=EAGER)"
-	if len(late) > 0 {
+	switch {
+	case len(h.late) > 0 && deadlock != nil:
+		reasons = append(reasons, fmt.Sprintf("%v called it, but the stream has not got there", h.late))
+	case len(h.late) > 0:
 		reasons = append(reasons, fmt.Sprintf("%v called it, but the stream has not got there: "+
-			"it is behind long work, or behind another operation that waits. %s", late, hazards))
-	} else if len(stuck) > 0 {
-		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", stuck, hazards))
+			"it is behind long work, or behind another operation that waits. %s", h.late, hazards))
+	case len(h.stuck) > 0:
+		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", h.stuck, hazards))
+	}
+	if deadlock != nil {
+		return fmt.Sprintf("%s. %v", strings.Join(reasons, "; "), deadlock)
 	}
 	return strings.Join(reasons, "; ")
 }
@@ -154,10 +180,4 @@ func (c *communicator) explainAbsence(absent ranks, sequence uint64) (reasons []
 		}
 	}
 	return reasons
-}
-
-func (c *communicator) sharesProcess(rank int) bool {
-	return slices.ContainsFunc(c.members, func(m *member) bool {
-		return m.rank != rank && m.session == c.members[rank].session
-	})
 }

@@ -53,7 +53,11 @@ func Prepare(ctx cuda.Context) (Kernels, error) {
 		})
 		return all, err
 	}))
-	return load.(func() (Kernels, error))()
+	all, err := load.(func() (Kernels, error))()
+	if err != nil {
+		loaded.Delete(ctx) // its cause, such as a full GPU, may pass
+	}
+	return all, err
 }
 
 // lane names one of an executor's streams. It has one of each kind in each context, unless it slices by rank.

@@ -4,6 +4,8 @@ package fault
 import (
 	"errors"
 	"fmt"
+	"strconv"
+	"strings"
 )
 
 // Code is an error code of the C interface.
@@ -54,4 +56,17 @@ func CodeOf(err error) Code {
 		return Success
 	}
 	return From(err, Internal).Code
+}
+
+// Plain returns text with an escape for each character that a terminal or a log might act on.
+func Plain(text string) string {
+	var plain strings.Builder
+	for _, r := range text {
+		if quoted := strconv.QuoteRune(r); strconv.IsPrint(r) {
+			plain.WriteRune(r)
+		} else {
+			plain.WriteString(quoted[1 : len(quoted)-1])
+		}
+	}
+	return plain.String()
 }

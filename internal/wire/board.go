@@ -17,6 +17,9 @@ type Board struct {
 	_    [64]byte
 	// Round is nudged by a rank that has changed its Desk for a collective.
 	Round shm.Flag
+	_     [64]byte
+	// Pulse is advanced by the sidecar, many times a second, while some operation makes progress.
+	Pulse atomic.Uint32
 }
 
 // Counter is one signal from one rank to another. Each word has one writer, because a GPU's atomics

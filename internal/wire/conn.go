@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -134,8 +133,19 @@ func CloseFD(fd int) {
 
 // Close ends the connection, any Receive, and the watch on the peer.
 func (c *Conn) Close() {
+	// A forked child may have a copy of the descriptor.
+	_ = c.socket.CloseWrite()
 	_ = c.socket.Close()
 	c.stopWatching()
+}
+
+// FD returns the socket's descriptor, which lasts until Close.
+func (c *Conn) FD() int {
+	fd := NoFD
+	if raw, err := c.socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(own uintptr) { fd = int(own) })
+	}
+	return fd
 }
 
 // IsTimeout reports whether err is the limit of ReceiveWithin.
@@ -143,8 +153,11 @@ func IsTimeout(err error) bool { return errors.Is(err, os.ErrDeadlineExceeded) }
 
 // NewFailure returns err as a message.
 func NewFailure(err *fault.Error) *Failure {
-	return &Failure{Code: int32(err.Code), Text: strings.ToValidUTF8(err.Text, "?")}
+	return &Failure{Code: int32(err.Code), Text: Printable(err.Text)}
 }
+
+// Printable returns text in a form that fits a message, and is safe for a terminal.
+func Printable(text string) string { return fault.Plain(text[:min(len(text), maxMessage/8)]) }
 
 // Err returns the error that a Failure stands for.
 func (f *Failure) Err() *fault.Error {

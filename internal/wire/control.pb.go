@@ -39,6 +39,7 @@ type Request struct {
 	//	*Request_Unshare
 	//	*Request_Ping
 	//	*Request_Borrow
+	//	*Request_Configure
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -160,6 +161,15 @@ func (x *Request) GetBorrow() *Borrow {
 	return nil
 }
 
+func (x *Request) GetConfigure() *Configure {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Configure); ok {
+			return x.Configure
+		}
+	}
+	return nil
+}
+
 type isRequest_Body interface {
 	isRequest_Body()
 }
@@ -196,6 +206,10 @@ type Request_Borrow struct {
 	Borrow *Borrow `protobuf:"bytes,9,opt,name=borrow,proto3,oneof"`
 }
 
+type Request_Configure struct {
+	Configure *Configure `protobuf:"bytes,10,opt,name=configure,proto3,oneof"`
+}
+
 func (*Request_Hello) isRequest_Body() {}
 
 func (*Request_Join) isRequest_Body() {}
@@ -212,16 +226,21 @@ func (*Request_Ping) isRequest_Body() {}
 
 func (*Request_Borrow) isRequest_Body() {}
 
+func (*Request_Configure) isRequest_Body() {}
+
 // From the sidecar.
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// That of the Request, or 0 for the news that `member`'s communicator has failed.
+	// That of the Request, or 0 for news, such as that `member`'s communicator has failed.
 	Id            uint64   `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Failure       *Failure `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
 	Member        uint64   `protobuf:"varint,3,opt,name=member,proto3" json:"member,omitempty"`
 	Joined        *Joined  `protobuf:"bytes,4,opt,name=joined,proto3" json:"joined,omitempty"`
 	Status        *Status  `protobuf:"bytes,5,opt,name=status,proto3" json:"status,omitempty"`
 	BorrowedBytes uint64   `protobuf:"varint,6,opt,name=borrowed_bytes,json=borrowedBytes,proto3" json:"borrowed_bytes,omitempty"`
+	Warning       string   `protobuf:"bytes,10,opt,name=warning,proto3" json:"warning,omitempty"` // for `member` to print
+	// New joins belong at the next sidecar. With a failure, this join should be made again there.
+	Retired       bool `protobuf:"varint,11,opt,name=retired,proto3" json:"retired,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -298,6 +317,20 @@ func (x *Reply) GetBorrowedBytes() uint64 {
 	return 0
 }
 
+func (x *Reply) GetWarning() string {
+	if x != nil {
+		return x.Warning
+	}
+	return ""
+}
+
+func (x *Reply) GetRetired() bool {
+	if x != nil {
+		return x.Retired
+	}
+	return false
+}
+
 type Failure struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Code          int32                  `protobuf:"varint,1,opt,name=code,proto3" json:"code,omitempty"` // from commsvc.h
@@ -354,6 +387,7 @@ func (x *Failure) GetText() string {
 type Hello struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Pid           int32                  `protobuf:"varint,10,opt,name=pid,proto3" json:"pid,omitempty"` // as the process itself sees it; only for messages
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -395,18 +429,28 @@ func (x *Hello) GetVersion() uint32 {
 	return 0
 }
 
+func (x *Hello) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
 // Carries the descriptor of the rank's Mailbox. Answered when the communicator forms or fails.
 type Join struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Member        uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"` // chosen by the process, to name this rank later
-	Name          []byte                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	Launched      bool                   `protobuf:"varint,3,opt,name=launched,proto3" json:"launched,omitempty"` // the name is a launcher's job, so apart from those that users choose
-	Rank          int32                  `protobuf:"varint,4,opt,name=rank,proto3" json:"rank,omitempty"`
-	Size          int32                  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
-	TimeoutNs     int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"` // 0 for none
-	Parent        uint64                 `protobuf:"varint,7,opt,name=parent,proto3" json:"parent,omitempty"`                        // the communicator whose ranks chose the name, or 0
-	Cpus          []byte                 `protobuf:"bytes,8,opt,name=cpus,proto3" json:"cpus,omitempty"`                             // a bit for each that the rank may run on
-	Quota         uint32                 `protobuf:"varint,9,opt,name=quota,proto3" json:"quota,omitempty"`                          // how many CPUs' worth of time its cgroup has, if that is fewer; else 0
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Member    uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"` // chosen by the process, to name this rank later
+	Name      []byte                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Launched  bool                   `protobuf:"varint,3,opt,name=launched,proto3" json:"launched,omitempty"` // the name is a launcher's job, so apart from those that users choose
+	Rank      int32                  `protobuf:"varint,4,opt,name=rank,proto3" json:"rank,omitempty"`
+	Size      int32                  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
+	TimeoutNs int64                  `protobuf:"varint,6,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"` // 0 for none
+	Parent    uint64                 `protobuf:"varint,7,opt,name=parent,proto3" json:"parent,omitempty"`                        // the communicator whose ranks chose the name, or 0
+	Cpus      []byte                 `protobuf:"bytes,8,opt,name=cpus,proto3" json:"cpus,omitempty"`                             // a bit for each that the rank may run on
+	Quota     uint32                 `protobuf:"varint,9,opt,name=quota,proto3" json:"quota,omitempty"`                          // how many CPUs' worth of time its cgroup has, if that is fewer; else 0
+	Title     []byte                 `protobuf:"bytes,10,opt,name=title,proto3" json:"title,omitempty"`                          // the rank's name for the communicator
+	// If not 0, the member whose communicator is shrunk. That decides the name, the rank and the size.
+	Shrinks       uint64 `protobuf:"varint,11,opt,name=shrinks,proto3" json:"shrinks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -504,19 +548,95 @@ func (x *Join) GetQuota() uint32 {
 	return 0
 }
 
+func (x *Join) GetTitle() []byte {
+	if x != nil {
+		return x.Title
+	}
+	return nil
+}
+
+func (x *Join) GetShrinks() uint64 {
+	if x != nil {
+		return x.Shrinks
+	}
+	return 0
+}
+
+// Changes what a member has said in its Join.
+type Configure struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Member        uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"`
+	TimeoutNs     int64                  `protobuf:"varint,2,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"`
+	Title         []byte                 `protobuf:"bytes,3,opt,name=title,proto3" json:"title,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Configure) Reset() {
+	*x = Configure{}
+	mi := &file_internal_wire_control_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Configure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Configure) ProtoMessage() {}
+
+func (x *Configure) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Configure.ProtoReflect.Descriptor instead.
+func (*Configure) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Configure) GetMember() uint64 {
+	if x != nil {
+		return x.Member
+	}
+	return 0
+}
+
+func (x *Configure) GetTimeoutNs() int64 {
+	if x != nil {
+		return x.TimeoutNs
+	}
+	return 0
+}
+
+func (x *Configure) GetTitle() []byte {
+	if x != nil {
+		return x.Title
+	}
+	return nil
+}
+
 // Carries the descriptor of the communicator's Board.
 type Joined struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Communicator  uint64                 `protobuf:"varint,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
 	LocalRanks    []int32                `protobuf:"varint,2,rep,packed,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
 	Pace          uint32                 `protobuf:"varint,3,opt,name=pace,proto3" json:"pace,omitempty"`                                      // the shm.Pace for waits between the ranks
+	Survivors     []int32                `protobuf:"varint,10,rep,packed,name=survivors,proto3" json:"survivors,omitempty"`                    // after a shrink, the old number of each rank
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Joined) Reset() {
 	*x = Joined{}
-	mi := &file_internal_wire_control_proto_msgTypes[5]
+	mi := &file_internal_wire_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -528,7 +648,7 @@ func (x *Joined) String() string {
 func (*Joined) ProtoMessage() {}
 
 func (x *Joined) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[5]
+	mi := &file_internal_wire_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -541,7 +661,7 @@ func (x *Joined) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Joined.ProtoReflect.Descriptor instead.
 func (*Joined) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{5}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Joined) GetCommunicator() uint64 {
@@ -565,6 +685,13 @@ func (x *Joined) GetPace() uint32 {
 	return 0
 }
 
+func (x *Joined) GetSurvivors() []int32 {
+	if x != nil {
+		return x.Survivors
+	}
+	return nil
+}
+
 // Ends a membership, or a Join that still waits. Once answered, the Mailbox is the process's alone.
 type Leave struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -575,7 +702,7 @@ type Leave struct {
 
 func (x *Leave) Reset() {
 	*x = Leave{}
-	mi := &file_internal_wire_control_proto_msgTypes[6]
+	mi := &file_internal_wire_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -587,7 +714,7 @@ func (x *Leave) String() string {
 func (*Leave) ProtoMessage() {}
 
 func (x *Leave) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[6]
+	mi := &file_internal_wire_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -600,7 +727,7 @@ func (x *Leave) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leave.ProtoReflect.Descriptor instead.
 func (*Leave) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{6}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Leave) GetMember() uint64 {
@@ -620,7 +747,7 @@ type OpenGPU struct {
 
 func (x *OpenGPU) Reset() {
 	*x = OpenGPU{}
-	mi := &file_internal_wire_control_proto_msgTypes[7]
+	mi := &file_internal_wire_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -632,7 +759,7 @@ func (x *OpenGPU) String() string {
 func (*OpenGPU) ProtoMessage() {}
 
 func (x *OpenGPU) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[7]
+	mi := &file_internal_wire_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -645,7 +772,7 @@ func (x *OpenGPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenGPU.ProtoReflect.Descriptor instead.
 func (*OpenGPU) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{7}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *OpenGPU) GetUuid() []byte {
@@ -673,7 +800,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_internal_wire_control_proto_msgTypes[8]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -685,7 +812,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[8]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -698,7 +825,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Share) GetRegion() uint32 {
@@ -747,7 +874,7 @@ type Unshare struct {
 
 func (x *Unshare) Reset() {
 	*x = Unshare{}
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -759,7 +886,7 @@ func (x *Unshare) String() string {
 func (*Unshare) ProtoMessage() {}
 
 func (x *Unshare) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -772,7 +899,7 @@ func (x *Unshare) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unshare.ProtoReflect.Descriptor instead.
 func (*Unshare) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Unshare) GetRegion() uint32 {
@@ -795,7 +922,7 @@ type Borrow struct {
 
 func (x *Borrow) Reset() {
 	*x = Borrow{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -807,7 +934,7 @@ func (x *Borrow) String() string {
 func (*Borrow) ProtoMessage() {}
 
 func (x *Borrow) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -820,7 +947,7 @@ func (x *Borrow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Borrow.ProtoReflect.Descriptor instead.
 func (*Borrow) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Borrow) GetMember() uint64 {
@@ -853,7 +980,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -865,7 +992,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -878,7 +1005,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
 }
 
 type Status struct {
@@ -893,7 +1020,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -905,7 +1032,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -918,7 +1045,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -953,7 +1080,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\xeb\x02\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\x9f\x03\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
@@ -963,20 +1090,27 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05share\x18\x06 \x01(\v2\x0e.commsvc.ShareH\x00R\x05share\x12,\n" +
 	"\aunshare\x18\a \x01(\v2\x10.commsvc.UnshareH\x00R\aunshare\x12#\n" +
 	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04ping\x12)\n" +
-	"\x06borrow\x18\t \x01(\v2\x0f.commsvc.BorrowH\x00R\x06borrowB\x06\n" +
-	"\x04body\"\xd4\x01\n" +
+	"\x06borrow\x18\t \x01(\v2\x0f.commsvc.BorrowH\x00R\x06borrow\x122\n" +
+	"\tconfigure\x18\n" +
+	" \x01(\v2\x12.commsvc.ConfigureH\x00R\tconfigureB\x06\n" +
+	"\x04body\"\x88\x02\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
 	"\afailure\x18\x02 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x16\n" +
 	"\x06member\x18\x03 \x01(\x04R\x06member\x12'\n" +
 	"\x06joined\x18\x04 \x01(\v2\x0f.commsvc.JoinedR\x06joined\x12'\n" +
 	"\x06status\x18\x05 \x01(\v2\x0f.commsvc.StatusR\x06status\x12%\n" +
-	"\x0eborrowed_bytes\x18\x06 \x01(\x04R\rborrowedBytes\"1\n" +
+	"\x0eborrowed_bytes\x18\x06 \x01(\x04R\rborrowedBytes\x12\x18\n" +
+	"\awarning\x18\n" +
+	" \x01(\tR\awarning\x12\x18\n" +
+	"\aretired\x18\v \x01(\bR\aretired\"1\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x12\n" +
-	"\x04text\x18\x02 \x01(\tR\x04text\"!\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text\"3\n" +
 	"\x05Hello\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\rR\aversion\"\xd7\x01\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x10\n" +
+	"\x03pid\x18\n" +
+	" \x01(\x05R\x03pid\"\x87\x02\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -987,12 +1121,22 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"timeout_ns\x18\x06 \x01(\x03R\ttimeoutNs\x12\x16\n" +
 	"\x06parent\x18\a \x01(\x04R\x06parent\x12\x12\n" +
 	"\x04cpus\x18\b \x01(\fR\x04cpus\x12\x14\n" +
-	"\x05quota\x18\t \x01(\rR\x05quota\"a\n" +
+	"\x05quota\x18\t \x01(\rR\x05quota\x12\x14\n" +
+	"\x05title\x18\n" +
+	" \x01(\fR\x05title\x12\x18\n" +
+	"\ashrinks\x18\v \x01(\x04R\ashrinks\"X\n" +
+	"\tConfigure\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x1d\n" +
+	"\n" +
+	"timeout_ns\x18\x02 \x01(\x03R\ttimeoutNs\x12\x14\n" +
+	"\x05title\x18\x03 \x01(\fR\x05title\"\x7f\n" +
 	"\x06Joined\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x04R\fcommunicator\x12\x1f\n" +
 	"\vlocal_ranks\x18\x02 \x03(\x05R\n" +
 	"localRanks\x12\x12\n" +
-	"\x04pace\x18\x03 \x01(\rR\x04pace\"\x1f\n" +
+	"\x04pace\x18\x03 \x01(\rR\x04pace\x12\x1c\n" +
+	"\tsurvivors\x18\n" +
+	" \x03(\x05R\tsurvivors\"\x1f\n" +
 	"\x05Leave\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\"\x1d\n" +
 	"\aOpenGPU\x12\x12\n" +
@@ -1029,39 +1173,41 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 	return file_internal_wire_control_proto_rawDescData
 }
 
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_internal_wire_control_proto_goTypes = []any{
-	(*Request)(nil), // 0: commsvc.Request
-	(*Reply)(nil),   // 1: commsvc.Reply
-	(*Failure)(nil), // 2: commsvc.Failure
-	(*Hello)(nil),   // 3: commsvc.Hello
-	(*Join)(nil),    // 4: commsvc.Join
-	(*Joined)(nil),  // 5: commsvc.Joined
-	(*Leave)(nil),   // 6: commsvc.Leave
-	(*OpenGPU)(nil), // 7: commsvc.OpenGPU
-	(*Share)(nil),   // 8: commsvc.Share
-	(*Unshare)(nil), // 9: commsvc.Unshare
-	(*Borrow)(nil),  // 10: commsvc.Borrow
-	(*Ping)(nil),    // 11: commsvc.Ping
-	(*Status)(nil),  // 12: commsvc.Status
+	(*Request)(nil),   // 0: commsvc.Request
+	(*Reply)(nil),     // 1: commsvc.Reply
+	(*Failure)(nil),   // 2: commsvc.Failure
+	(*Hello)(nil),     // 3: commsvc.Hello
+	(*Join)(nil),      // 4: commsvc.Join
+	(*Configure)(nil), // 5: commsvc.Configure
+	(*Joined)(nil),    // 6: commsvc.Joined
+	(*Leave)(nil),     // 7: commsvc.Leave
+	(*OpenGPU)(nil),   // 8: commsvc.OpenGPU
+	(*Share)(nil),     // 9: commsvc.Share
+	(*Unshare)(nil),   // 10: commsvc.Unshare
+	(*Borrow)(nil),    // 11: commsvc.Borrow
+	(*Ping)(nil),      // 12: commsvc.Ping
+	(*Status)(nil),    // 13: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
 	4,  // 1: commsvc.Request.join:type_name -> commsvc.Join
-	6,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
-	7,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
-	8,  // 4: commsvc.Request.share:type_name -> commsvc.Share
-	9,  // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	11, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
-	10, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
-	2,  // 8: commsvc.Reply.failure:type_name -> commsvc.Failure
-	5,  // 9: commsvc.Reply.joined:type_name -> commsvc.Joined
-	12, // 10: commsvc.Reply.status:type_name -> commsvc.Status
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	7,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
+	8,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
+	9,  // 4: commsvc.Request.share:type_name -> commsvc.Share
+	10, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
+	12, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	11, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
+	5,  // 8: commsvc.Request.configure:type_name -> commsvc.Configure
+	2,  // 9: commsvc.Reply.failure:type_name -> commsvc.Failure
+	6,  // 10: commsvc.Reply.joined:type_name -> commsvc.Joined
+	13, // 11: commsvc.Reply.status:type_name -> commsvc.Status
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -1078,6 +1224,7 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Unshare)(nil),
 		(*Request_Ping)(nil),
 		(*Request_Borrow)(nil),
+		(*Request_Configure)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1085,7 +1232,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -3,6 +3,7 @@
 package wire
 
 import (
+	"strconv"
 	"strings"
 	"sync/atomic"
 
@@ -27,6 +28,17 @@ const (
 	// also in the GPU's cyclic comparison.
 	All = 1<<31 - 1
 )
+
+// World is the first name of the launcher's communicator.
+const World = "world"
+
+// Title returns how messages call a communicator. Whatever its name holds, that is plain text.
+func Title(name string) string {
+	if name == World {
+		return "the world"
+	}
+	return strconv.Quote(name)
+}
 
 // Mailbox is the segment that one rank shares with the sidecar. Only the pages in use take memory.
 type Mailbox struct {

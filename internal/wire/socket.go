@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -103,5 +105,54 @@ func TryLock(path string) (unlock func(), err error) {
 			}, nil
 		}
 		_ = file.Close()
+	}
+}
+
+// Abandoned reports whether path is a socket that nothing listens on.
+func Abandoned(path string) bool {
+	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != fs.ModeSocket {
+		return false
+	}
+	conn, err := net.Dial(Network, path)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return errors.Is(err, syscall.ECONNREFUSED)
+}
+
+// Claim takes the lock under which alone a socket is made or removed. It waits a moment for a holder
+// that is not serving, such as a sidecar that is dying.
+func Claim(path string) (unlock func(), err error) {
+	const pause, tries = 2 * time.Millisecond, 50
+	for range tries {
+		if unlock, err = TryLock(path + ".lock"); !errors.Is(err, ErrLocked) {
+			break
+		}
+		if _, missing := os.Lstat(path); missing == nil && !Abandoned(path) {
+			break
+		}
+		time.Sleep(pause)
+	}
+	return unlock, err
+}
+
+// Sweep removes the files of a sidecar that was killed, and touches no others.
+func Sweep(path string) {
+	if unlock, err := Claim(path); err == nil {
+		if Abandoned(path) {
+			_ = os.Remove(path)
+		}
+		SweepStart(path)
+		unlock()
+	}
+}
+
+// LockStart takes the lock of the one process that starts a socket's sidecar.
+func LockStart(path string) (unlock func(), err error) { return TryLock(path + ".start") }
+
+// SweepStart removes that lock if its holder was killed.
+func SweepStart(path string) {
+	if unlock, err := LockStart(path); err == nil {
+		unlock()
 	}
 }

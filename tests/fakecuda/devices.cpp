@@ -28,6 +28,11 @@ int setting(const char *name, int otherwise) {
     return value ? atoi(value) : otherwise;
 }
 
+bool file_is_there(const char *setting) {
+    const char *path = getenv(setting);
+    return path && access(path, F_OK) == 0;
+}
+
 bool peers(int physical, int other) {
     int group = std::max(setting("FAKE_CUDA_PEER_GROUP", max_devices), 1);
     return physical != other && physical / group == other / group;

@@ -10,6 +10,8 @@
 //   CUDA_DEVICE_MAX_CONNECTIONS, CUDA_LAUNCH_BLOCKING  as in the driver
 //   FAKE_CUDA_NO_CONTEXT=1     no context can be started
 //   FAKE_CUDA_LAUNCH_MS=N      each kernel that runs a plan first takes this long
+//   FAKE_CUDA_FAULT=FILE       while it exists, a kernel that runs a plan breaks its context
+//   FAKE_CUDA_FULL=FILE        while it exists, there is no memory to load a module
 //   FAKE_CUDA_MPS=1            the driver says that MPS is on
 //   FAKE_CUDA_PEER_GROUP=N     devices reach each other in groups of N, so 1 is no peer access (default: all)
 //   FAKE_CUDA_NO_PEER_MAPPING=1  opening another device's handle fails, although the two are peers
@@ -74,6 +76,7 @@ bool initialized();
 Context *current_context();
 Context *context_of(int ordinal);  // null if there is no such device
 int setting(const char *name, int otherwise);
+bool file_is_there(const char *setting);
 bool peers(int physical, int other);
 void trace(const std::string &line);
 

@@ -98,7 +98,7 @@ bool translate(strided_copy &p, Launch &launch) {
 template <class Argument> void run(void (*entry)(const Argument &), Argument p, Launch launch) {
     constexpr bool runs_plan = std::is_same_v<Argument, program> || std::is_same_v<Argument, strided_copy>;
     if (int delay = setting("FAKE_CUDA_LAUNCH_MS", 0); delay && runs_plan) usleep(delay * 1000);
-    if (!translate(p, launch)) {
+    if (!translate(p, launch) || (runs_plan && file_is_there("FAKE_CUDA_FAULT"))) {
         launch.ctx->error = ILLEGAL_ADDRESS;
         return;
     }
@@ -142,6 +142,7 @@ const auto &functions = *new std::map<std::string, Function *>{
 
 API cuModuleLoadData(Module **module, const char *ptx) {
     NEED_CONTEXT();
+    if (file_is_there("FAKE_CUDA_FULL")) return OUT_OF_MEMORY;
     wait_for_all_streams();
     *module = new Module{ctx, ptx};
     return SUCCESS;

@@ -1,6 +1,7 @@
 """Communicators, and the making of one from another."""
 
 import ctypes
+import math
 from types import TracebackType
 from typing import Literal, overload
 
@@ -12,6 +13,14 @@ from ._paths import Paths
 from ._windows import Window
 
 _SPLIT_TYPES = {"node": _abi.SPLIT_NODE, "device": _abi.SPLIT_DEVICE, None: _abi.UNDEFINED}
+
+
+def c_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return 0
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ArgumentError(f"timeout must be above 0 seconds, or math.inf; not {timeout!r}")
+    return _abi.NO_TIMEOUT if math.isinf(timeout) else timeout
 
 
 class Communicator(Objects, Paths):
@@ -40,6 +49,28 @@ class Communicator(Objects, Paths):
     @name.setter
     def name(self, name: str) -> None:
         call("comm_set_name", self._handle, c_string("name", name))
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that this rank may wait, or math.inf. It can be set, as in `commsvc.join`."""
+        seconds = ctypes.c_double()
+        call("comm_get_timeout", self._handle, ctypes.byref(seconds))
+        return math.inf if seconds.value == _abi.NO_TIMEOUT else seconds.value
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        call("comm_set_timeout", self._handle, c_timeout(seconds))
+
+    def shrink(self) -> "tuple[Communicator, list[int]]":
+        """Makes a communicator of the ranks that survive; also returns their old numbers.
+
+        It works after a failure. It waits until every rank has called it, died or closed this one,
+        and at the timeout goes on without the rest.
+        """
+        survivors, handle = (ctypes.c_int * self.size)(), ctypes.c_void_p()
+        call("comm_shrink", self._handle, survivors, ctypes.byref(handle))
+        made = Communicator(handle.value)
+        return made, list(survivors[: made.size])
 
     def dup(self) -> "Communicator":
         """Makes an independent communicator of the same ranks. It is collective."""

@@ -1,12 +1,10 @@
 """The ways to get a communicator."""
 
 import ctypes
-import math
 import threading
 
 from . import _abi
-from ._comm import Communicator
-from ._errors import ArgumentError
+from ._comm import Communicator, c_timeout
 from ._library import c_int, c_string, call
 
 
@@ -58,14 +56,6 @@ def join(
     place = c_int("rank", rank), c_int("size", size)
     call("comm_join", c_string("name", name), *place, ctypes.byref(config), ctypes.byref(handle))
     return Communicator(handle.value)
-
-
-def c_timeout(timeout: float | None) -> float:
-    if timeout is None:
-        return 0
-    if not isinstance(timeout, int | float) or not timeout > 0:
-        raise ArgumentError(f"timeout must be above 0 seconds, or math.inf; not {timeout!r}")
-    return _abi.NO_TIMEOUT if math.isinf(timeout) else timeout
 
 
 def abort_join(name: str | None = None) -> None:

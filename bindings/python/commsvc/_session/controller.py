@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Literal, SupportsIndex
 
 from .. import _abi, _handles, _join
+from .._comm import c_timeout
 from .._errors import ArgumentError
 from .._handles import Op, PreMulSum
 from .._library import c_int
@@ -206,7 +207,7 @@ def _plan(
         raise ArgumentError(f"{workers} workers do not divide into {groups} groups")
     if library not in libraries.NAMES:
         raise ArgumentError(f"library {library!r} is not one of {', '.join(libraries.NAMES)}")
-    _join.c_timeout(timeout)
+    c_timeout(timeout)
     name = f"session {uuid.uuid4().hex}"
     return steps.Plan(name, workers, groups, library, _devices(devices, workers, library), timeout)
 

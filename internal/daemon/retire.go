@@ -1,0 +1,110 @@
+package daemon
+
+import (
+	"context"
+	"time"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+const (
+	// DefaultDrain is how long a sidecar that has been told to stop goes on serving its communicators.
+	DefaultDrain = 10 * time.Second
+	// lastWait bounds the waits at the end: for clients to go, and for communicators on a GPU that may be stuck.
+	lastWait = 2 * time.Second
+)
+
+// errRetired makes a client join again, which it does at the next sidecar.
+var errRetired = fault.New(fault.Sidecar, "the sidecar takes no new communicators, because it is leaving")
+
+// retire gives up the socket, so that the next join starts a new sidecar. The communicators here go on.
+// `cause` is nil if nothing is wrong.
+func (s *Server) retire(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.isRetired() {
+		return
+	}
+	s.cause = cause
+	close(s.retired)
+	_ = s.listener.Close()
+	wire.SweepStart(s.path)
+	s.unlock()
+	for session := range s.sessions {
+		session.send(&wire.Reply{Retired: true}, wire.NoFD)
+	}
+	for name, f := range s.forming {
+		if name.parent == 0 {
+			s.dissolveLocked(f, errRetired)
+		}
+	}
+}
+
+func (s *Server) isRetired() bool {
+	select {
+	case <-s.retired:
+		return true
+	default:
+		return false
+	}
+}
+
+// checkGPUs retires the sidecar if one of its contexts has failed, which only a new process mends. It
+// must come before any rank learns of a CUDA error, since that rank may join again at once.
+func (s *Server) checkGPUs() {
+	if s.isRetired() {
+		return
+	}
+	if err := s.gpus.check(); err != nil {
+		s.log.Error("leaving new communicators to another sidecar", "error", err)
+		s.retire(err)
+	}
+}
+
+// drain returns when a retired sidecar has no communicator left, or s.Drain after ctx has ended.
+func (s *Server) drain(ctx context.Context) {
+	var deadline <-chan time.Time
+	for told, start := ctx.Done(), time.Now(); s.status().GetCommunicators() > 0 || time.Since(start) < lastWait && s.hasClients(); {
+		select {
+		case <-told:
+			s.log.Info("draining", "limit", s.Drain)
+			told, deadline = nil, time.After(s.Drain)
+		case <-deadline:
+			return
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}
+
+// hasClients reports whether a process may still need to hear of the retirement.
+func (s *Server) hasClients() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for session := range s.sessions {
+		session.mu.Lock()
+		greeted := session.greeted
+		if session.mu.Unlock(); greeted {
+			return true
+		}
+	}
+	return false
+}
+
+// dismiss ends every session, which fails what communicators are left.
+func (s *Server) dismiss() {
+	s.mu.Lock()
+	for session := range s.sessions {
+		session.conn.Close()
+	}
+	s.mu.Unlock()
+	ended := make(chan struct{})
+	go func() {
+		s.running.Wait()
+		close(ended)
+	}()
+	select {
+	case <-ended:
+	case <-time.After(lastWait):
+	}
+}
