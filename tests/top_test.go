@@ -29,7 +29,7 @@ const hostileName, plainName = "a\x1b[2J\n\t\"\xff\u009b\u202e[red]b", `a\x1b[2J
 func requirePlain(t *testing.T, text string) {
 	t.Helper()
 	for line := range strings.SplitSeq(text, "\n") {
-		require.Equal(t, observe.Plain(line), line)
+		require.Equal(t, fault.Plain(line), line)
 	}
 }
 

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/metrics"
-	"github.com/commsvc/commsvc/internal/observe"
 )
 
 // telemetry holds the flags of `serve` for its log's format and its metrics.
@@ -41,7 +41,7 @@ func (t *telemetry) resolve() (err error) {
 
 // open starts the log. A sidecar that is run by hand must also get its port now, or fail.
 func (t *telemetry) open(log io.Writer, detached bool) (err error) {
-	options := &slog.HandlerOptions{ReplaceAttr: observe.PlainAttr}
+	options := &slog.HandlerOptions{ReplaceAttr: plainAttr}
 	if t.logger = slog.New(slog.NewTextHandler(log, options)); t.logFormat == "json" {
 		t.logger = slog.New(slog.NewJSONHandler(log, options))
 	}
@@ -59,4 +59,12 @@ func (t *telemetry) serveMetrics(sidecar metrics.Sidecar) {
 	} else if t.metrics != "" {
 		metrics.ServeWhenFree(t.metrics, sidecar, t.logger)
 	}
+}
+
+// plainAttr is a ReplaceAttr for package slog, whose JSON lets some control characters through.
+func plainAttr(_ []string, a slog.Attr) slog.Attr {
+	if kind := a.Value.Kind(); kind == slog.KindString || kind == slog.KindAny && a.Key != slog.LevelKey {
+		a.Value = slog.StringValue(fault.Plain(a.Value.String()))
+	}
+	return a
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/top"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -33,7 +33,7 @@ func otherSockets(socket string) string {
 	if len(others) == 0 {
 		return ""
 	}
-	return "; try --socket with " + observe.Plain(strings.Join(others, " or "))
+	return "; try --socket with " + fault.Plain(strings.Join(others, " or "))
 }
 
 func topCommand() *cobra.Command {

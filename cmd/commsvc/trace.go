@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
 	"github.com/commsvc/commsvc/internal/trace"
 )
@@ -88,7 +89,7 @@ func record(ctx context.Context, f traceFlags, program []string) error {
 	sum, err := trace.Record(recording, stream, file)
 	if err = errors.Join(err, file.Close()); err == nil {
 		fmt.Fprintf(os.Stderr, "commsvc trace: wrote %s: %d operations at the sidecar, %d by shortcuts, %d unfinished, %d events dropped\n",
-			observe.Plain(f.output), sum.Operations, sum.Shortcuts, sum.Unfinished, sum.Dropped)
+			fault.Plain(f.output), sum.Operations, sum.Shortcuts, sum.Unfinished, sum.Dropped)
 	}
 	// If writing has failed, the sidecar need not go on tracing while the program runs.
 	stream.Close()

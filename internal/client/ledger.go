@@ -37,21 +37,10 @@ func (c *Comm) enterPassageLocked(e *passage) {
 	c.mailbox.Ledger.Enter(wire.AtDesks, e.moved).SetMessage(&e.Message, c.messages, e.moved)
 }
 
-// ownsMailboxLocked is false once the mailbox may serve another communicator.
-func (c *Comm) ownsMailboxLocked() bool { return c.p.comms[c.member] == c }
-
-// showName tells the sidecar what the rank calls the communicator.
-func (c *Comm) showName() {
-	c.p.mu.Lock()
-	defer c.p.mu.Unlock()
-	if c.ownsMailboxLocked() {
-		c.mailbox.Ledger.SetName(c.Name())
-	}
-}
-
 // lastCallsLocked returns a line to print under a failure, or nothing.
 func (f *failure) lastCallsLocked() string {
-	if c := f.comm; f.sticky() && c.ownsMailboxLocked() && c.mailbox.Ledger.Called > 0 {
+	// A closed communicator has given its mailbox back.
+	if c := f.comm; f.sticky() && c.p.comms[c.member] == c && c.mailbox.Ledger.Called > 0 {
 		return "\n  this rank's last calls: " + c.mailbox.Ledger.History(callsInError)
 	}
 	return ""

@@ -94,7 +94,7 @@ func updateAll(watches []*watch) (busy []bool) {
 func (s *Server) SetMetrics(state string) {
 	s.observatory.mu.Lock()
 	defer s.observatory.mu.Unlock()
-	s.observatory.metrics = observe.Plain(state)
+	s.observatory.metrics = fault.Plain(state)
 }
 
 // Report describes the sidecar. It waits for no communicator for long.
@@ -133,7 +133,7 @@ func (s *Server) joins() (processes int, joins []observe.Join) {
 	for _, f := range s.forming {
 		missing := ranksWhere(len(f.members), func(rank int) bool { return f.members[rank] == nil })
 		joins = append(joins, observe.Join{
-			Name: observe.Plain(f.first.mailbox.Ledger.Name()), Size: len(f.members), Missing: missing, Reason: fmt.Sprint(missing, " not joined yet"),
+			Name: fault.Plain(f.first.name()), Size: len(f.members), Missing: missing, Reason: fmt.Sprint(missing, " not joined yet"),
 		})
 	}
 	slices.SortFunc(joins, func(a, b observe.Join) int { return cmp.Compare(a.Name, b.Name) })
@@ -148,7 +148,7 @@ func (s *Server) joins() (processes int, joins []observe.Join) {
 // describeLocked leaves the processes to lookAtProcesses.
 func (w *watch) describeLocked() observe.Communicator {
 	c := observe.Communicator{
-		ID: w.id, Job: w.job, Name: w.nameLocked(), AgeSeconds: time.Since(w.formed).Seconds(), Error: w.failure, Totals: observe.Totals{},
+		ID: w.id, Job: w.job, Name: w.name(), AgeSeconds: time.Since(w.formed).Seconds(), Error: w.failure, Totals: observe.Totals{},
 	}
 	for rank := range w.accounts {
 		a := &w.accounts[rank]
@@ -192,7 +192,7 @@ func lookAtProcesses(all []observe.Communicator) {
 			}
 			// It begins "pid (command) state".
 			if first, last := bytes.IndexByte(stat, '('), bytes.LastIndexByte(stat, ')'); first >= 0 && last > first && last+2 < len(stat) {
-				if r.Command = observe.Plain(string(stat[first+1 : last])); stat[last+2] == 'T' || stat[last+2] == 't' {
+				if r.Command = fault.Plain(string(stat[first+1 : last])); stat[last+2] == 'T' || stat[last+2] == 't' {
 					r.State = observe.Stopped
 				}
 			}
@@ -227,7 +227,7 @@ func (w *watch) noteFailure(err *fault.Error) {
 func (w *watch) markFailed(err *fault.Error) observe.Communicator {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.failure = observe.Plain(err.Text)
+	w.failure = fault.Plain(err.Text)
 	if t := w.home.tracer.Load(); t != nil {
 		t.unfinishedLocked(w)
 		t.add(observe.Event{Kind: observe.Failure, Communicator: w.id, Detail: w.failure, End: t.now()})

@@ -58,8 +58,6 @@ func candidates(rank int, peer int32, size int) ranks {
 
 // holdsUp returns the ranks that a part waits for, and why, in a few words.
 func (c *communicator) holdsUp(p *part) (awaited ranks, reason string) {
-	var others []*part
-	var absent, late, stuck ranks
 	switch {
 	case !p.reached():
 		return nil, "its own stream has not got there"
@@ -68,28 +66,15 @@ func (c *communicator) holdsUp(p *part) (awaited ranks, reason string) {
 	case p.unmatched():
 		awaited = candidates(p.member.rank, p.Message.Peer, len(c.members))
 		return awaited, fmt.Sprintf("%v: no %s that fits", awaited, [...]string{"receive", "send"}[p.Message.Verb.Side()])
-	case p.message != nil:
-		others = []*part{p.message.sender, p.message.receiver}
-	case p.operation != nil:
-		others = p.operation.parts
-		absent = ranksWhere(len(others), func(rank int) bool { return others[rank] == nil })
 	}
-	for _, other := range others {
-		switch {
-		case other == nil:
-		case other.owesErrand():
-			stuck = append(stuck, other.member.rank)
-		case !other.readyFor(p.piece()):
-			late = append(late, other.member.rank)
-		}
-	}
+	h := holdupOf(p)
 	var reasons []string
-	for i, these := range []ranks{absent, late, stuck} {
+	for i, these := range []ranks{h.absent, h.late, h.stuck} {
 		if slices.Sort(these); len(these) > 0 {
 			reasons = append(reasons, fmt.Sprintf("%v: %s", these, [...]string{"not called", "stream not there yet", "copying a staged buffer"}[i]))
 		}
 	}
-	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(absent, late, stuck)))), cmp.Or(joinReasons(reasons), "running")
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(h.absent, h.late, h.stuck)))), cmp.Or(joinReasons(reasons), "running")
 }
 
 // atDesksLocked describes the calls that a rank has at the host shortcut.

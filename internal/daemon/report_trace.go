@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -146,9 +147,9 @@ func (t *tracer) sampleLocked(w *watch) {
 				a.shortcuts = a.ledger.Shortcuts
 			}
 		}
-		if name := w.accounts[0].ledger.Name(); fresh || rank == 0 && name != a.name {
+		if name := w.c.members[0].name(); fresh || rank == 0 && name != a.name {
 			a.name = name
-			t.add(observe.Event{Kind: observe.Member, Communicator: w.id, Rank: rank, PID: a.pid, Name: observe.Plain(name)})
+			t.add(observe.Event{Kind: observe.Member, Communicator: w.id, Rank: rank, PID: a.pid, Name: fault.Plain(name)})
 		}
 		for way, tally := range a.ledger.Shortcuts {
 			// A rank may be between the two stores of a tally, so its bytes wait for its next operation.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -62,11 +63,12 @@ func (s *Server) observeLocked(c *communicator, parent uint64) {
 		m.watch = w
 		w.accounts = append(w.accounts, account{pid: m.session.conn.PID, ledger: &m.mailbox.Ledger})
 	}
-	c.watch, c.log = w, c.log.With("name", w.nameLocked())
+	c.watch, c.log = w, c.log.With("name", w.name())
 	w.home.add(w, parent)
 }
 
-func (w *watch) nameLocked() string { return observe.Plain(w.accounts[0].ledger.Name()) }
+// name is rank 0's for the communicator.
+func (w *watch) name() string { return fault.Plain(w.c.members[0].name()) }
 
 // path returns an index of tallies.
 func (p *part) path() int {

@@ -10,7 +10,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/fault"
 )
 
 // Verdict says how much a finding matters.
@@ -101,7 +101,7 @@ func Examine(ctx context.Context, skip []string, report func(Finding)) error {
 
 func (e *exam) say(verdict Verdict, advice, format string, args ...any) {
 	if e.ctx.Err() == nil {
-		e.report(Finding{e.check, verdict, observe.Plain(fmt.Sprintf(format, args...)), observe.Plain(advice)})
+		e.report(Finding{e.check, verdict, fault.Plain(fmt.Sprintf(format, args...)), fault.Plain(advice)})
 	}
 }
 

@@ -4,6 +4,9 @@ package fault
 import (
 	"errors"
 	"fmt"
+	"strconv"
+	"strings"
+	"unicode/utf8"
 )
 
 // Code is an error code of the C interface.
@@ -54,4 +57,23 @@ func CodeOf(err error) Code {
 		return Success
 	}
 	return From(err, Internal).Code
+}
+
+// Plain returns valid UTF-8 that shows as itself, on one line. Whatever else the text has becomes an
+// escape such as \x1b or \u202e. Applying it twice changes nothing more.
+func Plain(text string) string {
+	var plain strings.Builder
+	for text != "" {
+		r, size := utf8.DecodeRuneInString(text)
+		switch {
+		case r == utf8.RuneError && size == 1:
+			fmt.Fprintf(&plain, `\x%02x`, text[0])
+		case strconv.IsPrint(r):
+			plain.WriteRune(r)
+		default:
+			plain.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+		text = text[size:]
+	}
+	return plain.String()
 }

@@ -6,7 +6,7 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/fault"
 )
 
 // GPU is one device. What NVML does not tell, as under MIG, is nil.
@@ -43,7 +43,7 @@ func describe(index int, device nvml.Device) GPU {
 	const unknown = ^uint64(0)
 	uuid, _ := device.GetUUID()
 	name, _ := device.GetName()
-	g := GPU{Index: index, UUID: observe.Plain(uuid), Name: observe.Plain(name), Processes: map[int]uint64{}}
+	g := GPU{Index: index, UUID: fault.Plain(uuid), Name: fault.Plain(name), Processes: map[int]uint64{}}
 	if memory, status := device.GetMemoryInfo(); status == nvml.SUCCESS {
 		g.UsedBytes, g.TotalBytes = &memory.Used, &memory.Total
 	}

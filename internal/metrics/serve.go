@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
 )
 
@@ -33,7 +34,7 @@ func Address(setting string) (string, error) {
 	if err == nil {
 		_, err = strconv.ParseUint(port, 10, 16)
 	}
-	if err != nil || strings.ContainsAny(host, "/ ") || observe.Plain(host) != host {
+	if err != nil || strings.ContainsAny(host, "/ ") || fault.Plain(host) != host {
 		return "", fmt.Errorf("%q is not a port such as 9464, an address such as 127.0.0.1:9464, or off", setting)
 	}
 	return net.JoinHostPort(cmp.Or(host, "127.0.0.1"), port), nil

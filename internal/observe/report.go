@@ -1,6 +1,6 @@
 // Package observe defines what a sidecar tells those who watch it, and how they ask.
 //
-// Every string in these types has been through Plain.
+// Every string in these types has been through fault.Plain.
 package observe
 
 // The paths that an operation can take, as they are shown.

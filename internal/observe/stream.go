@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 )
 
@@ -31,9 +32,9 @@ type Stream struct {
 func Open(path string, trace bool) (*Stream, error) {
 	conn, err := wire.Dial(path)
 	if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED) {
-		return nil, fmt.Errorf("%w at %s", ErrNoSidecar, Plain(path))
+		return nil, fmt.Errorf("%w at %s", ErrNoSidecar, fault.Plain(path))
 	} else if err != nil {
-		return nil, fmt.Errorf("cannot use the sidecar at %s: %w", Plain(path), err)
+		return nil, fmt.Errorf("cannot use the sidecar at %s: %w", fault.Plain(path), err)
 	}
 	defer conn.Close()
 	s, fd := &Stream{pid: conn.PID}, wire.NoFD
@@ -50,7 +51,7 @@ func Open(path string, trace bool) (*Stream, error) {
 			return nil, s.explain(err)
 		}
 		if failure := reply.GetFailure(); failure != nil {
-			return nil, errors.New(Plain(failure.GetText()))
+			return nil, errors.New(fault.Plain(failure.GetText()))
 		}
 	}
 	if s.socket, err = Socket(fd); err != nil {

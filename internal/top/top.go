@@ -9,6 +9,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/gpustat"
 	"github.com/commsvc/commsvc/internal/observe"
 )
@@ -60,7 +61,7 @@ func (f *follower) look() (v view, err error) {
 	} else {
 		v.Rates, f.previous = rates(f.previous, v.Report), v.Report
 	}
-	v.Time, v.Socket, v.GPUs = time.Now(), observe.Plain(f.Socket), gpustat.All()
+	v.Time, v.Socket, v.GPUs = time.Now(), fault.Plain(f.Socket), gpustat.All()
 	return v, err
 }
 

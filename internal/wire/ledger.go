@@ -23,9 +23,6 @@ type Ledger struct {
 	Collecting Entry
 	Passing    [2]Entry
 	Calls      [LedgerCalls]Entry
-
-	nameLength uint8
-	name       [MaxName]byte
 }
 
 // Tally counts operations, and the bytes of the longer buffer of each.
@@ -119,9 +116,3 @@ func (l *Ledger) Last(n int) []string {
 
 // History is Last as one phrase.
 func (l *Ledger) History(n int) string { return strings.Join(l.Last(n), "; ") }
-
-// SetName stores the rank's name for the communicator.
-func (l *Ledger) SetName(name string) { l.nameLength = uint8(copy(l.name[:], name)) }
-
-// Name returns that, which may be any bytes.
-func (l *Ledger) Name() string { return string(l.name[:l.nameLength]) }
