@@ -102,6 +102,19 @@ func TestTopShowsWhoWaitsForWhom(t *testing.T) {
 	})
 }
 
+func TestTopShowsADeadlock(t *testing.T) {
+	newSite(t).runRanks(2, func(r *rank) {
+		comms, s := []*client.Comm{r.join("first"), r.join("second")}, r.stream(scratch.HostStream)
+		r.ok(comms[r.me].Issue(barrier, 0, 0, s))
+		r.ok(comms[1-r.me].Issue(barrier, 0, 0, s))
+		eventually(r.T, "it shows", func() bool { return strings.Contains(r.site.topText(), "This is a deadlock: ") })
+		require.Regexp(r, `"first" waits in barrier #1 for rank 1; .*"second" waits in barrier #1 for rank 0`, r.site.top().Communicators[0].Deadlock)
+		r.meet("seen")
+		comms[0].Abort()
+		comms[1].Abort()
+	})
+}
+
 // A call stays at the desks only for a moment, so the late rank looks until it has caught one there.
 func TestTopShowsARankThatWaitsAtTheDesks(t *testing.T) {
 	newSite(t, withShortcuts).runRanks(2, func(r *rank) {

@@ -148,7 +148,8 @@ func (s *Server) joins() (processes int, joins []observe.Join) {
 // describeLocked leaves the processes to lookAtProcesses.
 func (w *watch) describeLocked() observe.Communicator {
 	c := observe.Communicator{
-		ID: w.id, Job: w.job, Name: w.name(), AgeSeconds: time.Since(w.formed).Seconds(), Error: w.failure, Totals: observe.Totals{},
+		ID: w.id, Job: w.job, Name: w.name(), AgeSeconds: time.Since(w.formed).Seconds(),
+		Error: w.failure, Deadlock: w.deadlock, Totals: observe.Totals{},
 	}
 	for rank := range w.accounts {
 		a := &w.accounts[rank]

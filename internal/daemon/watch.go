@@ -25,9 +25,9 @@ type watch struct {
 	mu       sync.Mutex
 	accounts []account // by rank
 	// updated is closed, and replaced, when the accounts have been brought up to date.
-	updated chan struct{}
-	failure string
-	ended   bool
+	updated           chan struct{}
+	failure, deadlock string
+	ended             bool
 }
 
 // account is what is known of one rank.
@@ -118,6 +118,11 @@ func (w *watch) update() {
 	for rank, m := range w.c.members {
 		a := &w.accounts[rank]
 		a.finished, a.inFlight, a.pending = m.finished, len(m.parts), w.c.firstPending(m)
+	}
+	if w.deadlock = ""; w.c.stalled {
+		if found := w.c.server.stalls.cycleThrough(w.c.waits()...); found != nil {
+			w.deadlock = fault.Plain(found.String())
+		}
 	}
 	if t := w.home.tracer.Load(); t != nil && t.ending.Load() {
 		t.unfinishedLocked(w)

@@ -88,10 +88,12 @@ type Communicator struct {
 	AgeSeconds float64 `json:"age_seconds"`
 	// Busy says that the sidecar is inside one of its operations, so that Pending, and the totals of all
 	// but the shortcuts, are from an earlier report.
-	Busy   bool   `json:"busy,omitempty"`
-	Error  string `json:"error,omitempty"`
-	Totals Totals `json:"totals"`
-	Ranks  []Rank `json:"ranks"`
+	Busy  bool   `json:"busy,omitempty"`
+	Error string `json:"error,omitempty"`
+	// Deadlock tells of a cycle of waits that holds it up, through any communicators.
+	Deadlock string `json:"deadlock,omitempty"`
+	Totals   Totals `json:"totals"`
+	Ranks    []Rank `json:"ranks"`
 }
 
 // The states of a Rank.

@@ -96,6 +96,9 @@ func (p page) communicator(c observe.Communicator, v view) {
 			p.line("  rank %d is in %s%s (%s)", r.Rank, o.Operation, waited, o.Reason)
 		}
 	}
+	if c.Deadlock != "" {
+		p.line("  %s", c.Deadlock)
+	}
 }
 
 func (p page) lastCalls(c observe.Communicator) {

@@ -40,6 +40,9 @@ type lane struct {
 	end    time.Duration
 }
 
+// gap keeps neighbours apart however a viewer rounds their times.
+const gap = 2 * time.Nanosecond
+
 type track struct {
 	communicator uint64
 	rank         int
@@ -99,6 +102,7 @@ func (t *timeline) add(e observe.Event) {
 		t.slice(e, e.Name+" (unfinished)", "unfinished")
 	case observe.Shortcuts:
 		t.Shortcuts += e.Operations
+		e.End = max(e.Start, e.End-gap)
 		t.slice(e, e.Path, e.Path)
 	case observe.Wait:
 		t.slice(e, e.Name, "wait")
@@ -122,7 +126,7 @@ func (t *timeline) slice(e observe.Event, name, category string) record {
 func (t *timeline) place(e observe.Event) int {
 	key := track{e.Communicator, e.Rank, e.Kind == observe.Shortcuts}
 	lanes := t.lanes[key]
-	i := slices.IndexFunc(lanes, func(l lane) bool { return l.end <= e.Start })
+	i := slices.IndexFunc(lanes, func(l lane) bool { return l.end+gap <= e.Start })
 	if i < 0 {
 		t.threads++
 		// Above every communicator's number, since a thread with its process's number is taken for its main one.
