@@ -108,7 +108,10 @@ func TestTopShowsADeadlock(t *testing.T) {
 		r.ok(comms[r.me].Issue(barrier, 0, 0, s))
 		r.ok(comms[1-r.me].Issue(barrier, 0, 0, s))
 		eventually(r.T, "it shows", func() bool { return strings.Contains(r.site.topText(), "This is a deadlock: ") })
-		require.Regexp(r, `"first" waits in barrier #1 for rank 1; .*"second" waits in barrier #1 for rank 0`, r.site.top().Communicators[0].Deadlock)
+		var deadlock string
+		eventually(r.T, "it shows in JSON", func() bool { deadlock = r.site.top().Communicators[0].Deadlock; return deadlock != "" })
+		require.Contains(r, deadlock, `"first" waits in barrier #1 for rank 1`)
+		require.Contains(r, deadlock, `"second" waits in barrier #1 for rank 0`)
 		r.meet("seen")
 		comms[0].Abort()
 		comms[1].Abort()

@@ -15,7 +15,7 @@ import (
 )
 
 // answerLimit is how long a sidecar may take to answer before it counts as frozen.
-const answerLimit = 3 * time.Second
+const answerLimit = 5 * time.Second
 
 // ErrNoSidecar says that none is running, or that it has just left.
 var ErrNoSidecar = errors.New("no sidecar is running")
@@ -112,7 +112,7 @@ func (s *Stream) Next() (batch Batch, err error) {
 // Finish asks for the end of a trace. It may be called while Next waits.
 func (s *Stream) Finish() {
 	_ = s.socket.CloseWrite()
-	_ = s.socket.SetReadDeadline(time.Now().Add(10 * answerLimit))
+	_ = s.socket.SetReadDeadline(time.Now().Add(6 * answerLimit))
 }
 
 // Close ends the stream.

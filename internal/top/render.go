@@ -25,7 +25,7 @@ func render(v view, calls bool) string {
 	var text strings.Builder
 	p := page{tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)}
 	if v.Report != nil {
-		p.line("sidecar %d, up %v: %d processes, %d communicators, %s of device memory mapped",
+		p.line("sidecar %d, up %v   processes: %d   communicators: %d   device memory mapped: %s",
 			v.PID, duration(v.UptimeSeconds), v.Processes, len(v.Communicators), size(float64(v.ImportedBytes)))
 		p.line("paths: %s", shares(v.Totals))
 		if v.Metrics != "" {
