@@ -105,6 +105,8 @@ type site struct {
 	env []string
 	// wrapper, if set, is the command that runs each rank.
 	wrapper []string
+	// lifetime lets the programs of a long run outlast the usual guard.
+	lifetime time.Duration
 }
 
 func inRank() bool { return os.Getenv("SUITE_RANK") != "" }
@@ -226,7 +228,7 @@ func (s *site) sidecarPID() int {
 
 // command prepares a program to run at the site.
 func (s *site) command(name string, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
+	ctx, cancel := context.WithTimeout(context.Background(), max(2*patience, s.lifetime))
 	s.t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, name, args...)
 	cmd.Env, cmd.WaitDelay = slices.Clone(s.env), time.Second

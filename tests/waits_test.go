@@ -13,7 +13,6 @@ import (
 	"github.com/commsvc/commsvc/internal/client"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/scratch"
-	"github.com/commsvc/commsvc/streams"
 )
 
 // signalEnd is an end of a message that has no data.

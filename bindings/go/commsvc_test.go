@@ -259,7 +259,7 @@ func TestTimeoutAndShrink(t *testing.T) {
 			assert.Eventually(t, func() bool { return c.Err() != nil }, patience, time.Millisecond)
 			return
 		}
-		assert.ErrorIs(t, c.SetTimeout(-time.Second), commsvc.ErrArgument)
+		assert.ErrorIs(t, c.SetTimeout(-time.Second), commsvc.ErrArg)
 		assert.NoError(t, c.SetTimeout(200*time.Millisecond))
 		assert.ErrorIs(t, c.Barrier().Run(now), commsvc.ErrTimeout)
 		assert.NoError(t, c.SetTimeout(commsvc.NoTimeout))

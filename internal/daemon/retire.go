@@ -94,6 +94,10 @@ func (s *Server) hasClients() bool {
 // dismiss ends every session, which fails what communicators are left.
 func (s *Server) dismiss() {
 	s.mu.Lock()
+	// First, so that no rank is told that the others have died.
+	for session := range s.sessions {
+		session.silence()
+	}
 	for session := range s.sessions {
 		session.conn.Close()
 	}

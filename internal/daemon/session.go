@@ -79,9 +79,7 @@ func (s *session) serve() {
 		s.server.depart(departure{member: m, lost: true})
 	}
 	s.conn.Close()
-	s.mu.Lock()
-	s.closed = true
-	s.mu.Unlock()
+	s.silence()
 	close(s.outbox)
 	close(s.slow)
 	helpers.Wait()
@@ -89,6 +87,13 @@ func (s *session) serve() {
 		s.unshare(region)
 	}
 	s.imports.Close()
+}
+
+// silence drops all that is sent from now on.
+func (s *session) silence() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closed = true
 }
 
 func (s *session) greet() bool {
