@@ -202,5 +202,5 @@ func TestAnotherRanksTextStaysPlain(t *testing.T) {
 	defer p.Close()
 	shm.View[wire.Mailbox](segment).Failure.Set(fault.New(fault.Aborted, "\x1b]0;é\a\n\u202e\xff"))
 	require.NotNil(t, p.ask(joinRequest("x", 0, 1), segment.FD()).GetJoined())
-	assertRefused(t, p.next(), fault.Aborted, `\x1b]0;é\a\n\u202e`+"\ufffd")
+	assertRefused(t, p.next(), fault.Aborted, `\x1b]0;é\a\n\u202e\xff`)
 }

@@ -24,7 +24,7 @@ func TestFailureNoteIsCutToFit(t *testing.T) {
 	var note FailureNote
 	assert.Nil(t, note.Get())
 	note.Set(fault.New(fault.Aborted, "x%s", strings.Repeat("é", 1000)))
-	assert.Equal(t, "x"+strings.Repeat("é", 509)+"?", NewFailure(note.Get()).GetText())
+	assert.Equal(t, "x"+strings.Repeat("é", 509)+`\xc3`, NewFailure(note.Get()).GetText())
 	note.Set(fault.New(fault.Timeout, "short"))
 	assert.Equal(t, fault.New(fault.Timeout, "short"), note.Get())
 }
