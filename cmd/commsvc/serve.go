@@ -2,9 +2,9 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -29,12 +29,13 @@ const (
 
 type serveFlags struct {
 	socket, log      string
-	idle             time.Duration
+	idle, drain      time.Duration
 	detach, detached bool
+	*telemetry
 }
 
 func serveCommand() *cobra.Command {
-	var f serveFlags
+	f := serveFlags{telemetry: &telemetry{}}
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the sidecar",
@@ -44,6 +45,14 @@ func serveCommand() *cobra.Command {
 			if f.idle < 0 {
 				return fmt.Errorf("--idle takes a time of 0 or more, not %v", f.idle)
 			}
+			if setting := os.Getenv("COMMSVC_DRAIN"); setting != "" && !cmd.Flags().Changed("drain") {
+				if f.drain, err = time.ParseDuration(setting); err != nil {
+					return fmt.Errorf("COMMSVC_DRAIN is %q: set it to a time such as 30s", setting)
+				}
+			}
+			if f.drain < 0 {
+				return fmt.Errorf("--drain and COMMSVC_DRAIN take a time of 0 or more, not %v", f.drain)
+			}
 			if f.socket, err = wire.SocketPath(cmp.Or(f.socket, os.Getenv("COMMSVC_SOCKET")), os.Getenv); err != nil {
 				return err
 			}
@@ -52,21 +61,27 @@ func serveCommand() *cobra.Command {
 					return err
 				}
 			}
+			if err = f.resolve(); err != nil {
+				return err
+			}
 			if !f.detach {
 				return serve(cmd, f)
 			}
 			if !cmd.Flags().Changed("idle") {
 				f.idle = detachedIdle
 			}
-			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String())
+			return daemon.Detach("serve", "--detached", "--socket", f.socket, "--log", f.log, "--idle", f.idle.String(), "--drain", f.drain.String(),
+				"--log-format", f.logFormat, "--metrics", cmp.Or(f.metrics, "off"))
 		},
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.socket, "socket", "", "the socket to listen on (default $COMMSVC_SOCKET, or the one that ranks look for)")
 	flags.StringVar(&f.log, "log", "", "a file to append the log to (default $COMMSVC_LOG, or standard error)")
 	flags.DurationVar(&f.idle, "idle", 0, "leave after this long without a client; 0 is never (default 0, or 5s with --detach)")
+	flags.DurationVar(&f.drain, "drain", daemon.DefaultDrain, "after SIGTERM, serve the open communicators for at most this long; or $COMMSVC_DRAIN")
 	flags.BoolVar(&f.detach, "detach", false, "go on in the background, unless a sidecar is running already")
 	flags.BoolVar(&f.detached, "detached", false, "this is the process that --detach starts")
+	f.addFlags(flags)
 	_ = flags.MarkHidden("detached")
 	return cmd
 }
@@ -74,6 +89,8 @@ func serveCommand() *cobra.Command {
 func serve(cmd *cobra.Command, f serveFlags) error {
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
+	// A second signal ends it at once.
+	context.AfterFunc(ctx, stop)
 	server, err := listen(f)
 	if f.detached && errors.Is(err, daemon.ErrRunning) {
 		daemon.Report(nil)
@@ -83,11 +100,13 @@ func serve(cmd *cobra.Command, f serveFlags) error {
 	if err != nil {
 		return err
 	}
+	f.serveMetrics(server)
+	defer server.DismissWatchers()
 	runtime.GOMAXPROCS(max(runtime.NumCPU(), minProcs))
 	// Its heap is small, so by default it would collect every few hundred operations.
 	debug.SetGCPercent(400)
-	server.Serve(ctx, f.idle)
-	return nil
+	server.Drain = f.drain
+	return server.Serve(ctx, f.idle)
 }
 
 func listen(f serveFlags) (server *daemon.Server, err error) {
@@ -98,5 +117,8 @@ func listen(f serveFlags) (server *daemon.Server, err error) {
 		}
 		_ = debug.SetCrashOutput(log, debug.CrashOptions{})
 	}
-	return daemon.Listen(f.socket, slog.New(slog.NewTextHandler(log, nil)))
+	if err := f.open(log, f.detached); err != nil {
+		return nil, err
+	}
+	return daemon.Listen(f.socket, f.logger)
 }

@@ -22,7 +22,9 @@ type stream struct {
 
 // collect takes in what a member has posted, and what its streams have reached.
 func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
-	for err = m.complaint(); err == nil; progress = true {
+	// A ring that never empties must not keep the poll from its other work.
+	start := m.head
+	for err = m.complaint(); err == nil && m.head-start < shm.RingSize; progress = true {
 		entry, ok := m.mailbox.Posted.Pop(&m.head)
 		if !ok {
 			break
@@ -72,6 +74,7 @@ func (c *communicator) admit(m *member, first uint32, r *recording) *fault.Error
 		h.parts = append(h.parts, p)
 	}
 	h.flags, h.open = h.parts[0].slot, len(h.parts)
+	h.calledAt = c.watch.stamp()
 
 	id := h.parts[0].Stream
 	if i := slices.IndexFunc(m.streams, func(s stream) bool { return s.id == id }); i >= 0 && id != 0 && r == nil {
@@ -96,7 +99,7 @@ func (c *communicator) admit(m *member, first uint32, r *recording) *fault.Error
 
 // reach acts on a hand-off that has become ready.
 func (c *communicator) reach(h *handoff) *fault.Error {
-	h.reached = true
+	h.reached, h.reachedAt = true, c.watch.stamp()
 	for _, p := range h.parts {
 		var err *fault.Error
 		switch {

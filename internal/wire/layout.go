@@ -3,6 +3,7 @@
 package wire
 
 import (
+	"strconv"
 	"strings"
 	"sync/atomic"
 
@@ -28,6 +29,17 @@ const (
 	All = 1<<31 - 1
 )
 
+// World is the first name of the launcher's communicator.
+const World = "world"
+
+// Title returns how messages call a communicator. Whatever its name holds, that is plain text.
+func Title(name string) string {
+	if name == World {
+		return "the world"
+	}
+	return strconv.Quote(name)
+}
+
 // Mailbox is the segment that one rank shares with the sidecar. Only the pages in use take memory.
 type Mailbox struct {
 	// Arena holds staged buffers and tables of blocks, wherever the rank puts them.
@@ -43,6 +55,7 @@ type Mailbox struct {
 	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
 	// ranks that are still checking their last results see no error.
 	Exiting atomic.Bool
+	Ledger  Ledger
 }
 
 // The marks of an entry of Mailbox.Posted.
@@ -108,7 +121,7 @@ func (n *FailureNote) Get() *fault.Error {
 // Reset readies a mailbox that no sidecar maps for another communicator.
 func (m *Mailbox) Reset() {
 	m.Posted.Reset()
-	m.Errand = Errand{}
+	m.Errand, m.Ledger = Errand{}, Ledger{}
 	m.Failure.code.Store(0)
 	m.Exiting.Store(false)
 }

@@ -10,10 +10,13 @@
 //   CUDA_DEVICE_MAX_CONNECTIONS, CUDA_LAUNCH_BLOCKING  as in the driver
 //   FAKE_CUDA_NO_CONTEXT=1     no context can be started
 //   FAKE_CUDA_LAUNCH_MS=N      each kernel that runs a plan first takes this long
+//   FAKE_CUDA_FAULT=FILE       while it exists, a kernel that runs a plan breaks its context
+//   FAKE_CUDA_FULL=FILE        while it exists, there is no memory to load a module
 //   FAKE_CUDA_MPS=1            the driver says that MPS is on
 //   FAKE_CUDA_PEER_GROUP=N     devices reach each other in groups of N, so 1 is no peer access (default: all)
 //   FAKE_CUDA_NO_PEER_MAPPING=1  opening another device's handle fails, although the two are peers
 //   FAKE_CUDA_NO_IPC=N         no handle of device N's memory can be opened or imported, as with a MIG slice
+//   FAKE_CUDA_FREE_WIPES=1     a free takes the memory from its importers too
 //   FAKE_CUDA_OPEN_MEMORY=1    the CPU can touch device memory, for the kernels of runtime/cuda_runtime.h
 //   FAKE_CUDA_TRACE=FILE       every process appends lines to it:
 //                                kernel DEVICE STREAM BYTES    a kernel moved BYTES over links between devices
@@ -74,6 +77,7 @@ bool initialized();
 Context *current_context();
 Context *context_of(int ordinal);  // null if there is no such device
 int setting(const char *name, int otherwise);
+bool file_is_there(const char *setting);
 bool peers(int physical, int other);
 void trace(const std::string &line);
 
