@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, Literal, SupportsIndex
 
-from .. import _abi, _handles, _join
+from .. import _abi, _handles
 from .._comm import c_timeout
 from .._errors import ArgumentError
 from .._handles import Op, PreMulSum
