@@ -102,6 +102,9 @@ func (r *rounds) withdraw(sequence uint64) bool {
 // next is a later round. It reports whether there is no trouble.
 func (r *rounds) next() bool {
 	c := r.comm
+	if r.trouble != nil {
+		return false
+	}
 	reached := r.count*wire.Phases + wire.Reached
 	r.mark(r.count, wire.Reached)
 	backoff := c.deskBackoff()
@@ -112,6 +115,10 @@ func (r *rounds) next() bool {
 				r.trouble = c.stalled(peer, &backoff)
 			}
 		}
+	}
+	// The caller gets its buffers back, so a rank that has still to read them must not pass this round.
+	if r.trouble != nil {
+		r.cell(c.rank).Mark.Store(0)
 	}
 	r.count++
 	return r.trouble == nil
