@@ -67,21 +67,30 @@ const NoTimeout time.Duration = -1
 // processes or goroutines of this user. The timeout bounds every wait for other ranks; 0 means
 // $COMMSVC_TIMEOUT, or else ten minutes.
 func Join(name string, rank, size int, timeout time.Duration) (*Comm, error) {
-	config := client.DefaultConfig()
-	config.Timeout = seconds(timeout)
-	return newComm(process.Join(name, rank, size, config))
+	limit, err := seconds(timeout)
+	if err != nil {
+		return nil, convert(err)
+	}
+	return newComm(process.Join(name, rank, size, client.Config{Timeout: limit, Device: client.NoDevice}))
 }
 
-func seconds(timeout time.Duration) float64 {
-	if timeout == NoTimeout {
-		return client.NoTimeout
+func seconds(timeout time.Duration) (float64, error) {
+	switch {
+	case timeout == NoTimeout:
+		return client.NoTimeout, nil
+	case timeout < 0:
+		return 0, fault.New(fault.Arg, "the timeout %v is negative, and not NoTimeout", timeout)
 	}
-	return timeout.Seconds()
+	return timeout.Seconds(), nil
 }
 
 // SetTimeout changes this rank's timeout, also for the waits that have begun. It takes what Join does.
 func (c *Comm) SetTimeout(timeout time.Duration) error {
-	return convert(c.client.SetTimeout(seconds(timeout)))
+	limit, err := seconds(timeout)
+	if err == nil {
+		err = c.client.SetTimeout(limit)
+	}
+	return convert(err)
 }
 
 // Shrink makes a communicator of the ranks that survive, and also returns their old numbers. It works
