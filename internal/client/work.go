@@ -98,7 +98,7 @@ func (c *Comm) Collective(call collectives.Call, arguments collectives.Arguments
 	o := w.add()
 	var buffers [2]collectives.Buffer
 	var err error
-	if o.Factor = arguments.Factor; arguments.Type.Base == 0 || arguments.Type.Base == call.Type {
+	if o.Factor = arguments.Factor; arguments.Type.Base == 0 || call.Type.Check() == nil && arguments.Type == call.Type.Type() {
 		w.given = givenCall{call, arguments.Addrs}
 	}
 	if w.on, err = targetOf(stream); err == nil {

@@ -113,7 +113,7 @@ const regionBytes, guardByte = 4096, 0xa5
 func newBench(t *testing.T) *bench {
 	b, server, members := &bench{t: t}, &Server{}, make([]*member, 2)
 	for rank := range members {
-		s := &session{server: server, greeted: true, outbox: make(chan outgoing, 16)}
+		s := &session{server: server, conn: &wire.Conn{Peer: &wire.Peer{}}, greeted: true, outbox: make(chan outgoing, 16)}
 		mailbox, memory := newSegment(t, shm.SizeOf[wire.Mailbox]()), newSegment(t, 3*regionBytes)
 		region, err := ipc.ImportHost(ipc.Offer{FD: memory.FD(), Size: 3 * regionBytes})
 		require.NoError(t, err)
@@ -129,6 +129,7 @@ func newBench(t *testing.T) *bench {
 	}
 	b.communicator = newCommunicator(members, newSegment(t, wire.BoardBytes(len(members))), server.gpus.newExecutor(), shm.Wary, slog.New(slog.DiscardHandler))
 	b.server = server
+	server.observeLocked(b.communicator, 0)
 	for _, m := range members {
 		m.communicator = b.communicator
 	}
