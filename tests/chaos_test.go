@@ -175,7 +175,7 @@ func (c *chaos) hear(h *hand, nag func()) account {
 		select {
 		case a, ok := <-h.accounts:
 			if !ok {
-				require.FailNow(c.t, "a worker has failed or hung", "%s\n%s", c.now, strings.Join(h.said, "\n"))
+				require.FailNow(c.t, "a worker has failed or hung", "%s: %v\n%s", c.now, h.ProcessState, strings.Join(h.said, "\n"))
 			}
 			return a
 		case <-time.After(20 * time.Millisecond):
