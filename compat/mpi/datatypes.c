@@ -30,6 +30,7 @@ static MPI_Datatype *parts_of(MPI_Datatype handle, Envelope e) {
         /* A guess could differ from the other ranks' choice. */
         fputs("commsvc: there is no memory to read a datatype\n", stderr);
         PMPI_Abort(MPI_COMM_WORLD, 1);
+        _Exit(1);
     }
     MPI_Count *addresses = room + e.types, *large_counts = addresses + e.addresses, *integers = large_counts + e.large_counts;
 #if MPI_VERSION >= 4

@@ -32,6 +32,7 @@ static int join(MPI_Comm mpi, Member **joined) {
         /* The other ranks may be waiting for this one inside the MPI, so it cannot just return. */
         fprintf(stderr, "commsvc: %s\n", failure);
         PMPI_Abort(MPI_COMM_WORLD, 1);
+        _Exit(1); /* MPICH's can return before the launcher has ended the job */
     }
     Member *member = calloc(1, sizeof *member);
     if (!member) return out_of_memory();
