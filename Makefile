@@ -65,7 +65,7 @@ test-gpu: test-programs
 	tests/run real
 
 # Each layer adds its own prerequisites to the targets above.
-include $(wildcard compat/*/rules.mk)
+include $(wildcard compat/*/rules.mk packaging/rules.mk)
 
 # ---- Tools that need more than Go, gcc, make and Python ----
 
