@@ -17,6 +17,9 @@ dependencies:
   - cuda-nvcc-dev_linux-64
   - cuda-cudart-dev
   - cuda-cccl
+  - cmake
+  - pkgconf
+  - pip
   - openmpi=5
 # MPICH, for its launcher, cannot share a prefix with Open MPI. It goes into build/tools/apart.
 # apart: mpich=5

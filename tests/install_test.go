@@ -1,0 +1,138 @@
+package tests
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// newcomer is a site whose programs run outside the checkout, and get none of its variables. Go is not
+// on their PATH, so that make installs the build that the other tests are using, and leaves it alone.
+type newcomer struct{ *site }
+
+func skipUnlessPlainBuild(t *testing.T) {
+	if raceEnabled || realGPU {
+		t.Skip("neither the race detector nor a GPU changes what is built and shipped")
+	}
+}
+
+func newNewcomer(t *testing.T) newcomer {
+	skipUnlessPlainBuild(t)
+	s := newSite(t)
+	s.env = []string{
+		"PATH=/usr/bin:/bin", "GO=absent-go", "HOME=" + s.dir, "TMPDIR=" + s.dir, "LD_LIBRARY_PATH=" + fakeCUDA,
+		"PIP_CONFIG_FILE=/dev/null", "PIP_NO_INDEX=1", "PIP_DISABLE_PIP_VERSION_CHECK=1",
+		"COMMSVC_SOCKET=" + s.socket(), "COMMSVC_LOG=" + s.dir + "/log", "COMMSVC_TIMEOUT=" + timeout, "COMMSVC_DRAIN=0s",
+	}
+	return newcomer{s}
+}
+
+// try runs a command, which may begin with variables, in the site's folder.
+func (u newcomer) try(words ...string) (output string, status int) {
+	return u.run("env", append([]string{"-C", u.dir}, words...)...)
+}
+
+func (u newcomer) do(words ...string) string {
+	output, status := u.try(words...)
+	require.Zero(u.t, status, "%v:\n%s", words, output)
+	return output
+}
+
+// only returns the one path that matches a pattern.
+func (u newcomer) only(pattern string) string {
+	paths, err := filepath.Glob(pattern)
+	require.NoError(u.t, err)
+	require.Len(u.t, paths, 1, pattern)
+	return paths[0]
+}
+
+// install stages an installation, and moves it to a prefix that make has never heard of.
+func (u newcomer) install(variables ...string) (prefix string) {
+	u.do(append([]string{"make", "-C", root, "install", "DESTDIR=" + u.dir + "/a stage", "PREFIX=" + u.dir + "/intended"}, variables...)...)
+	require.NoDirExists(u.t, u.dir+"/intended")
+	prefix = u.dir + "/moved"
+	require.NoError(u.t, os.Rename(u.dir+"/a stage"+u.dir+"/intended", prefix))
+	return prefix
+}
+
+func headerVersion(t *testing.T) string {
+	parts := regexp.MustCompile(`(?s)_VERSION_MAJOR (\d+).*_VERSION_MINOR (\d+).*_VERSION_PATCH (\d+)`).FindStringSubmatch(header(t))
+	require.NotNil(t, parts)
+	return strings.Join(parts[1:], ".")
+}
+
+var consumerProject = filepath.Join(root, "tests/programs/consumer")
+
+func assertConsumerRan(t *testing.T, output string) {
+	assertEachRank(t, output, 2, fmt.Sprintf("rank %%d of 2: header %[1]s, library %[1]s\n", headerVersion(t)))
+}
+
+func TestInstallHasEveryFile(t *testing.T) {
+	u := newNewcomer(t)
+	prefix := u.install("MPI_LIBRARY=" + u.dir + "/unbuilt")
+	assert.ElementsMatch(t, strings.Fields(`bin/commsvc:755
+		include/commsvc.h:644 include/commsvc_device.cuh:644 include/commsvc_mpi.h:644
+		lib/libcommsvc.so:777 lib/libcommsvc.so.1:755 lib/nccl/libnccl.so:777 lib/nccl/libnccl.so.2:755
+		lib/cmake/commsvc/commsvc-config.cmake:644 lib/cmake/commsvc/commsvc-config-version.cmake:644
+		lib/pkgconfig/commsvc.pc:644 share/systemd/user/commsvc.service:644 share/doc/commsvc/LICENSE:644
+		share/bash-completion/completions/commsvc:644 share/zsh/site-functions/_commsvc:644
+		share/fish/vendor_completions.d/commsvc.fish:644`),
+		strings.Fields(u.do("find", prefix, "!", "-type", "d", "-printf", `%P:%m\n`)))
+	assert.Empty(t, u.do("find", prefix, "-xtype", "l"), "broken links")
+	naming, _ := u.try("grep", "-rlF", u.dir, prefix)
+	assert.Empty(t, naming, "files that name the prefix or the stage")
+
+	assert.Equal(t, "commsvc version "+headerVersion(t)+"\n", u.do(prefix+"/bin/commsvc", "--version"))
+	assert.Equal(t, prefix+"/lib/nccl/libnccl.so.2\n", u.do(prefix+"/bin/commsvc", "run", "--nccl", "printenv", "LD_PRELOAD"))
+	assert.Regexp(t, `^complete .* commsvc\n`,
+		u.do(needTool(t, "bash"), "-c", `. "$0" && complete -p commsvc`, prefix+"/share/bash-completion/completions/commsvc"))
+}
+
+func TestInstallTakesTheMPILayerIfItIsBuilt(t *testing.T) {
+	skipUnlessPlainBuild(t)
+	s := mpis["Open MPI"].site(t)
+	u := newcomer{s.site}
+	prefix := u.install("GO=absent-go", "MPI_LIBRARY="+s.buildLayer())
+	job := append([]string{"-u", "COMMSVC_LIBRARY", "COMMSVC_MPI_REPORT=1", prefix + "/bin/commsvc", "run", "--mpi",
+		needTool(t, s.launchers...), "-n", "2"}, s.options...)
+	assertEachRank(t, u.do(append(job, s.program("one_sum"), "host")...), 2, "rank %d: 1 collectives ran on commsvc")
+}
+
+func TestInstallServesPkgConfig(t *testing.T) {
+	u := newNewcomer(t)
+	prefix := u.install()
+	ask := func(questions ...string) []string {
+		tool := []string{"PKG_CONFIG_PATH=" + prefix + "/lib/pkgconfig", needTool(t, "pkg-config", "pkgconf"), "commsvc"}
+		return strings.Fields(u.do(append(tool, questions...)...))
+	}
+	assert.Equal(t, []string{headerVersion(t)}, ask("--modversion"))
+	compiler := []string{needTool(t, "c++"), consumerProject + "/consumer.cpp", "-Wl,-rpath," + ask("--variable=libdir")[0]}
+	u.do(append(compiler, ask("--cflags", "--libs")...)...)
+	assertConsumerRan(t, u.do(prefix+"/bin/commsvc", "run", "-n", "2", "./a.out"))
+}
+
+func TestInstallServesCMake(t *testing.T) {
+	u := newNewcomer(t)
+	prefix, cmake, version := u.install(), needTool(t, "cmake"), headerVersion(t)
+	configure := func(wanted string) (string, int) {
+		return u.try(cmake, "-S", consumerProject, "-B", "out", "-DCMAKE_PREFIX_PATH="+prefix, "-DWANTED="+wanted)
+	}
+	for _, wanted := range []string{"999", version + ".1", "0...<" + version} {
+		output, status := configure(wanted)
+		assert.NotZero(t, status, wanted)
+		assert.Contains(t, output, "version: "+version)
+	}
+	major, _, _ := strings.Cut(version, ".")
+	for _, wanted := range []string{"", major, version + ";EXACT", "0..." + version} {
+		output, status := configure(wanted)
+		require.Zero(t, status, output)
+		assert.Contains(t, output, "found commsvc "+version+" in "+prefix)
+	}
+	assertConsumerRan(t, u.do(cmake, "--build", "out", "--target", "job"))
+}
