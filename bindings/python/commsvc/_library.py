@@ -19,9 +19,14 @@ def _checkout() -> Path:
     return (Path(__file__).resolve().parent / "../../..").resolve()
 
 
+def own_file(path: str) -> Path | None:
+    """Returns a file, such as bin/commsvc, of this package's wheel or of its checkout's build."""
+    prefixes = Path(__file__).resolve().parent / "_prefix", _checkout() / "build"
+    return next((prefix / path for prefix in prefixes if (prefix / path).exists()), None)
+
+
 def _find() -> str:
-    built = _checkout() / "build/lib" / _SONAME
-    return os.environ.get("COMMSVC_LIBRARY") or (str(built) if built.exists() else _SONAME)
+    return os.environ.get("COMMSVC_LIBRARY") or str(own_file(f"lib/{_SONAME}") or _SONAME)
 
 
 def include_dir() -> str:
