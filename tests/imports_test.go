@@ -1,0 +1,92 @@
+package tests
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const modulePath = "github.com/commsvc/commsvc"
+
+const (
+	belowNetwork = "shm collectives internal/cuda internal/fault internal/wire "
+	belowSides   = belowNetwork + "ipc streams internal/engine internal/cuda/kernels "
+	aboveClient  = "shm collectives streams internal/cuda internal/fault internal/client "
+	belowTools   = "internal/fault internal/gpustat internal/observe "
+)
+
+// mayImport has a row for every package. Any may also import "include", which holds only the headers.
+var mayImport = map[string]string{
+	"include":               "",
+	"shm":                   "",
+	"collectives":           "",
+	"internal/fault":        "",
+	"internal/cuda":         "",
+	"internal/cuda/kernels": "",
+	"ipc":                   "shm internal/cuda",
+	"streams":               "shm internal/cuda",
+	"internal/engine":       "shm collectives internal/cuda internal/cuda/kernels",
+	"internal/wire":         "shm collectives internal/fault",
+	"internal/launch":       "internal/fault",
+	"internal/observe":      "internal/fault internal/wire",
+	"internal/fabric":       belowNetwork,
+	"internal/rendezvous":   belowNetwork,
+
+	"internal/client": belowSides + "internal/launch",
+	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous",
+	"capi":            aboveClient,
+	"bindings/go":     aboveClient,
+
+	"internal/reference": "collectives",
+	"internal/scratch":   "shm streams internal/cuda",
+	"internal/gpustat":   "internal/fault",
+	"internal/top":       belowTools,
+	"internal/trace":     belowTools,
+	"internal/metrics":   belowTools,
+	"internal/run":       "internal/cuda internal/wire",
+	"internal/bench":     aboveClient + "internal/reference internal/scratch",
+	"internal/doctor":    belowSides + "internal/client internal/observe internal/reference internal/scratch",
+	"cmd/commsvc": belowSides + belowTools + "internal/client internal/daemon internal/launch internal/scratch " +
+		"internal/run internal/bench internal/doctor internal/top internal/trace internal/metrics",
+}
+
+// It reads the files, so that no build constraint hides one. Tests may import anything.
+func TestImportsKeepTheirDirections(t *testing.T) {
+	skipUnlessPlainBuild(t)
+	t.Parallel()
+	checked := 0
+	require.NoError(t, fs.WalkDir(os.DirFS(root), ".", func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && (path == "build" || path == "examples" || path != "." && entry.Name()[0] == '.'):
+			return fs.SkipDir
+		case !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go"):
+			return nil
+		}
+		row, listed := mayImport[filepath.Dir(path)]
+		assert.True(t, listed, "the package of %s needs a row in mayImport", path)
+		file, err := parser.ParseFile(token.NewFileSet(), filepath.Join(root, path), nil, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		for _, spec := range file.Imports {
+			imported, _ := strconv.Unquote(spec.Path.Value)
+			if own, ours := strings.CutPrefix(imported, modulePath+"/"); ours && listed {
+				checked++
+				assert.True(t, own == "include" || slices.Contains(strings.Fields(row), own), "%s may not import %s", path, own)
+			}
+		}
+		return nil
+	}))
+	assert.NotZero(t, checked)
+}
