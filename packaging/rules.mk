@@ -53,10 +53,12 @@ RELEASE_TOOLS := $(CURDIR)/$(RELEASE)/tools
 GOARCH_x86_64 := amd64
 GOARCH_aarch64 := arm64
 
+# These compilers would put their own folder on the run path of all that they link.
 $(RELEASE_TOOLS)/.installed: packaging/release.yml
 	@test -n "$(INSTALLER)" || { echo "A release needs micromamba, mamba or conda." >&2; exit 1; }
 	rm -rf $(RELEASE_TOOLS)
 	$(INSTALLER) env create --yes --quiet --prefix $(RELEASE_TOOLS) --file $<
+	sed -i 's|-rpath $(RELEASE_TOOLS)/lib||' $(RELEASE_TOOLS)/lib/gcc/*/*/specs
 	@touch $@
 
 release: release-x86_64 release-aarch64

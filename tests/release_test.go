@@ -57,7 +57,7 @@ func TestReleaseRunsOnGlibc228(t *testing.T) {
 				loader = append([]string{releaseTools + "/bin/qemu-execve-aarch64"}, loader...)
 			}
 			u.serveBy(slices.Concat(loader, []string{prefix + "/bin/commsvc"}))
-			u.do(releaseTools+"/bin/"+machine+"-conda-linux-gnu-gcc", "-x", "c", consumerProject+"/consumer.cpp", "-I", prefix+"/include",
+			u.do(releaseTools+"/bin/"+machine+"-conda-linux-gnu-gcc", "-x", "c", consumerProject+"/consumer.cpp", "-x", "none", "-I", prefix+"/include",
 				"-L", prefix+"/lib", "-lcommsvc", "-Wl,--no-as-needed", prefix+"/lib/nccl/libnccl.so", "-Wl,-rpath,"+prefix+"/lib/nccl")
 			job := slices.Concat(loader, []string{prefix + "/bin/commsvc", "run", "-n", "2"}, loader, []string{"./a.out"})
 			assertConsumerRan(t, u.do(append([]string{"COMMSVC_EXECUTOR=sidecar"}, job...)...))

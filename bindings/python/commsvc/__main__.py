@@ -16,7 +16,7 @@ def main() -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(command, [command, *sys.argv[1:]])
+        os.execv(command, [str(command), *sys.argv[1:]])
     except OSError as error:
         sys.exit(f"commsvc: cannot start {command}: {error.strerror}")
 
