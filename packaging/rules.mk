@@ -13,7 +13,8 @@ VERSION := $(shell sed -n 's/^.define COMMSVC_VERSION_[A-Z]* //p' include/commsv
 # ---- Installing ----
 
 # The folders are fixed, because the library and the command find each other by them.
-DEST = $(DESTDIR)$(PREFIX)
+# Not every shell expands the ~ of PREFIX=~/.local.
+DEST = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
 # It prints the completions, so it must run on this machine.
 NATIVE_COMMAND ?= $(COMMAND)
 # $(call install-output,COMMAND,FILE)
