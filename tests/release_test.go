@@ -100,7 +100,7 @@ func TestReleaseRunsTheDemoOnArm64(t *testing.T) {
 	qemu := releaseTools + "/bin/qemu-execve-aarch64"
 	output := u.do("-u", "LD_LIBRARY_PATH", "QEMU_EXECVE="+qemu, "QEMU_LD_PREFIX="+releaseTools+"/aarch64-conda-linux-gnu/sysroot",
 		qemu, u.only(u.dir+"/commsvc-*/bin/commsvc"), "bench", "-n", "4", "--min-bytes", "4KiB", "--max-bytes", "16MiB", "--factor", "64", "--rounds", "1")
-	t.Log(output)
+	assert.Contains(t, output, "Every result was checked, and was right.")
 }
 
 func TestReleaseWheelInstalls(t *testing.T) {

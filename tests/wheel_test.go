@@ -66,6 +66,9 @@ func glibcNeeded(t *testing.T, prefix string) (minor int) {
 func TestWheelIsAllThatPythonNeeds(t *testing.T) {
 	u := newNewcomer(t)
 	python := strings.TrimSpace(u.mustRun(needTool(t, "python3"), "-c", "import sys; print(sys.executable)"))
+	if _, status := u.try(python, "-m", "pip", "--python", python, "--version"); status != 0 {
+		missing(t, "pip 22.3 or later")
+	}
 	u.do("make", "-C", root, "wheel", "PYTHON="+python, "WHEELS="+u.dir)
 	wheel := u.only(u.dir + "/*.whl")
 	u.pipInstall(python, wheel)
