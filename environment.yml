@@ -21,5 +21,6 @@ dependencies:
   - pkgconf
   - pip
   - openmpi=5
+  - ucx
 # MPICH, for its launcher, cannot share a prefix with Open MPI. It goes into build/tools/apart.
 # apart: mpich=5

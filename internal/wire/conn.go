@@ -19,7 +19,8 @@ const (
 	// NoFD stands for no descriptor.
 	NoFD = -1
 
-	maxMessage = 16 << 10
+	maxMessage = 32 << 10
+	maxText    = 2 << 10
 	// A peer that takes no message for this long, with the socket's buffer full, is frozen.
 	sendLimit = 10 * time.Second
 )
@@ -157,7 +158,7 @@ func NewFailure(err *fault.Error) *Failure {
 }
 
 // Printable returns text in a form that fits a message, and is safe for a terminal.
-func Printable(text string) string { return fault.Plain(text[:min(len(text), maxMessage/8)]) }
+func Printable(text string) string { return fault.Plain(text[:min(len(text), maxText)]) }
 
 // Err returns the error that a Failure stands for.
 func (f *Failure) Err() *fault.Error {

@@ -466,7 +466,11 @@ type Join struct {
 	Quota     uint32                 `protobuf:"varint,9,opt,name=quota,proto3" json:"quota,omitempty"`                          // how many CPUs' worth of time its cgroup has, if that is fewer; else 0
 	Title     []byte                 `protobuf:"bytes,10,opt,name=title,proto3" json:"title,omitempty"`                          // the rank's name for the communicator
 	// If not 0, the member whose communicator is shrunk. That decides the name, the rank and the size.
-	Shrinks       uint64 `protobuf:"varint,11,opt,name=shrinks,proto3" json:"shrinks,omitempty"`
+	Shrinks uint64 `protobuf:"varint,11,opt,name=shrinks,proto3" json:"shrinks,omitempty"`
+	// If set, ranks may come to other sidecars too.
+	Rendezvous *Rendezvous `protobuf:"bytes,12,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
+	// If the parent spans nodes, each rank's as the parent's Joined has them.
+	Homes         []int32 `protobuf:"varint,13,rep,packed,name=homes,proto3" json:"homes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -578,6 +582,106 @@ func (x *Join) GetShrinks() uint64 {
 	return 0
 }
 
+func (x *Join) GetRendezvous() *Rendezvous {
+	if x != nil {
+		return x.Rendezvous
+	}
+	return nil
+}
+
+func (x *Join) GetHomes() []int32 {
+	if x != nil {
+		return x.Homes
+	}
+	return nil
+}
+
+// Where the sidecars of a join meet, and how this one reaches the others.
+type Rendezvous struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Host          string                 `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	Port          uint32                 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"` // 0 for one that follows from the name
+	Secret        []byte                 `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
+	Interface     string                 `protobuf:"bytes,4,opt,name=interface,proto3" json:"interface,omitempty"` // empty for the one that leads to the host
+	NodeTimeoutNs int64                  `protobuf:"varint,5,opt,name=node_timeout_ns,json=nodeTimeoutNs,proto3" json:"node_timeout_ns,omitempty"`
+	// Whether the ranks are known to be on several nodes. If not, the sidecar first waits a moment for them.
+	Spans         bool `protobuf:"varint,6,opt,name=spans,proto3" json:"spans,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rendezvous) Reset() {
+	*x = Rendezvous{}
+	mi := &file_internal_wire_control_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rendezvous) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rendezvous) ProtoMessage() {}
+
+func (x *Rendezvous) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rendezvous.ProtoReflect.Descriptor instead.
+func (*Rendezvous) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Rendezvous) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *Rendezvous) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *Rendezvous) GetSecret() []byte {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
+func (x *Rendezvous) GetInterface() string {
+	if x != nil {
+		return x.Interface
+	}
+	return ""
+}
+
+func (x *Rendezvous) GetNodeTimeoutNs() int64 {
+	if x != nil {
+		return x.NodeTimeoutNs
+	}
+	return 0
+}
+
+func (x *Rendezvous) GetSpans() bool {
+	if x != nil {
+		return x.Spans
+	}
+	return false
+}
+
 // Changes what a member has said in its Join.
 type Configure struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -590,7 +694,7 @@ type Configure struct {
 
 func (x *Configure) Reset() {
 	*x = Configure{}
-	mi := &file_internal_wire_control_proto_msgTypes[5]
+	mi := &file_internal_wire_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -602,7 +706,7 @@ func (x *Configure) String() string {
 func (*Configure) ProtoMessage() {}
 
 func (x *Configure) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[5]
+	mi := &file_internal_wire_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -615,7 +719,7 @@ func (x *Configure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Configure.ProtoReflect.Descriptor instead.
 func (*Configure) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{5}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Configure) GetMember() uint64 {
@@ -641,18 +745,23 @@ func (x *Configure) GetTitle() []byte {
 
 // Carries the descriptor of the communicator's Board.
 type Joined struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Communicator  uint64                 `protobuf:"varint,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
-	LocalRanks    []int32                `protobuf:"varint,2,rep,packed,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
-	Pace          uint32                 `protobuf:"varint,3,opt,name=pace,proto3" json:"pace,omitempty"`                                      // the shm.Pace for waits between the ranks
-	Survivors     []int32                `protobuf:"varint,10,rep,packed,name=survivors,proto3" json:"survivors,omitempty"`                    // after a shrink, the old number of each rank
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Communicator uint64                 `protobuf:"varint,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
+	LocalRanks   []int32                `protobuf:"varint,2,rep,packed,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
+	Pace         uint32                 `protobuf:"varint,3,opt,name=pace,proto3" json:"pace,omitempty"`                                      // the shm.Pace for waits between the ranks
+	Survivors    []int32                `protobuf:"varint,10,rep,packed,name=survivors,proto3" json:"survivors,omitempty"`                    // after a shrink, the old number of each rank
+	// The rest is set if it spans nodes. They keep their numbers in the communicators that derive from it.
+	Homes         []int32  `protobuf:"varint,11,rep,packed,name=homes,proto3" json:"homes,omitempty"` // by rank, its node
+	NodeTimeoutNs int64    `protobuf:"varint,12,opt,name=node_timeout_ns,json=nodeTimeoutNs,proto3" json:"node_timeout_ns,omitempty"`
+	Secret        []byte   `protobuf:"bytes,13,opt,name=secret,proto3" json:"secret,omitempty"` // for later joins of these ranks
+	Hosts         [][]byte `protobuf:"bytes,14,rep,name=hosts,proto3" json:"hosts,omitempty"`   // by node, its IP address; not for a derived communicator
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Joined) Reset() {
 	*x = Joined{}
-	mi := &file_internal_wire_control_proto_msgTypes[6]
+	mi := &file_internal_wire_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -664,7 +773,7 @@ func (x *Joined) String() string {
 func (*Joined) ProtoMessage() {}
 
 func (x *Joined) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[6]
+	mi := &file_internal_wire_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -677,7 +786,7 @@ func (x *Joined) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Joined.ProtoReflect.Descriptor instead.
 func (*Joined) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{6}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Joined) GetCommunicator() uint64 {
@@ -708,6 +817,34 @@ func (x *Joined) GetSurvivors() []int32 {
 	return nil
 }
 
+func (x *Joined) GetHomes() []int32 {
+	if x != nil {
+		return x.Homes
+	}
+	return nil
+}
+
+func (x *Joined) GetNodeTimeoutNs() int64 {
+	if x != nil {
+		return x.NodeTimeoutNs
+	}
+	return 0
+}
+
+func (x *Joined) GetSecret() []byte {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
+func (x *Joined) GetHosts() [][]byte {
+	if x != nil {
+		return x.Hosts
+	}
+	return nil
+}
+
 // Ends a membership, or a Join that still waits. Once answered, the Mailbox is the process's alone.
 type Leave struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -718,7 +855,7 @@ type Leave struct {
 
 func (x *Leave) Reset() {
 	*x = Leave{}
-	mi := &file_internal_wire_control_proto_msgTypes[7]
+	mi := &file_internal_wire_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -730,7 +867,7 @@ func (x *Leave) String() string {
 func (*Leave) ProtoMessage() {}
 
 func (x *Leave) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[7]
+	mi := &file_internal_wire_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -743,7 +880,7 @@ func (x *Leave) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leave.ProtoReflect.Descriptor instead.
 func (*Leave) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{7}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Leave) GetMember() uint64 {
@@ -763,7 +900,7 @@ type OpenGPU struct {
 
 func (x *OpenGPU) Reset() {
 	*x = OpenGPU{}
-	mi := &file_internal_wire_control_proto_msgTypes[8]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -775,7 +912,7 @@ func (x *OpenGPU) String() string {
 func (*OpenGPU) ProtoMessage() {}
 
 func (x *OpenGPU) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[8]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -788,7 +925,7 @@ func (x *OpenGPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenGPU.ProtoReflect.Descriptor instead.
 func (*OpenGPU) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *OpenGPU) GetUuid() []byte {
@@ -816,7 +953,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -828,7 +965,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -841,7 +978,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Share) GetRegion() uint32 {
@@ -890,7 +1027,7 @@ type Unshare struct {
 
 func (x *Unshare) Reset() {
 	*x = Unshare{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -902,7 +1039,7 @@ func (x *Unshare) String() string {
 func (*Unshare) ProtoMessage() {}
 
 func (x *Unshare) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -915,7 +1052,7 @@ func (x *Unshare) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unshare.ProtoReflect.Descriptor instead.
 func (*Unshare) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Unshare) GetRegion() uint32 {
@@ -938,7 +1075,7 @@ type Borrow struct {
 
 func (x *Borrow) Reset() {
 	*x = Borrow{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -950,7 +1087,7 @@ func (x *Borrow) String() string {
 func (*Borrow) ProtoMessage() {}
 
 func (x *Borrow) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -963,7 +1100,7 @@ func (x *Borrow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Borrow.ProtoReflect.Descriptor instead.
 func (*Borrow) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Borrow) GetMember() uint64 {
@@ -998,7 +1135,7 @@ type Observe struct {
 
 func (x *Observe) Reset() {
 	*x = Observe{}
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1010,7 +1147,7 @@ func (x *Observe) String() string {
 func (*Observe) ProtoMessage() {}
 
 func (x *Observe) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1023,7 +1160,7 @@ func (x *Observe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Observe.ProtoReflect.Descriptor instead.
 func (*Observe) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Observe) GetTrace() bool {
@@ -1042,7 +1179,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[13]
+	mi := &file_internal_wire_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1054,7 +1191,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[13]
+	mi := &file_internal_wire_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1067,7 +1204,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{14}
 }
 
 type Status struct {
@@ -1082,7 +1219,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[14]
+	mi := &file_internal_wire_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1094,7 +1231,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[14]
+	mi := &file_internal_wire_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1107,7 +1244,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{14}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -1173,7 +1310,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x10\n" +
 	"\x03pid\x18\n" +
-	" \x01(\x05R\x03pid\"\x87\x02\n" +
+	" \x01(\x05R\x03pid\"\xd2\x02\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -1187,19 +1324,35 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05quota\x18\t \x01(\rR\x05quota\x12\x14\n" +
 	"\x05title\x18\n" +
 	" \x01(\fR\x05title\x12\x18\n" +
-	"\ashrinks\x18\v \x01(\x04R\ashrinks\"X\n" +
+	"\ashrinks\x18\v \x01(\x04R\ashrinks\x123\n" +
+	"\n" +
+	"rendezvous\x18\f \x01(\v2\x13.commsvc.RendezvousR\n" +
+	"rendezvous\x12\x14\n" +
+	"\x05homes\x18\r \x03(\x05R\x05homes\"\xa8\x01\n" +
+	"\n" +
+	"Rendezvous\x12\x12\n" +
+	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
+	"\x04port\x18\x02 \x01(\rR\x04port\x12\x16\n" +
+	"\x06secret\x18\x03 \x01(\fR\x06secret\x12\x1c\n" +
+	"\tinterface\x18\x04 \x01(\tR\tinterface\x12&\n" +
+	"\x0fnode_timeout_ns\x18\x05 \x01(\x03R\rnodeTimeoutNs\x12\x14\n" +
+	"\x05spans\x18\x06 \x01(\bR\x05spans\"X\n" +
 	"\tConfigure\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x1d\n" +
 	"\n" +
 	"timeout_ns\x18\x02 \x01(\x03R\ttimeoutNs\x12\x14\n" +
-	"\x05title\x18\x03 \x01(\fR\x05title\"\x7f\n" +
+	"\x05title\x18\x03 \x01(\fR\x05title\"\xeb\x01\n" +
 	"\x06Joined\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x04R\fcommunicator\x12\x1f\n" +
 	"\vlocal_ranks\x18\x02 \x03(\x05R\n" +
 	"localRanks\x12\x12\n" +
 	"\x04pace\x18\x03 \x01(\rR\x04pace\x12\x1c\n" +
 	"\tsurvivors\x18\n" +
-	" \x03(\x05R\tsurvivors\"\x1f\n" +
+	" \x03(\x05R\tsurvivors\x12\x14\n" +
+	"\x05homes\x18\v \x03(\x05R\x05homes\x12&\n" +
+	"\x0fnode_timeout_ns\x18\f \x01(\x03R\rnodeTimeoutNs\x12\x16\n" +
+	"\x06secret\x18\r \x01(\fR\x06secret\x12\x14\n" +
+	"\x05hosts\x18\x0e \x03(\fR\x05hosts\"\x1f\n" +
 	"\x05Leave\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\"\x1d\n" +
 	"\aOpenGPU\x12\x12\n" +
@@ -1238,43 +1391,45 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 	return file_internal_wire_control_proto_rawDescData
 }
 
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_internal_wire_control_proto_goTypes = []any{
-	(*Request)(nil),   // 0: commsvc.Request
-	(*Reply)(nil),     // 1: commsvc.Reply
-	(*Failure)(nil),   // 2: commsvc.Failure
-	(*Hello)(nil),     // 3: commsvc.Hello
-	(*Join)(nil),      // 4: commsvc.Join
-	(*Configure)(nil), // 5: commsvc.Configure
-	(*Joined)(nil),    // 6: commsvc.Joined
-	(*Leave)(nil),     // 7: commsvc.Leave
-	(*OpenGPU)(nil),   // 8: commsvc.OpenGPU
-	(*Share)(nil),     // 9: commsvc.Share
-	(*Unshare)(nil),   // 10: commsvc.Unshare
-	(*Borrow)(nil),    // 11: commsvc.Borrow
-	(*Observe)(nil),   // 12: commsvc.Observe
-	(*Ping)(nil),      // 13: commsvc.Ping
-	(*Status)(nil),    // 14: commsvc.Status
+	(*Request)(nil),    // 0: commsvc.Request
+	(*Reply)(nil),      // 1: commsvc.Reply
+	(*Failure)(nil),    // 2: commsvc.Failure
+	(*Hello)(nil),      // 3: commsvc.Hello
+	(*Join)(nil),       // 4: commsvc.Join
+	(*Rendezvous)(nil), // 5: commsvc.Rendezvous
+	(*Configure)(nil),  // 6: commsvc.Configure
+	(*Joined)(nil),     // 7: commsvc.Joined
+	(*Leave)(nil),      // 8: commsvc.Leave
+	(*OpenGPU)(nil),    // 9: commsvc.OpenGPU
+	(*Share)(nil),      // 10: commsvc.Share
+	(*Unshare)(nil),    // 11: commsvc.Unshare
+	(*Borrow)(nil),     // 12: commsvc.Borrow
+	(*Observe)(nil),    // 13: commsvc.Observe
+	(*Ping)(nil),       // 14: commsvc.Ping
+	(*Status)(nil),     // 15: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
 	4,  // 1: commsvc.Request.join:type_name -> commsvc.Join
-	7,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
-	8,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
-	9,  // 4: commsvc.Request.share:type_name -> commsvc.Share
-	10, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	13, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
-	11, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
-	5,  // 8: commsvc.Request.configure:type_name -> commsvc.Configure
-	12, // 9: commsvc.Request.observe:type_name -> commsvc.Observe
+	8,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
+	9,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
+	10, // 4: commsvc.Request.share:type_name -> commsvc.Share
+	11, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
+	14, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	12, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
+	6,  // 8: commsvc.Request.configure:type_name -> commsvc.Configure
+	13, // 9: commsvc.Request.observe:type_name -> commsvc.Observe
 	2,  // 10: commsvc.Reply.failure:type_name -> commsvc.Failure
-	6,  // 11: commsvc.Reply.joined:type_name -> commsvc.Joined
-	14, // 12: commsvc.Reply.status:type_name -> commsvc.Status
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	7,  // 11: commsvc.Reply.joined:type_name -> commsvc.Joined
+	15, // 12: commsvc.Reply.status:type_name -> commsvc.Status
+	5,  // 13: commsvc.Join.rendezvous:type_name -> commsvc.Rendezvous
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -1300,7 +1455,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

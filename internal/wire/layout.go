@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -24,6 +25,8 @@ const (
 	ArenaBytes = 256<<20 - 2*collectives.PieceBytes
 	// MaxName is the length of the longest communicator name.
 	MaxName = 255
+	// LeastNodeTimeout bounds how often sidecars must hear from each other.
+	LeastNodeTimeout = 100 * time.Millisecond
 	// All is the value of a Slot's flag that stands for every piece. It is above every piece number,
 	// also in the GPU's cyclic comparison.
 	All = 1<<31 - 1

@@ -1,0 +1,133 @@
+package fabric
+
+import (
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+const (
+	libraryName = "libucp.so.0"
+	oldestMinor = 13
+)
+
+// UCX reads most of its settings from the environment alone.
+var (
+	// Otherwise it takes the signals that Go's runtime needs.
+	requiredSettings = map[string]string{"UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0"}
+	defaultSettings  = map[string]string{
+		// Two sidecars on one machine are two nodes.
+		"UCX_TLS": "^sm",
+		// A node that has gone must not hold up the calls for the others.
+		"UCX_TCP_CONN_NB": "y",
+		// With this on, a TCP peer names the address that is written to.
+		"UCX_TCP_PUT_ENABLE": "n",
+		// The default of 8 KiB moves a third as much.
+		"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K",
+		"UCX_TCP_MAX_NUM_EPS": "65536", "UCX_TCP_BRIDGE_ENABLE": "y", "UCX_WARN_UNUSED_ENV_VARS": "n",
+	}
+	// With neither RDMA nor device memory, UCX need not patch the C library's and the driver's functions to
+	// watch what is freed, which takes a third of a second.
+	tcpSettings = map[string]string{"UCX_TLS": "tcp", "UCX_MODULES": "none", "UCX_MEM_EVENTS": "n", "UCX_MEMTYPE_CACHE": "n"}
+)
+
+// Configure puts UCX's settings into the environment. That is safe only while no C code has threads.
+func Configure() {
+	settings := maps.Clone(defaultSettings)
+	if device, _ := wantsDeviceMemory(); !device && len(rdmaPorts()) == 0 && os.Getenv("UCX_TLS") == "" {
+		maps.Copy(settings, tcpSettings)
+	}
+	for name, value := range settings {
+		if _, set := os.LookupEnv(name); !set {
+			_ = os.Setenv(name, value)
+		}
+	}
+	for name, value := range requiredSettings {
+		_ = os.Setenv(name, value)
+	}
+}
+
+var library struct {
+	sync.Mutex
+	version string
+}
+
+// Load loads UCX, unless that has been done, and returns its version.
+func Load() (version string, _ *fault.Error) {
+	library.Lock()
+	defer library.Unlock()
+	if library.version != "" {
+		return library.version, nil
+	}
+	var reason error
+	for _, path := range libraryPaths() {
+		major, minor, err := loadFile(path)
+		if err == nil && major == 1 && minor < oldestMinor {
+			err = fmt.Errorf("%s is version %d.%d", path, major, minor)
+		}
+		if err == nil {
+			library.version = fmt.Sprintf("%d.%d", major, minor)
+			return library.version, nil
+		}
+		if reason == nil {
+			reason = err
+		}
+	}
+	return "", fault.New(fault.Unsupported, "a job on several nodes needs UCX 1.%d or later, and the sidecar cannot load it (%v): "+
+		"install it (apt install libucx0, dnf install ucx, or conda install -c conda-forge ucx), or set COMMSVC_UCX to its %s",
+		oldestMinor, reason, libraryName)
+}
+
+func libraryPaths() []string {
+	if chosen := os.Getenv("COMMSVC_UCX"); chosen != "" {
+		return []string{chosen}
+	}
+	paths := []string{libraryName}
+	if self, err := os.Executable(); err == nil {
+		paths = append(paths, filepath.Join(self, "../../lib", libraryName))
+	}
+	if conda := os.Getenv("CONDA_PREFIX"); conda != "" {
+		paths = append(paths, filepath.Join(conda, "lib", libraryName))
+	}
+	return paths
+}
+
+// rdmaPorts lists the machine's active InfiniBand and RoCE ports, as UCX names them.
+func rdmaPorts() (ports []string) {
+	states, _ := filepath.Glob("/sys/class/infiniband/*/ports/*/state")
+	for _, path := range states {
+		if state, _ := os.ReadFile(path); strings.Contains(string(state), "ACTIVE") {
+			port := filepath.Dir(path)
+			ports = append(ports, filepath.Base(filepath.Join(port, "../.."))+":"+filepath.Base(port))
+		}
+	}
+	return ports
+}
+
+// devicesFor returns those that a job may use, or nothing if the user has told UCX.
+func devicesFor(networkInterface string) string {
+	if os.Getenv("UCX_NET_DEVICES") != "" {
+		return ""
+	}
+	return strings.Join(append(rdmaPorts(), networkInterface), ",")
+}
+
+// wantsDeviceMemory reports whether to hand device memory to a UCX that takes it. Over TCP that would
+// only copy it to the host again, in smaller parts.
+func wantsDeviceMemory() (bool, *fault.Error) {
+	switch setting := os.Getenv("COMMSVC_GPU_DIRECT"); strings.ToLower(strings.TrimSpace(setting)) {
+	case "", "auto":
+		return len(rdmaPorts()) > 0, nil
+	case "on":
+		return true, nil
+	case "off":
+		return false, nil
+	default:
+		return false, fault.New(fault.Arg, "COMMSVC_GPU_DIRECT is %q: set it to auto, on or off", setting)
+	}
+}

@@ -1,0 +1,200 @@
+package fabric
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/wire"
+)
+
+// ID names a Port on every node.
+type ID uint64
+
+// Port is one communicator's end of the links. What comes for it before it is opened is kept.
+type Port struct {
+	net *Net
+	id  ID
+	// pending says that the queue is not empty.
+	pending atomic.Bool
+
+	// Guarded by net.mu.
+	queue  []Event
+	wake   func()
+	closed bool
+}
+
+// EventKind tells Events apart.
+type EventKind int
+
+// The kinds.
+const (
+	Letter  EventKind = iota
+	Arrived           // a Parcel, which must be fetched or dropped
+	Done              // the Send or the Fetch with the Token
+	Lost              // the node, for good
+)
+
+// Event is news from a node.
+type Event struct {
+	Kind   EventKind
+	Node   int
+	Letter []byte
+	Parcel *Parcel
+	Token  any
+	Err    error // why the node is lost, which a transfer may be the first to find
+}
+
+// Parcel is data that has come, or that its sender holds ready.
+type Parcel struct {
+	wire.Label
+	Bytes uint64
+	Node  int
+
+	data  []byte
+	offer uintptr
+}
+
+// port returns nil for one that has been closed.
+func (n *Net) port(id ID) *Port {
+	p := n.ports[id]
+	if p == nil && n.closed[id].IsZero() {
+		p = &Port{net: n, id: id}
+		n.ports[id] = p
+	}
+	return p
+}
+
+// Port opens one, which takes over a hold of the caller's. `wake` is called when it gets news.
+func (n *Net) Port(id ID, wake func()) *Port {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.closed, id)
+	p := n.port(id)
+	p.wake = wake
+	for _, l := range n.watched {
+		if l.lost != nil {
+			p.push(Event{Kind: Lost, Node: l.node, Err: l.lost})
+		}
+	}
+	return p
+}
+
+func (p *Port) push(e Event) {
+	if p.closed {
+		return
+	}
+	if p.queue = append(p.queue, e); !p.pending.Swap(true) && p.wake != nil {
+		p.wake()
+	}
+}
+
+func (p *Port) dropQueue() {
+	for _, e := range p.queue {
+		if e.Kind == Arrived && e.Parcel.offer != 0 {
+			p.net.worker.drop(e.Parcel.offer)
+		}
+	}
+	p.queue = nil
+}
+
+// Close also gives up its hold on the Net.
+func (p *Port) Close() {
+	n := p.net
+	n.call(func() {
+		p.dropQueue()
+		p.closed, n.closed[p.id] = true, time.Now()
+		delete(n.ports, p.id)
+	})
+	n.rest()
+	n.Release()
+}
+
+// Poll makes progress, and exchanges an empty slice for the news. It also reports whether anything has moved.
+// A caller that is not about to poll again must call Rest.
+func (p *Port) Poll(empty []Event) (news []Event, moved bool) {
+	n := p.net
+	if !n.attended.Load() {
+		n.attended.Store(true)
+	}
+	if p.pending.Load() {
+		n.mu.Lock()
+	} else if !n.mu.TryLock() {
+		return empty, false
+	}
+	defer n.mu.Unlock()
+	n.callLocked(func() { moved = n.worker.progress() })
+	news, p.queue = p.queue, empty
+	p.pending.Store(false)
+	return news, moved
+}
+
+// Rest leaves progress to the Net.
+func (p *Port) Rest() { p.net.rest() }
+
+// Watch connects to a node, so that the loss of either is noticed by the other.
+func (p *Port) Watch(node int) {
+	n := p.net
+	n.call(func() {
+		if l := &n.links[node]; !l.endpoint.isOpen() && n.use(l) {
+			n.send(l, header{kind: isBeat}, transfer{}, 0, 0, false)
+		}
+	})
+}
+
+// Post sends a letter of at most MostUnpaced bytes to a node's Port with an ID, which is mostly this one's.
+// `write` fills it.
+func (p *Port) Post(node int, to ID, bytes int, write func([]byte)) error {
+	n := p.net
+	space, err := n.HostSpace(uint64(bytes))
+	if err != nil {
+		return err
+	}
+	defer space.Release()
+	write(hostBytes(space.Addr, uint64(bytes)))
+	n.call(func() {
+		if l := &n.links[node]; n.use(l) {
+			n.send(l, header{kind: isLetter, port: to, number: l.sent}, transfer{node: node, space: space}, space.Addr, uint64(bytes), false)
+			l.sent++
+		}
+	})
+	return nil
+}
+
+// Send sends a parcel. One that is `paced` takes no memory at the other end until that fetches it.
+func (p *Port) Send(node int, label wire.Label, from *Space, span collectives.Span, paced bool, token any) {
+	n := p.net
+	paced = span.Bytes > 0 && (paced || from.Context != 0)
+	n.call(func() {
+		if l := &n.links[node]; n.use(l) {
+			n.send(l, header{kind: isParcel, port: p.id, label: label}, transfer{p, node, from, token}, from.Addr+uintptr(span.Offset), span.Bytes, paced)
+		} else {
+			p.push(Event{Kind: Done, Node: node, Token: token, Err: l.lost})
+		}
+	})
+}
+
+// Fetch moves a parcel's data to an offset in a space, which must have room. If that takes a while, it
+// reports so, and an Event follows.
+func (p *Port) Fetch(parcel *Parcel, to *Space, offset uint64, token any) (later bool, _ error) {
+	if parcel.offer == 0 {
+		return false, to.write(offset, parcel.data)
+	}
+	n := p.net
+	n.call(func() {
+		if lost := n.links[parcel.Node].lost; lost != nil {
+			n.worker.drop(parcel.offer)
+			p.push(Event{Kind: Done, Node: parcel.Node, Token: token, Err: lost})
+			return
+		}
+		n.worker.fetch(parcel.offer, to.Addr+uintptr(offset), parcel.Bytes, n.track(transfer{p, parcel.Node, to, token}))
+	})
+	return true, nil
+}
+
+// Drop lets the sender of a parcel that nobody wants go on.
+func (p *Port) Drop(parcel *Parcel) {
+	if parcel.offer != 0 {
+		p.net.call(func() { p.net.worker.drop(parcel.offer) })
+	}
+}

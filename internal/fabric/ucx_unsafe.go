@@ -1,0 +1,162 @@
+package fabric
+
+// #cgo CFLAGS: -std=c11
+// #cgo LDFLAGS: -ldl
+// #include <stdlib.h>
+// #include "ucx.h"
+// static void *pointer(uintptr_t address) { return (void *)address; }
+import "C"
+
+import (
+	"errors"
+	"os"
+	"runtime"
+	"unsafe"
+)
+
+// MostUnpaced is the length of the longest letter, or parcel that is not paced.
+const MostUnpaced = C.UCX_UNPACED_BYTES
+
+// This compiles only if the sizes agree.
+var _ [C.UCX_HEADER_BYTES]byte = [unsafe.Sizeof(header{})]byte{}
+
+func loadFile(path string) (major, minor int, _ error) {
+	name := C.CString(path)
+	defer C.free(unsafe.Pointer(name))
+	// The text of dlerror belongs to the thread.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var version [2]C.unsigned
+	if failure := C.ucx_load(name, &version[0], &version[1]); failure != nil {
+		return 0, 0, errors.New(C.GoString(failure))
+	}
+	return int(version[0]), int(version[1]), nil
+}
+
+func statusError(status C.int) error {
+	if status == 0 {
+		return nil
+	}
+	return errors.New(C.GoString(C.ucx_status_text(status)))
+}
+
+// worker is a UCX context with one worker. Its methods are those of ucx.h.
+type worker struct {
+	c     *C.ucx_worker
+	links []*C.ucx_link
+}
+
+type endpoint struct{ c *C.ucx_link }
+
+func openWorker(devices string) (*worker, error) {
+	w := &worker{c: (*C.ucx_worker)(C.calloc(1, C.sizeof_ucx_worker))}
+	var list *C.char
+	if devices != "" {
+		list = C.CString(devices)
+		defer C.free(unsafe.Pointer(list))
+	}
+	if err := statusError(C.ucx_open(w.c, list)); err != nil {
+		w.close()
+		return nil, err
+	}
+	return w, nil
+}
+
+func (w *worker) close() {
+	C.ucx_close(w.c)
+	for _, link := range w.links {
+		C.free(unsafe.Pointer(link))
+	}
+	C.free(unsafe.Pointer(w.c))
+}
+
+func (w *worker) fd() int           { return int(w.c.fd) }
+func (w *worker) takesDevice() bool { return w.c.takes_device != 0 }
+func (w *worker) progress() bool    { return C.ucx_progress(w.c) != 0 }
+func (w *worker) arm() bool         { return C.ucx_arm(w.c) != 0 }
+
+func (w *worker) address() ([]byte, error) {
+	var address unsafe.Pointer
+	var length C.size_t
+	if err := statusError(C.ucx_address(w.c, &address, &length)); err != nil {
+		return nil, err
+	}
+	defer C.free(address)
+	return C.GoBytes(address, C.int(length)), nil
+}
+
+func (w *worker) connect(address []byte, cookie uint64) (e endpoint, _ error) {
+	if err := statusError(C.ucx_connect(w.c, unsafe.Pointer(&address[0]), C.uint64_t(cookie), &e.c)); err != nil {
+		return e, err
+	}
+	w.links = append(w.links, e.c)
+	return e, nil
+}
+
+func (e endpoint) isOpen() bool { return e.c != nil }
+
+func (e endpoint) cut() { C.ucx_cut(e.c) }
+
+func (e endpoint) send(h *header, data uintptr, length uint64, paced bool, cookie uint64) {
+	var flag C.int
+	if paced {
+		flag = 1
+	}
+	C.ucx_send(e.c, unsafe.Pointer(h), C.uintptr_t(data), C.size_t(length), flag, C.uint64_t(cookie))
+}
+
+func (w *worker) fetch(offer, data uintptr, length, cookie uint64) {
+	C.ucx_fetch(w.c, C.uintptr_t(offer), C.uintptr_t(data), C.size_t(length), C.uint64_t(cookie))
+}
+
+func (w *worker) drop(offer uintptr) { C.ucx_drop(w.c, C.uintptr_t(offer)) }
+
+// listener is told the news of a worker. It may call the worker.
+type listener interface {
+	// arrived gets data that lasts until it returns, or else an offer.
+	arrived(h *header, data []byte, offer uintptr, length uint64)
+	done(cookie uint64, err error)
+	broken(cookie uint64, err error)
+}
+
+// tell reports whether all news has been told.
+func (w *worker) tell(l listener) bool {
+	for i := C.size_t(0); i < w.c.count; i++ {
+		e := unsafe.Slice(w.c.events, w.c.count)[i]
+		switch e.kind {
+		case C.UCX_ARRIVED:
+			h := *(*header)(unsafe.Pointer(&e.header))
+			l.arrived(&h, hostBytes(uintptr(e.data), uint64(e.length)), 0, uint64(e.length))
+			freeHost(uintptr(e.data))
+		case C.UCX_OFFERED:
+			h := *(*header)(unsafe.Pointer(&e.header))
+			l.arrived(&h, nil, uintptr(e.data), uint64(e.length))
+		case C.UCX_DONE:
+			l.done(uint64(e.cookie), statusError(e.status))
+		case C.UCX_BROKEN:
+			l.broken(uint64(e.cookie), statusError(e.status))
+		}
+	}
+	w.c.count = 0
+	return w.c.overflowed == 0
+}
+
+// allocHost returns whole pages, or 0. They are the C library's, whose frees UCX sees: it caches what it
+// has registered with a network card.
+func allocHost(bytes uint64) uintptr {
+	page := uint64(os.Getpagesize())
+	return uintptr(C.aligned_alloc(C.size_t(page), C.size_t(max(bytes, page))))
+}
+
+func freeHost(addr uintptr) {
+	if addr != 0 {
+		C.free(C.pointer(C.uintptr_t(addr)))
+	}
+}
+
+func hostBytes(addr uintptr, length uint64) []byte {
+	if length == 0 {
+		return nil
+	}
+	return unsafe.Slice((*byte)(C.pointer(C.uintptr_t(addr))), length)
+}
