@@ -58,7 +58,8 @@ race-programs:
 
 test: test-programs race-programs
 	@$(MAKE) --no-print-directory tools || echo "The tools could not be installed, so some tests will be skipped."
-	$(GO) test -race -trimpath $$($(GO) list ./... | grep -v /tests$$)
+	$(GO) test -race -short -trimpath $$($(GO) list ./... | grep -v /tests$$)
+	$(GO) test -trimpath -run Collectives ./internal/engine
 	tests/run fake
 
 test-gpu: test-programs
@@ -89,7 +90,7 @@ lint: tools
 	ruff check
 	ruff format --check
 	mypy
-	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/*.c capi/shim.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/*.c internal/fabric/ucx.c capi/shim.c
 	@mkdir -p build/lint
 	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c capi/operations.c
@@ -99,7 +100,7 @@ lint: tools
 		$(NVCC) -arch=sm_70 -Iinclude -DSIDE='"sides/commsvc.cuh"' -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -c -o /dev/null $$source || exit; done
 
 NVCC = nvcc -std=c++17 -I$(wildcard $(TOOLS)/targets/*/include)
-GENERATED := internal/cuda/kernels/kernels.ptx internal/cuda/kernels/rank.ptx internal/wire/control.pb.go
+GENERATED := $(addprefix internal/cuda/kernels/,kernels.ptx partials.ptx rank.ptx) internal/wire/control.pb.go internal/wire/nodes.pb.go
 INTO ?= .
 
 # Without fused multiply-add the GPU rounds as the CPU does. Drivers compile the PTX for any GPU from Volta on.
@@ -108,7 +109,7 @@ generate: tools
 	for file in $(filter %.ptx,$(GENERATED)); do \
 		$(NVCC) -ptx -arch=compute_70 -O3 --fmad=false -Werror all-warnings -o $(INTO)/$$file $${file%.ptx}.cu || exit; done
 	protoc --plugin=protoc-gen-go=$$($(GO) tool -n protoc-gen-go) \
-		--go_out=$(INTO) --go_opt=paths=source_relative internal/wire/control.proto
+		--go_out=$(INTO) --go_opt=paths=source_relative internal/wire/*.proto
 
 check-generated: tools
 	$(MAKE) generate INTO=build/generated

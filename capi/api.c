@@ -102,6 +102,12 @@ int commsvc_comm_set_name(commsvc_comm_t comm, const char *name) { return GO(goC
 
 int commsvc_comm_get_name(commsvc_comm_t comm, char *name, size_t size) { return GO(goCommGetName(N(comm), name, size)); }
 
+int commsvc_rendezvous_create(char *text, size_t size) { return GO(goRendezvousCreate(text, size)); }
+
+int commsvc_comm_rendezvous(commsvc_comm_t comm, int rank, char *text, size_t size) {
+    return GO(goCommRendezvous(N(comm), rank, text, size));
+}
+
 int commsvc_comm_error(commsvc_comm_t comm) { return GO(goCommError(N(comm))); }
 
 int commsvc_comm_synchronize(commsvc_comm_t comm) { return GO(goCommSynchronize(N(comm))); }

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	_ "github.com/commsvc/commsvc/include" // which shim.h includes
 	"github.com/commsvc/commsvc/internal/client"
 	"github.com/commsvc/commsvc/internal/fault"
 )
@@ -95,17 +96,7 @@ func goCommSetName(handle C.uintptr_t, name *C.char) C.int {
 
 //export goCommGetName
 func goCommGetName(handle C.uintptr_t, out *C.char, size C.size_t) C.int {
-	return withComm(handle, func(c *client.Comm) error {
-		name := c.Name()
-		if out == nil {
-			return errNull("name")
-		}
-		if size <= C.size_t(len(name)) {
-			return fault.New(fault.Arg, "the name needs %d bytes, not %d: pass COMMSVC_MAX_NAME", len(name)+1, size)
-		}
-		giveText(array(out, len(name)+1), name)
-		return nil
-	})
+	return withComm(handle, func(c *client.Comm) error { return giveWhole(out, size, "name", "COMMSVC_MAX_NAME", c.Name()) })
 }
 
 // giveText copies as much as fits before the final 0.
@@ -114,6 +105,41 @@ func giveText(out []C.char, text string) {
 	for i := range min(len(text), len(out)-1) {
 		out[i] = C.char(text[i])
 	}
+}
+
+// giveWhole refuses a buffer that is too short. `enough` is the constant of one that never is.
+func giveWhole(out *C.char, size C.size_t, what, enough, text string) error {
+	if out == nil {
+		return errNull(what)
+	}
+	if size <= C.size_t(len(text)) {
+		return fault.New(fault.Arg, "the %s needs %d bytes, not %d: pass %s", what, len(text)+1, size, enough)
+	}
+	giveText(array(out, len(text)+1), text)
+	return nil
+}
+
+func giveRendezvous(out *C.char, size C.size_t, text string, err error) error {
+	if err != nil {
+		return err
+	}
+	return giveWhole(out, size, "text", "COMMSVC_MAX_RENDEZVOUS", text)
+}
+
+//export goRendezvousCreate
+func goRendezvousCreate(out *C.char, size C.size_t) C.int {
+	return guard(func() error {
+		text, err := process.NewRendezvous()
+		return giveRendezvous(out, size, text, err)
+	})
+}
+
+//export goCommRendezvous
+func goCommRendezvous(handle C.uintptr_t, rank C.int, out *C.char, size C.size_t) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		text, err := c.Rendezvous(int(rank))
+		return giveRendezvous(out, size, text, err)
+	})
 }
 
 //export goCommError

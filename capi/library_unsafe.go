@@ -99,19 +99,22 @@ func guard(body func() error) (code C.int) {
 
 func errNull(argument string) error { return fault.New(fault.Arg, "%s is NULL", argument) }
 
-// readConfig accepts a longer structure, from a later header, if it sets nothing unknown.
-func readConfig(c *C.commsvc_config_t) (client.Config, error) {
-	const known, plausible = C.sizeof_commsvc_config_t, 4096
-	if c == nil {
+// readConfig accepts a shorter structure, from an earlier header, and a longer one if it sets nothing unknown.
+func readConfig(given *C.commsvc_config_t) (client.Config, error) {
+	const shortest, known, plausible = 24, C.sizeof_commsvc_config_t, 4096
+	if given == nil {
 		return client.DefaultConfig(), nil
 	}
-	if c.size < known || c.size > plausible {
-		return client.Config{}, fault.New(fault.Arg, "the configuration's size is %d: start from COMMSVC_CONFIG_INIT", c.size)
+	size := *(*C.size_t)(unsafe.Pointer(given))
+	if size < shortest || size > plausible || size%8 != 0 {
+		return client.Config{}, fault.New(fault.Arg, "the configuration's size is %d: start from COMMSVC_CONFIG_INIT", size)
 	}
-	for _, b := range unsafe.Slice((*byte)(unsafe.Pointer(c)), c.size)[known:] {
+	var c C.commsvc_config_t
+	all := unsafe.Slice((*byte)(unsafe.Pointer(given)), size)
+	for _, b := range all[copy(unsafe.Slice((*byte)(unsafe.Pointer(&c)), known), all):] {
 		if b != 0 {
 			return client.Config{}, fault.New(fault.Unsupported, "the configuration sets fields that this library lacks: upgrade it")
 		}
 	}
-	return client.Config{Timeout: float64(c.timeout), Device: int(c.device)}, nil
+	return client.Config{Timeout: float64(c.timeout), Device: int(c.device), Rendezvous: C.GoString(c.rendezvous)}, nil
 }

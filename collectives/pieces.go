@@ -26,3 +26,31 @@ func (p Pieces) Count() uint32 { return uint32(max(1, (p.longest+p.each-1)/p.eac
 func (p Pieces) Span(k uint32) Span {
 	return Span{0, p.longest}.Within(Span{uint64(k) * p.each, p.each})
 }
+
+// Chunks cuts each piece further, for an operation that crosses nodes, so that one chunk is on the
+// network while others are loaded and unloaded. As with Pieces, the offsets follow from the call alone.
+type Chunks struct {
+	Pieces
+	each, perPiece uint64
+}
+
+// Among returns the chunks for so many nodes. More nodes get longer ones, of which each gets a slice.
+func (p Pieces) Among(nodes int) Chunks {
+	parts := uint64(max(16/nodes, 1))
+	each := (p.each/parts + 63) &^ 63
+	return Chunks{p, each, (p.each + each - 1) / each}
+}
+
+// Count returns the number of chunks. An operation without data has one, which is empty.
+func (c Chunks) Count() uint64 {
+	last := c.Pieces.Count() - 1
+	return uint64(last)*c.perPiece + max(1, (c.Pieces.Span(last).Bytes+c.each-1)/c.each)
+}
+
+// Piece returns the piece that chunk k is in.
+func (c Chunks) Piece(k uint64) uint32 { return uint32(k / c.perPiece) }
+
+// Span returns the bytes of each block that chunk k covers.
+func (c Chunks) Span(k uint64) Span {
+	return c.Pieces.Span(c.Piece(k)).Within(Span{k % c.perPiece * c.each, c.each})
+}

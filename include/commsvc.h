@@ -116,7 +116,8 @@ enum {
 };
 
 /* A reduction combines the ranks' values in rank order, and gives the same bits on every rank, at
- * every size, on CPU and GPU. Floats of 8 and 16 bits accumulate in float32 and are rounded once.
+ * every size, on CPU and GPU. Across nodes it combines each node's, and then the nodes'.
+ * Floats of 8 and 16 bits accumulate in float32 and are rounded once.
  * Every NaN result is the positive quiet NaN. */
 typedef int commsvc_op_t;
 enum {
@@ -213,14 +214,16 @@ typedef struct {
                        600; COMMSVC_NO_TIMEOUT: for ever */
     int64_t device; /* the CUDA ordinal of this rank's GPU, which the sidecar then opens during the
                        join instead of the first operation; or COMMSVC_NO_DEVICE */
+    const char *rendezvous; /* where ranks on several nodes meet, as for commsvc_rendezvous_create;
+                               or NULL if they are on one */
 } commsvc_config_t;
 #define COMMSVC_NO_TIMEOUT (-1.0)
 #define COMMSVC_NO_DEVICE (-1)
-#define COMMSVC_CONFIG_INIT {sizeof(commsvc_config_t), 0.0, COMMSVC_NO_DEVICE}
+#define COMMSVC_CONFIG_INIT {sizeof(commsvc_config_t), 0.0, COMMSVC_NO_DEVICE, 0}
 
-/* Joins the processes that `commsvc run`, mpirun, hydra, srun or torchrun started, and waits for
- * them all. Without a launcher the world has one rank. Further calls give the same handle, and
- * each needs its own commsvc_finalize. */
+/* Joins the processes that `commsvc run`, mpirun, hydra, srun or torchrun started, on any nodes,
+ * and waits for them all. Without a launcher the world has one rank. Further calls give the
+ * same handle, and each needs its own commsvc_finalize. */
 int commsvc_init(commsvc_comm_t *world);
 
 /* Undoes one commsvc_init. The last one frees the world, as commsvc_comm_free does. Other
@@ -228,11 +231,24 @@ int commsvc_init(commsvc_comm_t *world);
 int commsvc_finalize(void);
 
 /* Joins the communicator called `name` (1 to 255 bytes) as `rank` of `size` (at most 1024), and
- * waits for the other ranks: any processes or threads of this user that reach the same sidecar.
- * It needs no launcher and no commsvc_init. The name is free again once the communicator has formed
- * or failed. `config` may be NULL. */
+ * waits for the other ranks: any processes or threads of this user that reach the same sidecar,
+ * or that give the same rendezvous. It needs no launcher and no commsvc_init. The name is free again
+ * once the communicator has formed or failed. `config` may be NULL. */
 int commsvc_comm_join(const char *name, int rank, int size, const commsvc_config_t *config,
                       commsvc_comm_t *comm);
+
+/* A rendezvous is "SECRET@HOST" or "SECRET@HOST:PORT". HOST is a node that has a rank of the join.
+ * Without a PORT, one follows from the join's name. A SECRET has at least 16 bytes; without one,
+ * $COMMSVC_SECRET is taken.
+ *
+ * This makes one on this node, with a new secret, for the program to give to the other ranks. It
+ * opens nothing, and serves any number of joins. `text` needs room for COMMSVC_MAX_RENDEZVOUS. */
+int commsvc_rendezvous_create(char *text, size_t size);
+#define COMMSVC_MAX_RENDEZVOUS 128
+
+/* Gives a rendezvous on the node of `rank`, the same on every rank of `comm`, also after a failure: for
+ * joining again. It is "" if the ranks are all on one node, which a join takes as NULL. */
+int commsvc_comm_rendezvous(commsvc_comm_t comm, int rank, char *text, size_t size);
 
 /* Ends this process's waiting joins of `name`, or with NULL all of them and commsvc_init. They and
  * the other ranks that have arrived get COMMSVC_ERR_ABORTED. NULL also ends this process's shrinks,
@@ -301,7 +317,8 @@ int commsvc_comm_abort(commsvc_comm_t comm);
  * It waits until every rank has called it, died, or freed `comm`. At the timeout it goes on without
  * the rest, which get COMMSVC_ERR_TIMEOUT if they call it later. So all that succeed have the same
  * ranks. Unless it is NULL, `survivors` needs room for the size of `comm`, and gets each new rank's
- * old number. If the sidecar has died, nobody knows who survives: join again instead. */
+ * old number. If the rank's own sidecar has died, it cannot know who survives: join again instead.
+ * Nodes that have lost each other go on apart, so check that enough ranks are left. */
 int commsvc_comm_shrink(commsvc_comm_t comm, int survivors[], commsvc_comm_t *out);
 
 /* This rank's timeout, as in commsvc_config_t. A change also holds for the waits that have begun, but

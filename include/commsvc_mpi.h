@@ -17,8 +17,9 @@
  * other ranks. It needs no commsvc_init, and `config` may be NULL. From then on the two communicators
  * are independent: free this one with commsvc_comm_free, before or after MPI_Finalize.
  *
- * For an intercommunicator, or one that spans nodes or has over 1024 ranks, every rank gets
- * COMMSVC_ERR_UNSUPPORTED. If one rank cannot join, every rank gets an error. */
+ * It may span nodes: the MPI passes a rendezvous, unless `config` has one. For an intercommunicator,
+ * or one that has over 1024 ranks, every rank gets COMMSVC_ERR_UNSUPPORTED. If one rank cannot
+ * join, every rank gets an error. */
 static inline int commsvc_comm_from_mpi(MPI_Comm mpi, const commsvc_config_t *config, commsvc_comm_t *comm);
 
 /* Most MPIs move their messages only inside their own calls. So a rank that waits in commsvc can hold
@@ -52,18 +53,16 @@ static inline int commsvc_mpi_failed_(void) {
 }
 
 /* Says whether commsvc can serve the communicator. Every rank gets the same answer. */
-static inline int commsvc_mpi_check_(MPI_Comm mpi, int *rank, int *size) {
-    int inter, on_node;
+static inline int commsvc_mpi_check_(MPI_Comm mpi, int *rank, int *size, int *on_node) {
+    int inter;
     MPI_Comm node;
     if (!commsvc_mpi_running_())
         return commsvc_set_last_error(COMMSVC_ERR_ARG, "call commsvc_comm_from_mpi between MPI_Init and MPI_Finalize");
     if (mpi == MPI_COMM_NULL) return commsvc_set_last_error(COMMSVC_ERR_ARG, "the MPI communicator is MPI_COMM_NULL");
     if (PMPI_Comm_test_inter(mpi, &inter) || PMPI_Comm_rank(mpi, rank) || PMPI_Comm_size(mpi, size)) return commsvc_mpi_failed_();
     if (inter) return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "it is an intercommunicator: use MPI_Intercomm_merge first");
-    if (PMPI_Comm_split_type(mpi, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node) || PMPI_Comm_size(node, &on_node) || PMPI_Comm_free(&node))
+    if (PMPI_Comm_split_type(mpi, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node) || PMPI_Comm_size(node, on_node) || PMPI_Comm_free(&node))
         return commsvc_mpi_failed_();
-    if (on_node != *size)
-        return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "the MPI communicator spans several nodes: split it by MPI_COMM_TYPE_SHARED");
     if (*size > 1024) return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "the MPI communicator has more than 1024 ranks");
     return COMMSVC_SUCCESS;
 }
@@ -80,19 +79,27 @@ static inline int commsvc_mpi_agree_(MPI_Comm mpi, int rank, int code) {
 
 static inline int commsvc_comm_from_mpi(MPI_Comm mpi, const commsvc_config_t *config, commsvc_comm_t *comm) {
     /* No other call under way on the node has the same: the address tells a process's threads apart. */
-    char name[96] = "";
-    int rank = 0, size = 0, code;
+    char name[96] = "", rendezvous[COMMSVC_MAX_RENDEZVOUS] = "";
+    int rank = 0, size = 0, on_node = 0, code;
+    commsvc_config_t across = COMMSVC_CONFIG_INIT;
     commsvc_comm_t made = COMMSVC_COMM_NULL;
     snprintf(name, sizeof name, "mpi-%ld-%p-%lx", (long)getpid(), (void *)name, (unsigned long)time(NULL));
     if (comm) *comm = COMMSVC_COMM_NULL;
-    if ((code = commsvc_mpi_check_(mpi, &rank, &size))) return code;
+    if ((code = commsvc_mpi_check_(mpi, &rank, &size, &on_node))) return code;
 
     /* A trial alone, so that nobody waits for a rank that has a wrong setting or no sidecar. */
     code = comm ? commsvc_comm_join(name, 0, 1, config, &made) : commsvc_set_last_error(COMMSVC_ERR_ARG, "comm is NULL");
     if (!code) code = commsvc_comm_free(&made);
+    if (!code && on_node != size && rank == 0) code = commsvc_rendezvous_create(rendezvous, sizeof rendezvous);
     if ((code = commsvc_mpi_agree_(mpi, rank, code))) return code;
 
     if (PMPI_Bcast(name, sizeof name, MPI_CHAR, 0, mpi)) return commsvc_mpi_failed_();
+    if (on_node != size) {
+        if (PMPI_Bcast(rendezvous, sizeof rendezvous, MPI_CHAR, 0, mpi)) return commsvc_mpi_failed_();
+        if (config) across = *config;
+        if (!across.rendezvous) across.rendezvous = rendezvous;
+        config = &across;
+    }
     code = commsvc_mpi_agree_(mpi, rank, commsvc_comm_join(name, rank, size, config, &made));
     if (code) {
         if (made) commsvc_comm_free(&made);

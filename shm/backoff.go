@@ -16,6 +16,7 @@ const (
 	Roomy                 // everyone has a core
 	Crowded               // the awaited may need this very core
 	Throttled             // and a quota charges for yielding too
+	Sleepy                // the wait is for a network, and whoever serves that needs the core
 )
 
 // Waking a sleeper costs tens of microseconds, so a wait that may end soon only spins or yields. A GPU
@@ -25,6 +26,7 @@ var paces = [...]struct{ spinFor, yieldFor, yieldForPolled time.Duration }{
 	Roomy:     {5 * time.Microsecond, time.Millisecond, 5 * time.Millisecond},
 	Crowded:   {0, time.Millisecond, 5 * time.Millisecond},
 	Throttled: {0, 20 * time.Microsecond, 200 * time.Microsecond},
+	Sleepy:    {0, 0, 200 * time.Microsecond},
 }
 
 const (
@@ -52,8 +54,10 @@ type Backoff struct {
 	// KeepsProcessor says that no other goroutine needs to run meanwhile. Otherwise Go's runtime, seeing
 	// a yield as a long system call, keeps waking its own threads to take over.
 	KeepsProcessor bool
-	start          time.Duration
-	ticks          time.Duration
+	// BeforeSleep, if set, is called whenever the wait is about to.
+	BeforeSleep func()
+	start       time.Duration
+	ticks       time.Duration
 }
 
 // Reset begins a new wait.
@@ -101,7 +105,10 @@ func (b *Backoff) next(limit time.Duration) time.Duration {
 	case (waited < pace.yieldFor || b.Polled && waited < pace.yieldForPolled) && b.yield(b.start+waited):
 		return 0
 	case b.Polled:
-		return min(max(waited/napFraction, minNap), maxNap, limit)
+		limit = min(max(waited/napFraction, minNap), maxNap, limit)
+	}
+	if b.BeforeSleep != nil {
+		b.BeforeSleep()
 	}
 	return limit
 }

@@ -16,6 +16,7 @@ type Inline struct {
 	OnTick func()
 	// Polled says that a GPU may set the flags, which wakes nobody.
 	Polled bool
+	Pace   shm.Pace
 
 	// The copies of device memory since the last Flush are on this context's copy stream.
 	owner  cuda.Context
@@ -92,7 +93,7 @@ func (q *Inline) Post(f *shm.Flag, value uint32) {
 
 // Wait implements Queue.
 func (q *Inline) Wait(f *shm.Flag, value uint32) {
-	backoff := shm.Backoff{Polled: q.Polled}
+	backoff := shm.Backoff{Polled: q.Polled, Pace: q.Pace}
 	for seen := f.Load(); int32(seen-value) < 0 && q.err == nil; seen = f.Load() {
 		f.Pause(seen, &backoff, shm.Tick)
 		if backoff.Ticked() && q.OnTick != nil {

@@ -67,11 +67,29 @@ const NoTimeout time.Duration = -1
 // processes or goroutines of this user. The timeout bounds every wait for other ranks; 0 means
 // $COMMSVC_TIMEOUT, or else ten minutes.
 func Join(name string, rank, size int, timeout time.Duration) (*Comm, error) {
+	return JoinAt("", name, rank, size, timeout)
+}
+
+// JoinAt is Join for ranks on several nodes. The rendezvous is "SECRET@HOST" or "SECRET@HOST:PORT", where
+// HOST has one of the ranks. Without a secret it takes $COMMSVC_SECRET.
+func JoinAt(rendezvous, name string, rank, size int, timeout time.Duration) (*Comm, error) {
 	limit, err := seconds(timeout)
 	if err != nil {
 		return nil, convert(err)
 	}
-	return newComm(process.Join(name, rank, size, client.Config{Timeout: limit, Device: client.NoDevice}))
+	return newComm(process.Join(name, rank, size, client.Config{Timeout: limit, Device: client.NoDevice, Rendezvous: rendezvous}))
+}
+
+// NewRendezvous returns one on this node, with a new secret, to be given to the other ranks.
+func NewRendezvous() (string, error) {
+	text, err := process.NewRendezvous()
+	return text, convert(err)
+}
+
+// Rendezvous returns one for joining again, on the node of a rank; or "" if all ranks are on one node.
+func (c *Comm) Rendezvous(rank int) (string, error) {
+	text, err := c.client.Rendezvous(rank)
+	return text, convert(err)
 }
 
 func seconds(timeout time.Duration) (float64, error) {

@@ -9,6 +9,8 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
+
+	_ "github.com/commsvc/commsvc/include" // for the version
 )
 
 // exitStatus is what the program exits with if its command returns no error, or sets this too.

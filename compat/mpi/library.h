@@ -7,7 +7,7 @@
 
 #define LIBRARY_FUNCTIONS(F)                                                                                 \
     F(last_error) F(set_last_error) F(set_progress_hook) F(get_progress_hook)                                \
-    F(memory_kind) F(type_hvector) F(type_free)                                                              \
+    F(memory_kind) F(type_hvector) F(type_free) F(rendezvous_create)                                         \
     F(comm_join) F(comm_set_name) F(comm_free) F(group_start) F(group_end) F(group_discard) F(sendrecv)      \
     F(barrier) F(bcast) F(reduce) F(allreduce) F(scan) F(exscan) F(reduce_scatter) F(reduce_scatterv)        \
     F(gather) F(gatherv) F(scatter) F(scatterv) F(allgather) F(allgatherv) F(alltoall) F(alltoallv)
@@ -22,6 +22,7 @@ const char *load_library(void);
 
 /* For commsvc_mpi.h. */
 #define commsvc_set_last_error library.set_last_error
+#define commsvc_rendezvous_create library.rendezvous_create
 #define commsvc_comm_join library.comm_join
 #define commsvc_comm_set_name library.comm_set_name
 #define commsvc_comm_free library.comm_free

@@ -6,9 +6,10 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "../../internal/launch/address.h"
 #include "layer.h"
 
-/* An id is the name of a join, so making one needs no sidecar and no Go runtime. */
+/* An id is the name of a join, a 0, and its rendezvous. So making one needs no sidecar and no Go runtime. */
 #define NAME_PREFIX "nccl-"
 enum { MOST_RANKS = 1024 };
 
@@ -31,22 +32,43 @@ static nc_result random_key(uint64_t *key) {
     return fail(NC_SYSTEM_ERROR, "cannot make a unique id: %s", strerror(errno));
 }
 
+enum { RENDEZVOUS_AT = sizeof NAME_PREFIX + 16, RENDEZVOUS_ROOM = sizeof(nc_id) - RENDEZVOUS_AT };
+
+static nc_result make_rendezvous(char text[RENDEZVOUS_ROOM]) {
+    char host[INET6_ADDRSTRLEN] = "127.0.0.1";
+    const char *chosen = getenv("COMMSVC_INTERFACE"), *for_nccl = getenv("NCCL_SOCKET_IFNAME");
+    uint64_t secret[2];
+    TRY(random_key(&secret[0]));
+    TRY(random_key(&secret[1]));
+    /* The join refuses a wrong COMMSVC_INTERFACE. NCCL's own setting counts if it is just one name. */
+    if (!own_address(chosen && *chosen ? chosen : for_nccl, host)) own_address(NULL, host);
+    snprintf(text, RENDEZVOUS_ROOM, "%016" PRIx64 "%016" PRIx64 "@%s", secret[0], secret[1], host);
+    return NC_OK;
+}
+
 nc_result ncclGetUniqueId(nc_id *id) {
     uint64_t key = 0;
     TRY(need(id, "the unique id"));
-    /* With this setting each rank may make the id for itself. */
-    const char *agreed = getenv("NCCL_COMM_ID");
-    if (!agreed || !*agreed) TRY(random_key(&key));
-    for (; agreed && *agreed; agreed++) key = mix(key, (unsigned char)*agreed);
     memset(id, 0, sizeof *id);
+    /* With this setting each rank may make the id for itself, which then cannot bring a secret. */
+    const char *agreed = getenv("NCCL_COMM_ID"), *secret = getenv("COMMSVC_SECRET");
+    if (!agreed || !*agreed) {
+        TRY(random_key(&key));
+        TRY(make_rendezvous(id->bytes + RENDEZVOUS_AT));
+    } else if (secret && *secret && strchr(agreed, ':') &&
+               snprintf(id->bytes + RENDEZVOUS_AT, RENDEZVOUS_ROOM, "%s", agreed) >= RENDEZVOUS_ROOM) {
+        return fail(NC_BAD_ARGUMENT, "NCCL_COMM_ID is longer than %d bytes", RENDEZVOUS_ROOM - 1);
+    }
+    for (; agreed && *agreed; agreed++) key = mix(key, (unsigned char)*agreed);
     strcpy(id->bytes, name_of(key).text);
     return NC_OK;
 }
 
-static nc_result read_id(nc_id id, uint64_t *key) {
+static nc_result read_id(nc_id id, comm *c) {
     id.bytes[sizeof id.bytes - 1] = 0;
-    *key = strtoull(id.bytes + strlen(NAME_PREFIX), NULL, 16);
-    if (!strcmp(id.bytes, name_of(*key).text)) return NC_OK;
+    c->key = strtoull(id.bytes + strlen(NAME_PREFIX), NULL, 16);
+    strcpy(c->rendezvous, id.bytes + RENDEZVOUS_AT);
+    if (!strcmp(id.bytes, name_of(c->key).text)) return NC_OK;
     return fail(NC_BAD_ARGUMENT, "the unique id is not from commsvc's ncclGetUniqueId: did it reach this rank, and do all ranks use commsvc?");
 }
 
@@ -66,9 +88,10 @@ static nc_result read_config(const nc_config *config, comm *c) {
 }
 
 /* Joins with the rank, size and GPU of `c`, and tells an abort which join that is. */
-static nc_result join_as(job *j, const comm *c, uint64_t key, commsvc_comm_t *out) {
+static nc_result join_as(job *j, const comm *c, uint64_t key, const char *rendezvous, commsvc_comm_t *out) {
     commsvc_config_t config = COMMSVC_CONFIG_INIT;
     config.device = c->gpu.ordinal;
+    config.rendezvous = rendezvous;
     pthread_mutex_lock(&state_lock);
     j->on->joining = key;
     if (j->made) j->made->joining = key;
@@ -85,7 +108,7 @@ static nc_result adopt(comm *c, commsvc_comm_t service) {
 
 static nc_result run_join(job *j) {
     commsvc_comm_t service;
-    TRY(join_as(j, j->made, j->made->key, &service));
+    TRY(join_as(j, j->made, j->made->key, j->made->rendezvous, &service));
     return adopt(j->made, service);
 }
 
@@ -117,7 +140,7 @@ static nc_result init(nc_comm *out, int size, int rank, int id_count, const nc_i
     if (rank < 0 || rank >= size) return fail(NC_BAD_ARGUMENT, "rank %d is not one of the ranks 0 to %d", rank, size - 1);
     if (id_count < 1 || id_count > size) return fail(NC_BAD_ARGUMENT, "%d ranks take 1 to %d unique ids, not %d", size, size, id_count);
     TRY(need(ids, "the list of unique ids"));
-    TRY(read_id(ids[0], &model.key));
+    TRY(read_id(ids[0], &model));
     TRY(read_config(config, &model));
     TRY(current_gpu(&model.gpu));
     return create(&model, (job){.run = run_join}, out);
@@ -175,7 +198,11 @@ static nc_result run_split(job *j) {
     pthread_mutex_unlock(&state_lock);
 
     /* A revoked communicator can no longer carry the colors, so its ranks meet afresh. */
-    if (revoked) TRY(join_as(j, parent, mix(parent->key, BY_REJOIN), &from));
+    if (revoked) {
+        char rendezvous[COMMSVC_MAX_RENDEZVOUS];
+        TRY(SERVICE(comm_rendezvous, from, 0, rendezvous, sizeof rendezvous));
+        TRY(join_as(j, parent, mix(parent->key, BY_REJOIN), rendezvous, &from));
+    }
     nc_result result = SERVICE(comm_split, from, j->made ? j->color : COMMSVC_UNDEFINED, j->key, &service);
     if (revoked) lib.commsvc_comm_free(&from);
     return result == NC_OK && j->made ? adopt(j->made, service) : result;
@@ -212,7 +239,7 @@ static nc_result shrink(comm *parent, const int excluded[], int count, nc_comm *
     for (int rank = 0; rank < parent->size; rank++) {
         if (rank == parent->rank) model.rank = model.size;
         if (gone[rank]) model.key = mix(model.key, (uint64_t)rank);
-        else model.size++;
+        else if (model.size++ == 0) TRY(SERVICE(comm_rendezvous, parent->service, rank, model.rendezvous, sizeof model.rendezvous));
     }
     if (flags & NC_SHRINK_ABORTS) comm_revoke(parent);
     return create(&model, (job){.run = run_join, .on = parent}, out);

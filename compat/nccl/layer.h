@@ -18,6 +18,7 @@
 
 #define SERVICE_CALLS(X)                                                                         \
     X(last_error) X(comm_join) X(join_abort) X(comm_rank) X(comm_size) X(comm_split)             \
+    X(comm_rendezvous)                                                                           \
     X(comm_set_name) X(comm_error) X(comm_synchronize) X(comm_abort) X(comm_free) X(comm_stats)  \
     X(group_start) X(group_end) X(group_discard) X(op_create_premul_sum) X(op_free) X(alloc)     \
     X(free) X(register) X(deregister) X(allreduce) X(reduce) X(reduce_scatter) X(bcast)          \
@@ -95,6 +96,7 @@ typedef struct comm {
     nc_comm handle;
     gpu gpu;
     bool blocking;
+    char rendezvous[COMMSVC_MAX_RENDEZVOUS]; /* of its join; "" for one node */
     uint64_t key; /* the same on all its ranks; names its join, and those of its children */
     char name[COMMSVC_MAX_NAME];
 

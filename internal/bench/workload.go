@@ -23,7 +23,7 @@ type workload struct {
 
 func newWorkload(r *runner, call collectives.Call) (*workload, error) {
 	rank, size := r.comm.Rank(), r.comm.Size()
-	input, want := reference.Example(call, rank, size, call.Count)
+	input, want := reference.Example(call, rank, size, call.Count, r.comm.Homes()...)
 	w := &workload{call: call, rank: rank, want: want}
 	w.got = make([]byte, len(w.want))
 

@@ -51,6 +51,7 @@ type Comm struct {
 	siblings *siblings
 	pace     shm.Pace
 	desks    desks
+	nodes
 	// survivors has, after a shrink, each rank's number in the parent.
 	survivors []int32
 

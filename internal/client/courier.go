@@ -35,7 +35,7 @@ func (c *Comm) dismissCourier() {
 func (c *Comm) runErrands() {
 	defer c.exit()
 	errand := &c.mailbox.Errand
-	for backoff := (shm.Backoff{}); ; {
+	for backoff := (shm.Backoff{Pace: c.helperPace()}); ; {
 		if asked := errand.Asked.Load(); asked != errand.Served.Load() {
 			if !c.carry(errand) {
 				return

@@ -59,7 +59,7 @@ func (c *Comm) SplitBy(by, key int32, deliver Deliver) (*Work, error) {
 	case Undefined:
 		return c.Split(Undefined, key, deliver)
 	case SplitNode:
-		return c.Split(0, key, deliver)
+		return c.Split(c.homeOf(c.rank), key, deliver)
 	case SplitDevice:
 	default:
 		return nil, c.refuse("split", fmt.Errorf("%d is not COMMSVC_SPLIT_NODE, COMMSVC_SPLIT_DEVICE or COMMSVC_UNDEFINED", by))
@@ -123,7 +123,7 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 				children[i].gpu = c.gpu
 			}
 		}
-		if err := c.joinAll(children, binary.LittleEndian.AppendUint64(mine.Color[:], sequence)); err != nil {
+		if err := c.joinAll(children, binary.LittleEndian.AppendUint64(mine.Color[:], sequence), c.homesAmong(wishes)); err != nil {
 			return err
 		}
 		deliver(children)
@@ -158,17 +158,32 @@ func placeAmong(wishes []wish, rank int) (first, size int) {
 	return first, size
 }
 
+// homesAmong returns the nodes of the ranks of this rank's new communicator, or nil if the parent has only one.
+func (c *Comm) homesAmong(wishes []wish) (homes []int32) {
+	var fellows []int
+	for rank := 0; rank < len(wishes) && c.spans(); rank++ {
+		if wishes[rank].Color == wishes[c.rank].Color {
+			fellows = append(fellows, rank)
+		}
+	}
+	slices.SortStableFunc(fellows, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
+	for _, rank := range fellows {
+		homes = append(homes, slices.Repeat(c.homes[rank:rank+1], int(wishes[rank].Count))...)
+	}
+	return homes
+}
+
 func childName(parent, suffix string) string {
 	return parent[:min(len(parent), wire.MaxName-len(suffix))] + suffix
 }
 
 // joinAll joins all or none. A failure fails the parent, which ends the other ranks' joins.
-func (c *Comm) joinAll(children []*Comm, name []byte) error {
+func (c *Comm) joinAll(children []*Comm, name []byte, homes []int32) error {
 	errs := make([]error, len(children))
 	var joins sync.WaitGroup
 	for i, child := range children {
 		joins.Go(func() {
-			if errs[i] = child.join(&wire.Join{Name: name, Parent: c.number}); errs[i] != nil {
+			if errs[i] = child.join(&wire.Join{Name: name, Parent: c.number, Homes: homes}); errs[i] != nil {
 				c.fail(fault.From(errs[i], fault.System))
 			}
 		})

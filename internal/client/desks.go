@@ -138,7 +138,7 @@ func (w *Work) takeShortcut() (done bool, err error) {
 	}
 	if w.ops[0].IsMessage() {
 		done, err = w.passAtDesks()
-	} else {
+	} else if !c.spans() {
 		done, err = w.collectAtDesks()
 	}
 	if done {

@@ -163,6 +163,10 @@ func (w *Window) Device() (d DeviceWindow, err error) {
 	if w.freed {
 		return d, errWindowFreed
 	}
+	if c.spans() {
+		return d, fault.New(fault.Unsupported, "%v, win_device: kernels reach a window only within a node, and this one spans several: "+
+			"use the calls on a stream, or a window of a communicator split by COMMSVC_SPLIT_NODE", c)
+	}
 	if err := c.enter(); err != nil {
 		return d, err
 	}

@@ -289,7 +289,7 @@ func (h *handoff) concludeInline(onTick func()) {
 
 // inline does steps on the calling goroutine. If they fail, `instead` sets the flag that ends them.
 func (h *handoff) inline(onTick func(), steps func(streams.Queue), instead func()) {
-	q := &streams.Inline{Bell: h.comm.bell, OnTick: onTick}
+	q := &streams.Inline{Bell: h.comm.bell, OnTick: onTick, Pace: h.comm.helperPace()}
 	steps(q)
 	if err := q.Flush(); err != nil {
 		h.spoil(copyFailure(err))

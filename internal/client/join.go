@@ -2,7 +2,6 @@ package client
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -26,8 +25,11 @@ func (p *Process) JoinWorld() (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	job := sha256.Sum256([]byte(world.Job))
-	return p.join(&wire.Join{Name: job[:], Launched: true}, world.Rank, world.Size, DefaultConfig())
+	request, err := p.worldJoin(world)
+	if err != nil {
+		return nil, err
+	}
+	return p.join(request, world.Rank, world.Size, DefaultConfig())
 }
 
 // Join joins the communicator with the given name, and waits for its other ranks.
@@ -35,16 +37,25 @@ func (p *Process) Join(name string, rank, size int, config Config) (*Comm, error
 	if name == "" || len(name) > wire.MaxName {
 		return nil, fault.New(fault.Arg, "a communicator's name has 1 to %d bytes, not %d", wire.MaxName, len(name))
 	}
-	return p.join(&wire.Join{Name: []byte(name)}, rank, size, config)
+	rendezvous, err := p.configuredRendezvous(config.Rendezvous)
+	if err != nil {
+		return nil, err
+	}
+	return p.join(&wire.Join{Name: []byte(name), Rendezvous: rendezvous}, rank, size, config)
 }
+
+var errJoinAborted = fault.New(fault.Aborted, "the join was aborted")
 
 // AbortJoins ends the waiting joins of a name, or all of them if it is empty.
 func (p *Process) AbortJoins(name string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if name == "" {
+		p.worldAborts++
+	}
 	for _, c := range p.comms {
 		if !c.joined && (c.parent == nil || c.shrinks) && (name == "" || name == c.joinName) {
-			c.failLocked(fault.New(fault.Aborted, "the join was aborted"))
+			c.failLocked(errJoinAborted)
 		}
 	}
 }
@@ -182,8 +193,9 @@ func (c *Comm) enrol(request *wire.Join) error {
 	defer c.p.mu.Unlock()
 	c.rank, c.size, c.survivors = rank, size, survivors
 	c.board, c.bell = board, &shm.View[wire.Board](board).Bell
-	c.pace = min(shm.Pace(reply.GetJoined().GetPace()), shm.Throttled)
+	c.pace = min(shm.Pace(reply.GetJoined().GetPace()), shm.Sleepy)
 	c.desks.open(board, c.size)
+	c.takeNodesLocked(reply.GetJoined())
 	c.joinSiblingsLocked(reply.GetJoined(), c.creator)
 	c.joined, c.number, c.parent = true, reply.GetJoined().GetCommunicator(), nil
 	// An abort that came too late for the join must still reach the sidecar.

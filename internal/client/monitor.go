@@ -80,12 +80,18 @@ func (h *handoff) stalledLocked(now time.Time) time.Duration {
 
 // checkOverdue acts on a wait for the sidecar that has lasted this long.
 func (c *Comm) checkOverdue(waited time.Duration) {
-	if c.timeout() == 0 || waited < c.timeout()+grace {
-		return
-	}
-	c.session.probe()
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
+	switch overdue := c.timeout() != 0 && waited >= c.timeout()+grace; {
+	case overdue:
+		c.session.probe(pingLimit)
+	// The other nodes give up on a frozen sidecar within their limit, and so do its own ranks.
+	case c.spans() && waited >= c.nodeTimeout/10:
+		c.session.probe(max(c.nodeTimeout/4*3, pingLimit))
+		return
+	default:
+		return
+	}
 	// An operation may wait its turn behind others for any time.
 	still := waited
 	if c.board != nil && c.p.comms[c.member] == c {

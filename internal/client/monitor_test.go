@@ -17,7 +17,7 @@ func TestSidecarThatIsBusyWithOtherOperationsIsNotStuck(t *testing.T) {
 	c := &Comm{p: NewProcess(GoEnv("")), session: &session{conn: &wire.Conn{Peer: &wire.Peer{}}}, board: board}
 	c.setName("busy")
 	c.terms.Store(&terms{timeout: time.Second})
-	c.session.probing.Store(true) // as if a ping were under way
+	c.session.probing.Store(pingLimit, true) // as if a ping were under way
 	require.NoError(t, c.open())
 	defer c.segment.Discard()
 

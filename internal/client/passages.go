@@ -84,6 +84,9 @@ var messagePaths = func() (paths [2][2]shortPath) {
 func (c *Comm) pass(ends []passage) error {
 	var roles role
 	for i := range ends {
+		if !c.isNear(ends[i].Peer) {
+			return nil
+		}
 		roles |= sending << ends[i].Verb.Side()
 	}
 	c.p.mu.Lock()

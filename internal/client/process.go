@@ -60,6 +60,8 @@ type Process struct {
 	kits           map[uint64]*kit // by context
 	tails          map[uint64]tail // by CUDA stream
 	recordings     int             // that have not retired
+	passing        *passing
+	worldAborts    int // how often commsvc_init has been told to stop
 }
 
 // NewProcess returns the client for this process. There should be only one.

@@ -267,7 +267,7 @@ func (c *Comm) keepReleasing() {
 		more = c.recorded.length > 0
 		c.p.mu.Unlock()
 		if held && total.Waited() > grace {
-			c.session.probe()
+			c.session.probe(pingLimit)
 		}
 	}
 }

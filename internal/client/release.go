@@ -178,7 +178,7 @@ func (c *Comm) releaseWhenSafe() {
 		case <-time.After(time.Millisecond + time.Since(start)/100):
 		}
 		if time.Since(start) > grace {
-			c.session.probe()
+			c.session.probe(pingLimit)
 		}
 		c.p.mu.Lock()
 		var ended []*handoff

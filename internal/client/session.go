@@ -3,7 +3,6 @@ package client
 import (
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
@@ -28,7 +27,7 @@ type session struct {
 	// gone is closed when the sidecar can no longer touch this process's memory.
 	gone       chan struct{}
 	closed     chan struct{}
-	probing    atomic.Bool
+	probing    sync.Map // the limits of the probes under way
 	unkillable sync.Once
 
 	// Guarded by p.mu.
@@ -198,13 +197,13 @@ func (s *session) askWithin(request *wire.Request, limit time.Duration) bool {
 
 // probe finds out, in the background, whether the sidecar is frozen, and kills it if so. Only its
 // exit makes it safe to release the operations that it has claimed.
-func (s *session) probe() {
-	if !s.probing.CompareAndSwap(false, true) {
+func (s *session) probe(limit time.Duration) {
+	if _, probing := s.probing.LoadOrStore(limit, true); probing {
 		return
 	}
 	go func() {
-		defer s.probing.Store(false)
-		if s.askWithin(&wire.Request{Body: &wire.Request_Ping{Ping: &wire.Ping{}}}, pingLimit) {
+		defer s.probing.Delete(limit)
+		if s.askWithin(&wire.Request{Body: &wire.Request_Ping{Ping: &wire.Ping{}}}, limit) {
 			return
 		}
 		s.lose(fault.New(fault.Timeout, "the sidecar (pid %d) is frozen; join again to start a new one", s.conn.PID))

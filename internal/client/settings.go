@@ -22,8 +22,9 @@ const (
 
 // Config is commsvc_config_t.
 type Config struct {
-	Timeout float64 // seconds; 0 for the default
-	Device  int
+	Timeout    float64 // seconds; 0 for the default
+	Device     int
+	Rendezvous string // "" for one node
 }
 
 // DefaultConfig is COMMSVC_CONFIG_INIT.
@@ -77,21 +78,27 @@ func readSettings(getenv func(string) string) (s settings, _ error) {
 }
 
 func parseTimeout(setting string) (time.Duration, error) {
-	text := strings.ToLower(strings.TrimSpace(setting))
-	switch text {
+	switch strings.ToLower(strings.TrimSpace(setting)) {
 	case "":
 		return defaultTimeout, nil
 	case "off":
 		return 0, nil
 	}
+	timeout, ok := parseTime(setting)
+	if !ok {
+		return 0, fault.New(fault.Arg, "COMMSVC_TIMEOUT is %q: set it to a time above zero, such as 30, 30s or 5m, or to off", setting)
+	}
+	return timeout, nil
+}
+
+// parseTime reads one above zero, in seconds unless it has a unit.
+func parseTime(setting string) (_ time.Duration, ok bool) {
+	text := strings.ToLower(strings.TrimSpace(setting))
 	seconds, err := strconv.ParseFloat(text, 64)
 	if d, unitErr := time.ParseDuration(text); unitErr == nil {
 		seconds, err = d.Seconds(), nil
 	}
-	if err != nil || math.IsNaN(seconds) || seconds <= 0 {
-		return 0, fault.New(fault.Arg, "COMMSVC_TIMEOUT is %q: set it to a time above zero, such as 30, 30s or 5m, or to off", setting)
-	}
-	return fromSeconds(seconds), nil
+	return fromSeconds(seconds), err == nil && !math.IsNaN(seconds) && seconds > 0
 }
 
 func fromSeconds(seconds float64) time.Duration {

@@ -10,6 +10,8 @@ import (
 	"math"
 	"time"
 	"unsafe"
+
+	_ "github.com/commsvc/commsvc/internal/cuda/kernels" // for its headers
 )
 
 // Module is GPU code that is loaded into a context.

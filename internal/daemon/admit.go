@@ -119,7 +119,7 @@ func (c *communicator) reach(h *handoff) *fault.Error {
 
 // hintLast tells the rank that a collective on the CPU now waits for alone, if there is one.
 func (o *operation) hintLast() {
-	if o.awaited != 1 || o.absent != 0 || !o.first.uses(wire.Mirrored) {
+	if o.awaited != 1 || o.absent != 0 || o.crossing != nil || !o.first.uses(wire.Mirrored) {
 		return
 	}
 	for _, p := range o.parts {
@@ -135,6 +135,8 @@ func (c *communicator) reachCollective(o *operation) {
 		o.hintLast()
 	case o.gated:
 		c.gated.due = append(c.gated.due, o)
+	case o.crossing != nil:
+		c.embark(o, o.first.Pieces(o.longest(), len(c.members)), c.spread.nodes.Count())
 	default:
 		c.activate(o)
 	}
@@ -257,47 +259,58 @@ func (p *part) hold(side collectives.Side, extent uint64) (err error) {
 
 // gather adds a rank's part to its collective.
 func (c *communicator) gather(p *part) *fault.Error {
-	size := len(c.members)
 	o := c.gathering[p.Sequence]
 	if o == nil {
-		o = &operation{call: p.Call, first: p, parts: make([]*part, size), absent: size, awaited: size}
+		here := len(c.local)
+		o = &operation{call: p.Call, first: p, parts: make([]*part, here), absent: here, awaited: here}
 		c.gathering[p.Sequence] = o
 	}
-	if o.parts[p.member.rank] != nil {
+	if o.parts[p.member.place] != nil {
 		return p.member.misdescribed(fmt.Errorf("two are numbered %d", p.Sequence))
 	}
-	o.parts[p.member.rank], p.operation = p, o
-	err := o.first.agree(p)
-	if o.absent--; o.absent == 0 {
-		delete(c.gathering, p.Sequence)
-		if err == nil && o.call.Kind.Varies() {
-			err = o.call.AgreeOnLengths(size, func(rank int, side collectives.Side) collectives.Blocks {
-				return o.parts[rank].buffers[side].Blocks
-			})
+	if o.parts[p.member.place], p.operation = p, o; c.spread != nil && o.first == p {
+		if err := c.crossCollective(o); err != nil {
+			return err
 		}
+	}
+	err := agree(o.first.label(), p.label())
+	if o.absent--; o.absent > 0 {
+		return disagreement(p.Sequence, err)
+	}
+	delete(c.gathering, p.Sequence)
+	switch {
+	case err != nil || !o.call.Kind.Varies():
+	case c.spread != nil:
+		err = c.tellLengths(o)
+	default:
+		err = o.call.AgreeOnLengths(len(c.members), c.blocksOf(o))
+	}
+	if c.spread == nil {
 		c.gated.noteCalled(o)
 		o.hintLast()
 	}
-	if err != nil {
-		return fault.New(fault.Mismatch, "in operation #%d %v", p.Sequence, err)
-	}
-	return nil
+	return disagreement(p.Sequence, err)
 }
 
-// agree returns an error if two ranks' parts are not of one collective.
-func (p *part) agree(other *part) error {
-	a, b := p.member.rank, other.member.rank
-	if err := collectives.Agree(a, p.Call, b, other.Call); err != nil {
+func disagreement(sequence uint64, err error) *fault.Error {
+	if err == nil {
+		return nil
+	}
+	return fault.New(fault.Mismatch, "in operation #%d %v", sequence, err)
+}
+
+// agree returns an error if two ranks have not called one collective.
+func agree(a, b wire.Label) error {
+	if err := collectives.Agree(int(a.Rank), a.Call, int(b.Rank), b.Call); err != nil {
 		return err
 	}
 	switch {
-	case p.Access.Window != other.Access.Window:
-		return fmt.Errorf("the ranks disagree on the window: rank %d has number %d, rank %d has number %d",
-			a, p.Access.Window, b, other.Access.Window)
-	case other.recorded() && !p.recorded():
-		return other.agree(p)
-	case p.recorded() && !other.recorded():
-		return fmt.Errorf("rank %d has recorded it, in a graph or as a persistent operation, and rank %d has not", a, b)
+	case a.Window != b.Window:
+		return fmt.Errorf("the ranks disagree on the window: rank %d has number %d, rank %d has number %d", a.Rank, a.Window, b.Rank, b.Window)
+	case a.Recorded < b.Recorded:
+		return agree(b, a)
+	case a.Recorded > b.Recorded:
+		return fmt.Errorf("rank %d has recorded it, in a graph or as a persistent operation, and rank %d has not", a.Rank, b.Rank)
 	}
 	return nil
 }

@@ -12,12 +12,12 @@ import (
 
 // emptyChutes takes the letters to every rank that has a receive or a probe here.
 func (c *communicator) emptyChutes() (progress bool, err *fault.Error) {
-	for _, to := range c.members {
+	for _, to := range c.local {
 		if to.desk == nil || to.desk.Listening.Load() == 0 {
 			continue
 		}
 		for senders := to.desk.Senders.Load(); senders != 0 && err == nil; senders &= senders - 1 {
-			if from := bits.TrailingZeros64(senders); from < len(c.members) {
+			if from := bits.TrailingZeros64(senders); from < len(c.members) && c.members[from].far == nil {
 				var took bool
 				took, err = c.emptyChute(c.members[from], to)
 				progress = progress || took
@@ -112,7 +112,7 @@ func (c *communicator) clearDesk(m *member) {
 	}
 	m.desk.Left.Store(true)
 	shm.View[wire.Board](c.board).Round.Nudge()
-	for _, other := range c.members {
+	for _, other := range c.local {
 		other.desk.Bell.Nudge()
 	}
 }

@@ -26,6 +26,9 @@ type communicator struct {
 
 	log        *slog.Logger
 	members    []*member // by rank
+	local      []*member // those of this node
+	spread     *spread   // nil if that is all of them
+	joined     *wire.Joined
 	board      *shm.Segment
 	bell       *shm.Flag
 	desks      wire.Desks
@@ -34,7 +37,7 @@ type communicator struct {
 
 	present int
 	leaving []departure
-	left    *member // the first to leave in good order
+	left    *member // the first to leave in good order, of this node if one has
 	failed  bool
 
 	gathering map[uint64]*operation // collectives that some ranks have yet to call, by sequence number
@@ -60,9 +63,14 @@ type communicator struct {
 
 func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, pace shm.Pace, log *slog.Logger) *communicator {
 	c := &communicator{
-		log: log, members: members, present: len(members), board: board, bell: &shm.View[wire.Board](board).Bell,
+		log: log, members: members, board: board, bell: &shm.View[wire.Board](board).Bell,
 		departures: make(chan departure, len(members)), gathering: map[uint64]*operation{},
 		pace: pace, running: shm.Backoff{Polled: true, Pace: pace}, executor: executor,
+	}
+	for _, m := range members {
+		if m.far == nil {
+			m.place, c.local, c.present = c.present, append(c.local, m), c.present+1
+		}
 	}
 	c.executor.Pause, c.desks = c.running.Pause, wire.DesksOf(board, len(members))
 	for rank := range c.desks.Desks {
@@ -78,21 +86,28 @@ func (c *communicator) announce(d departure) {
 	c.bell.Wake()
 }
 
-// run returns when every member has departed.
+// run returns when every member has departed, and no other node needs this one.
 func (c *communicator) run() {
 	c.log.Info("formed", "ranks", len(c.members))
 	defer c.executor.Close()
 	defer c.watch.end()
 	defer c.windUp()
 	backoff := shm.Backoff{Pace: c.pace}
-	for c.present > 0 {
+	if s := c.spread; s != nil {
+		defer s.port.Close()
+		backoff.BeforeSleep = s.port.Rest
+		c.openUp(c.joined.GetSurvivors() != nil)
+	}
+	for c.present > 0 || c.spread.lingers() && !c.server.dismissed.Load() {
 		rung := c.bell.Load()
 		progress := c.takeDepartures()
+		progress = c.hear() || progress
 		if !c.failed && c.poll() {
 			progress = true
 		}
 		c.watch.attend()
-		if c.completeDepartures() || progress {
+		progress = c.completeDepartures() || progress
+		if c.spread.flush(); progress {
 			c.advanced = true
 			backoff.Reset()
 			continue
@@ -100,10 +115,13 @@ func (c *communicator) run() {
 		limit := idleSleep
 		// A CPU rings the bell when it has done something, but a GPU cannot.
 		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0 || len(c.gated.launched) > 0
-		for _, m := range c.members {
+		for _, m := range c.local {
 			if backoff.Polled = backoff.Polled || len(m.streams) > 0 || len(m.doors) > 0; len(m.parts) > 0 || c.stalled {
 				limit = shm.Tick
 			}
+		}
+		if s := c.spread; s != nil && (c.present == 0 || len(s.crossings)+len(s.credits) > 0 || s.inquiries.forWatch.number != 0) {
+			limit = shm.Tick
 		}
 		c.bell.Pause(rung, &backoff, limit)
 	}
@@ -111,7 +129,7 @@ func (c *communicator) run() {
 
 // windUp takes the communicator's traces out of the server, once it has failed or ended.
 func (c *communicator) windUp() {
-	for _, m := range c.members {
+	for _, m := range c.local {
 		m.emptyPool()
 	}
 	if c.stalled {
@@ -120,18 +138,21 @@ func (c *communicator) windUp() {
 	}
 }
 
+// outliveBug, if it is deferred, turns a panic into the communicator's failure.
+func (c *communicator) outliveBug() {
+	if cause := recover(); cause != nil {
+		c.log.Error("panic", "cause", cause, "stack", string(debug.Stack()))
+		c.fail(fault.New(fault.Internal, "a bug in the sidecar: %v", cause))
+	}
+}
+
 // poll does all that can be done now, and reports whether that was anything.
 func (c *communicator) poll() (progress bool) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			c.log.Error("panic", "cause", cause, "stack", string(debug.Stack()))
-			c.fail(fault.New(fault.Internal, "a bug in the sidecar: %v", cause))
-		}
-	}()
+	defer c.outliveBug()
 	// A peek waits for a whole poll, so that it finds every send that returned before it was called.
 	peeks := c.peeks
 	c.peeks = nil
-	for _, m := range c.members {
+	for _, m := range c.local {
 		if m.departed {
 			continue
 		}
@@ -160,7 +181,9 @@ func (c *communicator) poll() (progress bool) {
 		progress = c.deliverSignals() || progress
 		err = c.checkWaits()
 	}
-	c.fail(err)
+	if c.fail(err); c.spread != nil {
+		c.fail(c.spread.failure)
+	}
 	return progress || ran || len(peeks) > 0
 }
 
@@ -173,12 +196,15 @@ func (c *communicator) fail(err *fault.Error) {
 	c.failed = true
 	_ = c.executor.Wait()
 	c.executor.Settle()
-	c.watch.noteFailure(err)
+	if c.present > 0 {
+		c.watch.noteFailure(err)
+	}
+	c.spread.abandon(err)
 	if c.windUp(); err.Code == fault.CUDA {
 		c.server.checkGPUs()
 	}
 	busy := false
-	for _, m := range c.members {
+	for _, m := range c.local {
 		for _, p := range m.parts {
 			busy = true
 			p.unclaim()

@@ -43,7 +43,7 @@ func (o *operation) returnCouriers() {
 
 // unpark lends idle couriers to the operations that have waited longest.
 func (c *communicator) unpark() {
-	for _, m := range c.members {
+	for _, m := range c.local {
 		for q := &m.courier; q.borrower == nil && len(q.parked) > 0; {
 			o := q.parked[0]
 			q.parked[0], q.parked = nil, q.parked[1:]
@@ -60,10 +60,14 @@ func (o *operation) ask(side collectives.Side, next phase) {
 	o.phase = next
 	for p := range o.present {
 		tray, ok := p.tray(side)
+		piece := o.pieces.Span(o.piece)
+		if x := o.crossing; x != nil {
+			// A leg has one side, but an accumulate reads what it unloads into.
+			piece, ok = x.leg.span, ok && (side == x.leg.side() && !p.accumulatesInto() || p.accumulatesInto() && x.leg.loaded)
+		}
 		if !ok {
 			continue
 		}
-		piece := o.pieces.Span(o.piece)
 		if p.window != nil {
 			piece.Offset += p.Access.Offset
 		}

@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A sidecar serves every job of its user, so it must not keep what one rank was confined by.
-var droppedVariables = []string{"CUDA_VISIBLE_DEVICES", "LD_PRELOAD"}
+// A sidecar serves every job of its user, so it must not keep what one rank was confined by, or its secrets.
+var droppedVariables = []string{"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "COMMSVC_SECRET", "COMMSVC_RENDEZVOUS"}
 
 // Detach starts this program again with the given arguments, free of the caller's session, output,
 // descriptors, directory and CPU binding. It returns when the new process has called Report.

@@ -2,19 +2,25 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"net"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/rendezvous"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
 
 type groupName struct {
-	name     string
-	launched bool
-	parent   uint64
+	name       string
+	launched   bool
+	parent     uint64
+	rendezvous string
 }
 
 // formation is a communicator that some ranks have yet to join.
@@ -24,6 +30,10 @@ type formation struct {
 	first   *member
 	arrived int
 	warned  bool
+	// The guest finds out where the ranks are, if some may come to other sidecars. Then, or if that follows
+	// from a parent, there is a placement.
+	guest     *rendezvous.Guest
+	placement *placement
 	// For a shrink: the parent, and at the end the old number of each rank.
 	shrinks   *communicator
 	survivors []int32
@@ -47,11 +57,12 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 	if s.members[m.id] = m; join.GetShrinks() != 0 {
 		return s.server.shrink(old, m)
 	}
-	return s.server.gather(groupName{string(join.GetName()), join.GetLaunched(), join.GetParent()}, m, size)
+	return s.server.gather(join, m)
 }
 
 // gather adds a member to the formation of that name, and starts the communicator if it is the last.
-func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
+func (s *Server) gather(join *wire.Join, m *member) *fault.Error {
+	name, size := groupName{string(join.GetName()), join.GetLaunched(), join.GetParent(), rendezvousKey(join.GetRendezvous())}, int(join.GetSize())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.isRetired() && name.parent == 0 {
@@ -60,6 +71,9 @@ func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
 	f := s.forming[name]
 	if f == nil {
 		f = &formation{name: name, members: make([]*member, size), first: m}
+		if err := s.placeLocked(f, join); err != nil {
+			return err
+		}
 		s.forming[name] = f
 	}
 	var conflict *fault.Error
@@ -68,6 +82,8 @@ func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
 	} else if rival := f.members[m.rank]; rival != nil {
 		conflict = fault.New(fault.Mismatch, "rank %d has joined twice, from %s and %s: is another job using the name?",
 			m.rank, rival.session.who, m.session.who)
+	} else if !f.isHere(m.rank) {
+		conflict = fault.New(fault.Mismatch, "%v belongs to another node", m)
 	}
 	if conflict != nil {
 		s.dissolveLocked(f, conflict)
@@ -75,12 +91,29 @@ func (s *Server) gather(name groupName, m *member, size int) *fault.Error {
 	}
 
 	f.members[m.rank], m.formation = m, f
-	if f.arrived++; f.arrived == size {
+	if f.arrived++; f.arrived == size || f.placement != nil && len(f.missing()) == 0 {
 		s.startLocked(f)
-	} else {
-		s.timeJoinLocked(m)
+		return nil
+	}
+	if s.timeJoinLocked(m); f.guest != nil {
+		f.guest.Arrive(m.rank)
 	}
 	return nil
+}
+
+// missing returns the ranks that a formation waits for.
+func (f *formation) missing() ranks {
+	return ranksWhere(len(f.members), func(rank int) bool {
+		return f.members[rank] == nil && f.isHere(rank) && (f.guest == nil || !f.guest.Has(rank)) && (f.shrinks == nil || !f.shrinks.members[rank].out)
+	})
+}
+
+// advice says what may keep the ranks of a join apart.
+func (f *formation) advice() string {
+	if f.guest == nil {
+		return "ranks must give the same name and reach the same sidecar (see COMMSVC_SOCKET)"
+	}
+	return cmp.Or(f.guest.Trouble(), "ranks must give the same name and rendezvous")
 }
 
 // timeJoinLocked starts the clock of a member that must wait for others.
@@ -101,19 +134,25 @@ func (s *Server) timeJoinLocked(m *member) {
 	slow := min(timeout/2, slowWait)
 	m.joinTimers = []*time.Timer{
 		after(slow, func(f *formation) {
-			if !f.warned {
+			if !f.warned && len(f.missing()) > 0 {
 				what := map[bool]string{false: "join", true: "shrink"}[f.shrinks != nil]
-				m.warn(fmt.Sprintf("the %s has waited %v of %v for %v", what, slow, timeout, f.missing()))
+				text := fmt.Sprintf("the %s has waited %v of %v for %v", what, slow, timeout, f.missing())
+				if f.guest != nil {
+					text += "; " + f.advice()
+				}
+				m.warn(text)
 			}
 			f.warned = true
 		}),
 		after(timeout, func(f *formation) {
-			if f.shrinks != nil {
-				s.excludeLocked(f.shrinks, f.missing()...)
-				return
+			switch missing := f.missing(); {
+			case f.shrinks != nil:
+				s.stopAwaitingLocked(f.shrinks, missing)
+			case len(missing) == 0:
+				s.dissolveLocked(f, fault.New(fault.Timeout, "every rank has come, but some sidecar did not start UCX within %v", timeout))
+			default:
+				s.dissolveLocked(f, fault.New(fault.Timeout, "%v did not join within %v; %s", missing, timeout, f.advice()))
 			}
-			s.dissolveLocked(f, fault.New(fault.Timeout, "%v did not join within %v; "+
-				"ranks must give the same name and reach the same sidecar (see COMMSVC_SOCKET)", f.missing(), timeout))
 		}),
 	}
 }
@@ -142,7 +181,9 @@ func (s *Server) endLocked(f *formation) []*member {
 }
 
 func (s *Server) dissolveLocked(f *formation, cause *fault.Error) {
-	s.log.Warn("a join failed", "error", cause.Text)
+	if s.log.Warn("a join failed", "error", cause.Text); f.guest != nil {
+		f.guest.Quit(cause)
+	}
 	for _, m := range s.endLocked(f) {
 		m.session.answer(m.joinRequest, cause)
 	}
@@ -150,24 +191,41 @@ func (s *Server) dissolveLocked(f *formation, cause *fault.Error) {
 
 func (s *Server) startLocked(f *formation) {
 	board, err := shm.Create("board", wire.BoardBytes(len(f.members)))
+	if err == nil && f.placement != nil && !f.placement.net.Hold() {
+		board.Close()
+		err = errors.New("has closed the job's links, because its other communicators have ended")
+	}
 	if err != nil {
 		s.dissolveLocked(f, fault.New(fault.System, "the sidecar %v", err))
 		return
 	}
+	if f.guest != nil {
+		f.guest.Quit(errAllHere)
+	}
 	s.lastNumber++
 	s.communicators++
-	ranksPace, ownPace := paces(f.members, len(s.sessions))
-	c := newCommunicator(s.endLocked(f), board, s.gpus.newExecutor(), ownPace, s.log.With("communicator", s.lastNumber))
-	c.server, c.number = s, s.lastNumber
-	s.observeLocked(c, f.name.parent)
-	local := map[*session][]int32{}
-	for _, m := range c.members {
-		local[m.session] = append(local[m.session], int32(m.rank))
+	ranksPace, ownPace := paces(s.endLocked(f), len(s.sessions))
+	// What comes from the network takes a core too, and ranks that yield hold up a sidecar in another session.
+	if f.placement != nil && ownPace != shm.Roomy {
+		ranksPace = shm.Sleepy
 	}
+	c := newCommunicator(f.everyone(), board, s.gpus.newExecutor(), ownPace, s.log.With("communicator", s.lastNumber))
+	c.server, c.number = s, s.lastNumber
+	c.joined = &wire.Joined{Communicator: c.number, Pace: uint32(ranksPace), Survivors: f.survivors}
+	if p := f.placement; p != nil {
+		c.spread = newSpread(p, c.bell.Ring)
+		c.joined.Homes, c.joined.NodeTimeoutNs = p.homes, int64(p.NodeTimeout)
+		for i := 0; i < len(p.Nodes) && f.guest != nil; i++ {
+			c.joined.Secret, c.joined.Hosts = p.Secret, append(c.joined.Hosts, net.ParseIP(p.Nodes[i].GetHost()))
+		}
+	}
+	s.observeLocked(c, f.name.parent)
+	siblings := c.ranksBySession()
 	for _, m := range c.members {
-		m.communicator, m.hasSiblings = c, len(local[m.session]) > 1
-		joined := &wire.Joined{Communicator: s.lastNumber, LocalRanks: local[m.session], Pace: uint32(ranksPace), Survivors: f.survivors}
-		m.session.send(&wire.Reply{Id: m.joinRequest, Joined: joined}, board.FD())
+		m.communicator, m.hasSiblings = c, len(siblings[m.session]) > 1
+	}
+	if c.spread == nil {
+		c.welcome()
 	}
 	s.running.Go(func() {
 		c.run()
@@ -177,6 +235,24 @@ func (s *Server) startLocked(f *formation) {
 		board.Close()
 		s.communicators--
 	})
+}
+
+func (c *communicator) ranksBySession() map[*session][]int32 {
+	all := map[*session][]int32{}
+	for _, m := range c.local {
+		all[m.session] = append(all[m.session], int32(m.rank))
+	}
+	return all
+}
+
+// welcome answers the members' joins.
+func (c *communicator) welcome() {
+	siblings := c.ranksBySession()
+	for _, m := range c.local {
+		joined := proto.CloneOf(c.joined)
+		joined.LocalRanks = siblings[m.session]
+		m.session.send(&wire.Reply{Id: m.joinRequest, Joined: joined}, c.board.FD())
+	}
 }
 
 // depart ends a membership, at whatever stage it is.

@@ -78,7 +78,10 @@ func FuzzRequests(f *testing.F) {
 			var raw wire.Request
 			length := min(int(data[1]), len(data)-2)
 			raw.ProtoReflect().SetUnknown(data[2:][:length])
-			_ = conn.Send(&raw, descriptors[int(data[0])%len(descriptors)])
+			// A rendezvous would have the sidecar dial whatever the input names.
+			if parsed := (&wire.Request{}); proto.Unmarshal(data[2:][:length], parsed) != nil || parsed.GetJoin().GetRendezvous() == nil {
+				_ = conn.Send(&raw, descriptors[int(data[0])%len(descriptors)])
+			}
 			data = data[2+length:]
 		}
 		conn.Close()
@@ -158,6 +161,10 @@ func (b *bench) settle() {
 		}
 		require.Zero(b.t, m.session.keptBytes.Load())
 	}
+	b.checkGuards()
+}
+
+func (b *bench) checkGuards() {
 	for _, guard := range b.guards {
 		require.Equal(b.t, regionBytes, bytes.Count(guard, []byte{guardByte}), "the sidecar wrote beyond a region")
 	}

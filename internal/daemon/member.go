@@ -11,11 +11,12 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// member is one rank, from its Join to its Leave.
+// member is one rank, from its Join to its Leave. One on another node has no session and no mailbox.
 type member struct {
 	session *session
 	id      uint64
 	rank    int
+	far     *farRank // nil on this node
 	terms   atomic.Pointer[terms]
 	cpus    []byte
 	quota   int
@@ -32,8 +33,10 @@ type member struct {
 
 	// Owned by the communicator's goroutine.
 	traffic
-	desk              *wire.Desk // nil in a large communicator
-	detours           []uint64   // its posted sends, by destination, if it has a desk
+	desk              *wire.Desk   // nil in a large communicator
+	detours           []uint64     // its posted sends, by destination, if it has a desk
+	place             int          // among the communicator's local members
+	correspondents    map[int]bool // the nodes that it has sent messages to
 	leaving, departed bool
 	watch             *watch
 	finished          tallies
@@ -73,7 +76,17 @@ func (m *member) timeout() time.Duration { return m.terms.Load().timeout }
 func (m *member) name() string  { return m.terms.Load().name }
 func (m *member) title() string { return wire.Title(m.name()) }
 
-func (m *member) String() string { return fmt.Sprintf("rank %d (%s)", m.rank, m.session.who) }
+func (m *member) String() string {
+	switch w := m.watch; {
+	case m.far != nil && m.far.left.GetProcess() != "":
+		return fmt.Sprintf("rank %d (%s, on %s)", m.rank, wire.Printable(m.far.left.GetProcess()), m.far.name)
+	case m.far != nil:
+		return fmt.Sprintf("rank %d (on %s)", m.rank, m.far.name)
+	case w != nil && w.c.spread != nil:
+		return fmt.Sprintf("rank %d (%s, on %s)", m.rank, m.session.who, w.c.spread.Nodes[w.c.spread.Me].GetName())
+	}
+	return fmt.Sprintf("rank %d (%s)", m.rank, m.session.who)
+}
 
 // complaint returns the failure of a member that has given up on the communicator, or nil.
 func (m *member) complaint() *fault.Error {
@@ -82,8 +95,11 @@ func (m *member) complaint() *fault.Error {
 		return nil
 	}
 	code := fault.Aborted
-	if note.Code == fault.Timeout || note.Code == fault.PeerLost {
+	switch note.Code {
+	case fault.Timeout, fault.PeerLost:
 		code = note.Code
+	case fault.Sidecar: // which only other nodes can hear of
+		code = fault.PeerLost
 	}
 	return fault.New(code, "%v gave up: %s", m, note.Text)
 }
@@ -108,7 +124,9 @@ func (c *communicator) takeDepartures() (progress bool) {
 		// A kernel may have let the rank go on, which the next poll must find.
 		c.executor.Settle()
 		c.fail(d.complaint())
-		if d.lost && !d.mailbox.Exiting.Load() {
+		if d.lost && c.spread != nil && c.server.dismissed.Load() {
+			c.fail(fault.New(fault.PeerLost, "the sidecar of %v was stopped", d.member))
+		} else if d.lost && !d.mailbox.Exiting.Load() {
 			c.fail(fault.New(fault.PeerLost, "%v was killed, or exited with an error", d.member))
 		}
 		d.leaving, c.leaving, progress = true, append(c.leaving, d), true
@@ -136,9 +154,10 @@ func (c *communicator) completeDepartures() (progress bool) {
 		if len(d.parts) > 0 {
 			return false
 		}
-		if c.left == nil {
+		if c.left == nil || c.left.far != nil {
 			c.left = d.member
 		}
+		c.spread.announceLeft(d.member)
 		d.departed, progress = true, true
 		c.present--
 		c.dropInbox(d.member)

@@ -43,6 +43,10 @@ type message struct {
 	busy             bool   // an operation is moving its data
 	queued           bool   // for room in the pool
 	postponed        time.Time
+	// These are for a message between nodes. On its receiver's it has no sender, and the last two are set.
+	far     *farEnd
+	to      *member
+	pairing uint32
 }
 
 // offered returns a new message as a matcher takes it.
@@ -81,11 +85,14 @@ func (c *communicator) address(p *part) *fault.Error {
 		p.want = &want{Pattern: p.pattern(), Value: p}
 		to.matcher(p.Pairing).Want(p.want)
 	default:
+		p.message = &message{sent: p.Message, from: p.member, sender: p}
+		if p.message.sent.Peer = int32(p.member.rank); to.far != nil {
+			c.offer(p.message)
+			return nil
+		}
 		if err := c.noteDetour(p, to); err != nil {
 			return err
 		}
-		p.message = &message{sent: p.Message, from: p.member, sender: p}
-		p.message.sent.Peer = int32(p.member.rank)
 		to.matcher(p.Pairing).Offer(p.message.offered())
 	}
 	return c.match(to, p.Pairing)
@@ -96,6 +103,9 @@ func (c *communicator) reachMessage(p *part) *fault.Error {
 	switch {
 	case p.outcome.Cancelled:
 		p.finishWithoutData()
+		return nil
+	case to.far != nil:
+		c.move(p.message)
 		return nil
 	case p.Message.Verb == collectives.Peeks:
 		c.peeks = append(c.peeks, p)
@@ -165,18 +175,24 @@ func (c *communicator) move(g *message) {
 	if g.busy || g.sender != nil && !g.sender.reached() {
 		return
 	}
-	ends := []*part{g.sender, g.receiver}
 	deliverable := g.receiver != nil && g.receiver.reached()
 	// A small send waits neither for its receiver, nor for that one's courier.
 	keepable := g.sender != nil && g.sender.Message.Eager() && !c.inboxOf(g.sender).departed
 	switch {
+	case g.far != nil && g.sender != nil:
+		c.send(g)
+	case g.far != nil && g.kept == nil:
+		c.receive(g)
 	case keepable && !deliverable && c.postpone(g):
-		return
 	case keepable && (!deliverable || g.receiver.uses(wire.Carried)) && g.from.reserve(g):
-		ends[1] = nil
-	case !deliverable:
-		return
+		c.startMove(g, g.sender, nil)
+	case deliverable:
+		c.startMove(g, g.sender, g.receiver)
 	}
+}
+
+// startMove takes the two ends. Where one is nil, the kept data takes its place.
+func (c *communicator) startMove(g *message, ends ...*part) {
 	o := &operation{call: collectives.Call{Kind: collectives.Bcast}, parts: ends, message: g}
 	for p := range o.present {
 		p.operation, o.first = o, p
@@ -213,6 +229,10 @@ func (c *communicator) movePostponed() {
 func (c *communicator) moved(o *operation) {
 	g := o.message
 	delivered := o.parts[1] != nil
+	if !delivered && g.far != nil {
+		c.ship(g)
+		return
+	}
 	if !delivered && !c.inboxOf(g.sender).departed {
 		g.sender, g.busy = nil, false
 		c.move(g)
@@ -232,16 +252,23 @@ func (c *communicator) cancel(p *part) *fault.Error {
 	to := c.inboxOf(p)
 	switch g := p.message; {
 	case p.want != nil && to.matcher(p.Pairing).Retract(p.want):
+	case to.far != nil:
+		c.askToCancel(g)
+		return nil
 	case p.want == nil && g != nil && !g.busy && to.matcher(p.Pairing).Withdraw(&g.offer):
 		g.busy = true // for good, since it may be queued for the pool
 		c.settle(g.from, to, p.Pairing)
 	default:
 		return nil
 	}
+	p.endCancelled()
+	return c.match(to, p.Pairing)
+}
+
+func (p *part) endCancelled() {
 	if p.outcome.Cancelled = true; p.reached() {
 		p.finishWithoutData()
 	}
-	return c.match(to, p.Pairing)
 }
 
 // dropInbox forgets the kept messages that a departed member will never receive.

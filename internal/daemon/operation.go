@@ -25,11 +25,12 @@ const (
 // run; or of a message or an access, as a collective between its two ends.
 type operation struct {
 	call collectives.Call
-	// parts is indexed as the plan's ranks are. An entry is nil until that rank has called, or where
-	// the message's kept data takes its place.
-	parts   []*part
-	first   *part
-	message *message
+	// parts is indexed as the plan's ranks are, of a collective only this node's. An entry is nil until that
+	// rank has called, or where the message's kept data or another node takes its place.
+	parts    []*part
+	first    *part
+	message  *message
+	crossing *crossing // if its data goes between nodes
 	// These count the ranks that have not called, and those whose streams have not got there.
 	absent, awaited int
 	allReached      moment // for a trace
@@ -60,6 +61,10 @@ func (o *operation) longest() (longest uint64) {
 	return longest
 }
 
+// announcesEveryPiece reports whether a receive needs all those of its buffer to be run, however short the
+// message is: a late one would start another run.
+func (p *part) announcesEveryPiece() bool { return p.recorded() && p.uses(wire.Relayed) }
+
 // activate takes an operation that every stream has reached.
 func (c *communicator) activate(o *operation) {
 	longest, piecewise := o.longest(), false
@@ -68,8 +73,7 @@ func (c *communicator) activate(o *operation) {
 	}
 	if o.message != nil {
 		longest = o.message.moving()
-		// Its stream announces every piece of the buffer, and a late one would start another run.
-		if r := o.parts[1]; r != nil && r.recorded() && r.uses(wire.Relayed) {
+		if r := o.parts[1]; r != nil && r.announcesEveryPiece() {
 			longest = r.Message.Bytes
 		}
 	}
@@ -86,7 +90,7 @@ func (c *communicator) runActive() (progress bool, err *fault.Error) {
 		return false, nil
 	}
 	c.active = slices.DeleteFunc(c.active, func(o *operation) (parked bool) {
-		if o.phase == waiting && o.ready() && (c.accesses == 0 || !o.call.Kind.Fences()) {
+		if o.phase == waiting && o.readyFor(o.piece) && (c.accesses == 0 || !o.call.Kind.Fences()) {
 			if progress = true; !o.borrowCouriers() {
 				return true
 			}
@@ -164,9 +168,9 @@ func (o *operation) cannotRun(err error) *fault.Error {
 	return fault.New(fault.CUDA, "the sidecar could not run %s: %v", o.first.Label(), err)
 }
 
-func (o *operation) ready() bool {
+func (o *operation) readyFor(piece uint32) bool {
 	for p := range o.present {
-		if !p.readyFor(o.piece) {
+		if !p.readyFor(piece) {
 			return false
 		}
 	}
@@ -190,17 +194,22 @@ func (o *operation) unclaim() {
 	}
 }
 
+// emptyJob returns the communicator's one, which saves allocations.
+func (c *communicator) emptyJob(call collectives.Call) *engine.Job {
+	c.job = engine.Job{Call: call, Buffers: c.job.Buffers[:0], Factors: c.job.Factors[:0]}
+	return &c.job
+}
+
 // jobOf returns the current piece of an operation. It is valid until the next call.
 func (c *communicator) jobOf(o *operation) engine.Job {
-	piece, job := o.pieces.Span(o.piece), &c.job
-	job.Call, job.Buffers, job.Factors = o.call, job.Buffers[:0], job.Factors[:0]
+	piece, job := o.pieces.Span(o.piece), c.emptyJob(o.call)
 	for position, p := range o.parts {
 		var buffers [2]engine.Buffer
 		if p == nil {
 			kept := o.message.kept
 			buffers[position] = engine.Buffer{Addr: shm.AddressOf(kept), Blocks: collectives.Uniform(1, uint64(len(kept))).Cut(piece)}
 		} else {
-			buffers, job.Factors = p.pieceOfBuffers(piece), append(job.Factors, p.Factor)
+			buffers, job.Factors = p.pieceOfBuffers(piece, piece), append(job.Factors, p.Factor)
 		}
 		job.Buffers = append(job.Buffers, buffers)
 	}
@@ -210,8 +219,14 @@ func (c *communicator) jobOf(o *operation) engine.Job {
 // start gives the executor the current piece of a claimed operation.
 func (c *communicator) start(o *operation) error {
 	o.phase = running
-	c.running.Reset()
-	processor, err := c.executor.Start(c.jobOf(o))
+	if c.running.Reset(); o.crossing != nil {
+		return c.startLeg(o)
+	}
+	return c.startJob(o, c.jobOf(o))
+}
+
+func (c *communicator) startJob(o *operation, job engine.Job) error {
+	processor, err := c.executor.Start(job)
 	for p := range o.present {
 		p.outcome.OnGPU = processor == engine.GPU
 	}
@@ -222,12 +237,17 @@ func (c *communicator) start(o *operation) error {
 	return err
 }
 
-func (p *part) pieceOfBuffers(piece collectives.Span) [2]engine.Buffer {
+// pieceOfBuffers returns a span of each block, which lies within the current piece.
+func (p *part) pieceOfBuffers(piece, span collectives.Span) [2]engine.Buffer {
 	buffers := p.buffers
 	for side, place := range p.Places {
-		b := &buffers[side]
-		if b.Blocks = b.Blocks.Cut(piece); place.Route == wire.Relayed || place.Route == wire.Carried {
-			b.Blocks = b.Blocks.Closed()
+		switch b := &buffers[side]; place.Route {
+		case wire.Relayed:
+			b.Blocks = b.Blocks.Cut(piece).Closed().Cut(collectives.Span{Offset: span.Offset - piece.Offset, Bytes: span.Bytes})
+		case wire.Carried:
+			b.Blocks = b.Blocks.Cut(span).Closed()
+		default:
+			b.Blocks = b.Blocks.Cut(span)
 		}
 	}
 	if p.accumulatesInto() {
@@ -236,19 +256,34 @@ func (p *part) pieceOfBuffers(piece collectives.Span) [2]engine.Buffer {
 	return buffers
 }
 
-// endPiece tells the ranks of a claimed operation that a piece is done, and reports whether it was the last.
+// endPiece tells the ranks of a claimed operation that a piece is done, and reports whether it has no more to run now.
 func (c *communicator) endPiece(o *operation) bool {
 	o.returnCouriers()
-	o.piece, o.phase = o.piece+1, waiting
-	last := o.piece == o.pieces.Count()
-	if last && o.first.Message.Verb.OneSided() {
-		c.endAccess(o.first)
+	if o.phase = waiting; o.crossing != nil {
+		c.endLeg(o)
+		return true
+	}
+	if o.piece+1 < o.pieces.Count() {
+		o.passPiece()
+		return false
+	}
+	if o.first.Message.Verb.OneSided() {
+		c.accesses--
+		o.first.signal()
 	}
 	for p := range o.present {
-		if last {
-			p.finish()
-			continue
-		}
+		p.finish()
+	}
+	if o.message != nil {
+		c.moved(o)
+	}
+	return true
+}
+
+// passPiece ends one that is not the last.
+func (o *operation) passPiece() {
+	o.piece++
+	for p := range o.present {
 		// While the slot is claimed, so that this cannot overwrite its owner's release.
 		if p.window == nil {
 			p.handoff.flags.Done.Store(o.piece)
@@ -256,8 +291,4 @@ func (c *communicator) endPiece(o *operation) bool {
 		p.waitingSince = time.Time{}
 		p.unclaim()
 	}
-	if last && o.message != nil {
-		c.moved(o)
-	}
-	return last
 }

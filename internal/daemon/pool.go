@@ -50,12 +50,21 @@ func (m *member) showIfFull() {
 // release gives back the room of a message that is over, if it had any.
 func (c *communicator) release(g *message) {
 	m := g.from
+	if m.far != nil {
+		c.spread.forget(g)
+		return
+	}
 	if g.kept != nil {
-		m.keptMessages, m.keptBytes, g.kept = m.keptMessages-1, m.keptBytes-g.sent.Bytes, nil
-		m.charge(-1, -int64(g.sent.Bytes))
-		m.showIfFull()
+		g.kept = nil
+		m.giveBack(1, g.sent.Bytes)
 	}
 	c.admitToPool(m)
+}
+
+func (m *member) giveBack(messages int, bytes uint64) {
+	m.keptMessages, m.keptBytes = m.keptMessages-messages, m.keptBytes-bytes
+	m.charge(-messages, -int64(bytes))
+	m.showIfFull()
 }
 
 // admitToPool keeps the queued messages that now fit, and forgets those that have gone another way.

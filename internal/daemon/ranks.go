@@ -43,3 +43,10 @@ func (r ranks) String() string {
 	}
 	return text
 }
+
+func (r ranks) numbers() (numbers []int32) {
+	for _, rank := range r {
+		numbers = append(numbers, int32(rank))
+	}
+	return numbers
+}

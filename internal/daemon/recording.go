@@ -15,6 +15,7 @@ import (
 type recording struct {
 	first             uint32
 	flags             *wire.Slot
+	runs              uint32 // that have ended
 	running, dropping bool
 }
 
@@ -82,7 +83,7 @@ func (c *communicator) runIfReady(m *member, r *recording) *fault.Error {
 
 // endRun readies a recording for its next run, and lets the waiter go on.
 func (m *member) endRun(r *recording) {
-	r.running = false
+	r.running, r.runs = false, r.runs+1
 	r.flags.Runs.Add(1)
 	r.flags.Ready.Store(0)
 	if r.flags.Done.Store(wire.All); r.dropping {

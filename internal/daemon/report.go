@@ -68,12 +68,12 @@ func (o *observatory) current() ([]*watch, observe.Totals) {
 }
 
 // updateAll reports for each communicator whether it was too busy to answer.
-func updateAll(watches []*watch) (busy []bool) {
+func updateAll(watches []*watch, abroad bool) (busy []bool) {
 	ctx, cancel := context.WithTimeout(context.Background(), updateLimit)
 	defer cancel()
 	var answers []<-chan struct{}
 	for _, w := range watches {
-		answers = append(answers, w.ask())
+		answers = append(answers, w.ask(abroad))
 	}
 	for _, answer := range answers {
 		select {
@@ -97,15 +97,17 @@ func (s *Server) SetMetrics(state string) {
 	s.observatory.metrics = fault.Plain(state)
 }
 
-// Report describes the sidecar. It waits for no communicator for long.
-func (s *Server) Report() *observe.Report {
+// Report describes the sidecar, without asking other nodes. It waits for no communicator for long.
+func (s *Server) Report() *observe.Report { return s.report(false) }
+
+func (s *Server) report(abroad bool) *observe.Report {
 	o := &s.observatory
 	watches, totals := o.current()
 	r := &observe.Report{
 		PID: os.Getpid(), ImportedBytes: ipc.ImportedBytes(), Totals: totals,
 		Communicators: []observe.Communicator{}, Failed: map[string]uint64{},
 	}
-	for i, busy := range updateAll(watches) {
+	for i, busy := range updateAll(watches, abroad) {
 		w := watches[i]
 		w.mu.Lock()
 		c, ended := w.describeLocked(), w.ended
@@ -131,7 +133,7 @@ func (s *Server) joins() (processes int, joins []observe.Join) {
 	defer s.mu.Unlock()
 	joins = []observe.Join{}
 	for _, f := range s.forming {
-		missing := ranksWhere(len(f.members), func(rank int) bool { return f.members[rank] == nil })
+		missing := f.missing()
 		joins = append(joins, observe.Join{
 			Name: fault.Plain(f.first.name()), Size: len(f.members), Missing: missing, Reason: fmt.Sprint(missing, " not joined yet"),
 		})
@@ -153,6 +155,10 @@ func (w *watch) describeLocked() observe.Communicator {
 	}
 	for rank := range w.accounts {
 		a := &w.accounts[rank]
+		if a.far != nil {
+			c.Ranks = append(c.Ranks, *a.far)
+			continue
+		}
 		r := observe.Rank{Rank: rank, PID: a.pid, Totals: observe.Totals{}, Pending: w.atDesksLocked(rank), LastCalls: a.ledger.Last(lastCalls)}
 		r.InFlight, r.Pending = len(r.Pending)+a.inFlight, append(r.Pending, a.pending...)
 		for i, tally := range a.finished {
@@ -183,7 +189,7 @@ func lookAtProcesses(all []observe.Communicator) {
 	for _, c := range all {
 		for i := range c.Ranks {
 			r := &c.Ranks[i]
-			if r.State == observe.Left {
+			if r.State == observe.Left || r.Node != "" {
 				continue
 			}
 			stat, known := stats[r.PID]

@@ -39,6 +39,9 @@ func (c *communicator) firstPending(m *member) (pending []observe.Pending) {
 	for _, p := range first {
 		awaited, reason := c.holdsUp(p)
 		shown := observe.Pending{Operation: p.Label(), Bytes: p.bytes(), WaitsFor: someOf(awaited), Reason: reason}
+		if c.spread != nil && !p.IsMessage() && p.reached() {
+			shown.Collective = p.Sequence
+		}
 		if !p.waitingSince.IsZero() {
 			shown.WaitedSeconds = time.Since(p.waitingSince).Seconds()
 		}
@@ -67,11 +70,14 @@ func (c *communicator) holdsUp(p *part) (awaited ranks, reason string) {
 		awaited = candidates(p.member.rank, p.Message.Peer, len(c.members))
 		return awaited, fmt.Sprintf("%v: no %s that fits", awaited, [...]string{"receive", "send"}[p.Message.Verb.Side()])
 	}
-	h := holdupOf(p)
+	return holdupOf(p).briefly()
+}
+
+func (h holdup) briefly() (awaited ranks, reason string) {
 	var reasons []string
-	for i, these := range []ranks{h.absent, h.late, h.stuck} {
+	for i, these := range []ranks{h.absent, h.late, h.stuck, h.silent} {
 		if slices.Sort(these); len(these) > 0 {
-			reasons = append(reasons, fmt.Sprintf("%v: %s", these, [...]string{"not called", "stream not there yet", "copying a staged buffer"}[i]))
+			reasons = append(reasons, fmt.Sprintf("%v: %s", these, [...]string{"not called", "stream not there yet", "copying a staged buffer", "no word"}[i]))
 		}
 	}
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(h.absent, h.late, h.stuck)))), cmp.Or(joinReasons(reasons), "running")
@@ -103,7 +109,7 @@ func (w *watch) atDesksLocked(rank int) []observe.Pending {
 
 // lagsLocked reports whether a peer has yet to come to a rank's collective at the desks, or to its round.
 func (w *watch) lagsLocked(peer, rank int, sequence uint64) bool {
-	if its := w.accounts[peer].ledger.Collecting; its.Sequence < sequence {
+	if its := w.accounts[peer].ledger; its == nil || its.Collecting.Sequence < sequence {
 		return true
 	}
 	round := func(rank int) (latest uint64) {

@@ -99,8 +99,8 @@ func (o *operation) lastReached() moment {
 // unfinishedLocked belongs to the communicator's goroutine. It tells of a communicator only once.
 func (t *tracer) unfinishedLocked(w *watch) {
 	t.sampleLocked(w)
-	for rank, m := range w.c.members {
-		a := &w.accounts[rank]
+	for _, m := range w.c.local {
+		rank, a := m.rank, &w.accounts[m.rank]
 		if a.closed {
 			continue
 		}
@@ -139,15 +139,15 @@ type sitting struct {
 
 func (t *tracer) sampleLocked(w *watch) {
 	now, formed := t.now(), moment(w.formed.Sub(started))
-	for rank := range w.accounts {
-		a := &w.accounts[rank]
+	for _, m := range w.c.local {
+		rank, a := m.rank, &w.accounts[m.rank]
 		fresh := a.by != t
 		if fresh {
 			if a.sampled = (sampled{by: t, at: t.since(formed)}); formed < t.start {
 				a.shortcuts = a.ledger.Shortcuts
 			}
 		}
-		if name := w.c.members[0].name(); fresh || rank == 0 && name != a.name {
+		if name := w.c.local[0].name(); fresh || m.place == 0 && name != a.name {
 			a.name = name
 			t.add(observe.Event{Kind: observe.Member, Communicator: w.id, Rank: rank, PID: a.pid, Name: fault.Plain(name)})
 		}

@@ -93,6 +93,7 @@ func (s *Server) hasClients() bool {
 
 // dismiss ends every session, which fails what communicators are left.
 func (s *Server) dismiss() {
+	s.dismissed.Store(true)
 	s.mu.Lock()
 	// First, so that no rank is told that the others have died.
 	for session := range s.sessions {

@@ -13,8 +13,10 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/commsvc/commsvc/internal/fabric"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
 )
@@ -37,6 +39,7 @@ type Server struct {
 	running  sync.WaitGroup
 
 	observatory observatory
+	dismissed   atomic.Bool
 
 	mu            sync.Mutex
 	sessions      map[*session]bool
@@ -49,6 +52,7 @@ type Server struct {
 
 // Listen claims a socket, in place of one that a dead sidecar has left.
 func Listen(path string, log *slog.Logger) (*Server, error) {
+	fabric.Configure()
 	unlock, err := wire.Claim(path)
 	if errors.Is(err, wire.ErrLocked) {
 		err = ErrRunning

@@ -70,7 +70,7 @@ func (s *session) lend(request uint64, borrow *wire.Borrow) bool {
 		peers = m.communicator.members
 	}
 	s.server.mu.Unlock()
-	if uint(borrow.GetRank()) >= uint(len(peers)) {
+	if uint(borrow.GetRank()) >= uint(len(peers)) || peers[borrow.GetRank()].far != nil {
 		return false
 	}
 	region, err := peers[borrow.GetRank()].session.imports.Hold(borrow.GetRegion(), 0, 0)

@@ -27,6 +27,12 @@ func (c *communicator) checkWaits() *fault.Error {
 	}
 	c.checked = time.Now()
 	defer func() { c.checkCost = time.Since(c.checked) }()
+	if c.spread != nil {
+		c.spread.sendCredits()
+	}
+	if err := c.deserterOfOthers(); err != nil {
+		return err
+	}
 	if c.advanced {
 		c.advanced = false
 		shm.View[wire.Board](c.board).Pulse.Add(1)
@@ -34,7 +40,7 @@ func (c *communicator) checkWaits() *fault.Error {
 
 	var overdue, slowest *part
 	stalled := false
-	for _, m := range c.members {
+	for _, m := range c.local {
 		timeout := m.timeout()
 		for _, p := range m.parts {
 			if peer := c.deserter(p); peer != nil {
@@ -56,7 +62,16 @@ func (c *communicator) checkWaits() *fault.Error {
 	if stalled || c.stalled {
 		c.server.stalls.publish(c, c.waits())
 	}
-	if c.stalled = stalled; overdue != nil {
+	c.stalled = stalled
+	if s := c.spread; s != nil {
+		// It takes the other nodes to say who is missing.
+		if overdue == nil && (slowest == nil || !c.isSlow(slowest)) {
+			s.inquiries.forWaits = inquiry{}
+		} else if !s.informed(&s.inquiries.forWaits) {
+			return nil
+		}
+	}
+	if overdue != nil {
 		return c.timedOut(overdue)
 	}
 	if slowest != nil {
@@ -95,7 +110,7 @@ func (p *part) warnsBefore(other *part) bool {
 
 func (p *part) unmatched() bool {
 	return p.IsMessage() && p.Message.Verb != collectives.Peeks && !p.Message.Verb.OneSided() && p.operation == nil && !p.outcome.Cancelled &&
-		(p.message == nil || p.message.receiver == nil)
+		(p.message == nil || p.message.receiver == nil && (p.message.far == nil || !p.message.far.matched))
 }
 
 func (p *part) awaitsSignal() bool { return p.Message.Verb == collectives.AwaitsSignal && p.reached() }
@@ -103,8 +118,10 @@ func (p *part) awaitsSignal() bool { return p.Message.Verb == collectives.Awaits
 // deserter returns a departed rank without which a part cannot finish, or nil. A request
 // that nobody waits for may still be cancelled, and a probe has not looked until it is reached.
 func (c *communicator) deserter(p *part) *member {
-	if c.left != nil && !p.IsMessage() && p.operation.parts[c.left.rank] == nil {
-		return c.left
+	if left := c.left; left != nil && !p.IsMessage() {
+		if left.far == nil && p.operation.parts[left.place] == nil || left.far != nil && p.Sequence > left.collectives {
+			return left
+		}
 	}
 	if c.left == nil || !p.unmatched() && !p.awaitsSignal() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
 		return nil
@@ -137,6 +154,7 @@ func (c *communicator) clock(p *part) time.Duration {
 func (c *communicator) explainWait(p *part, deadlock cycle) string {
 	var reasons []string
 	h := holdupOf(p)
+	slices.Sort(h.late)
 	switch {
 	case p.awaitsSignal():
 		reasons = []string{fmt.Sprintf("%v has not signalled often enough", h.absent)}
@@ -164,6 +182,11 @@ func (c *communicator) explainWait(p *part, deadlock cycle) string {
 			"it is behind long work, or behind another operation that waits. %s", h.late, hazards))
 	case len(h.stuck) > 0:
 		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", h.stuck, hazards))
+	}
+	if len(h.silent) > 0 {
+		reasons = append(reasons, fmt.Sprintf("the sidecar of %v does not answer: it is frozen or inside a long operation, or the link is cut", h.silent))
+	} else if len(reasons) == 0 && h.crossing {
+		reasons = []string{"it has been called, but its data has not crossed the network: that is too slow, or a rank on another node is stopped"}
 	}
 	if deadlock != nil {
 		return fmt.Sprintf("%s. %v", strings.Join(reasons, "; "), deadlock)

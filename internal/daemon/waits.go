@@ -25,17 +25,23 @@ type holdup struct {
 	absent ranks // have not called it, or not started their recording
 	late   ranks // have called it, but their streams have not got there
 	stuck  ranks // owe a copy of a staged buffer
+	silent ranks // are on other nodes, and nothing recent is known of them
+	// crossing says that the operation waits for another node, whatever is known of its ranks.
+	crossing bool
 	// anyone says that it is a receive or a probe that any rank could end.
 	anyone bool
 	// lateOn has the stream of each late rank.
 	lateOn []uint64
 }
 
-func (h holdup) exists() bool { return h.anyone || len(h.absent)+len(h.late)+len(h.stuck) > 0 }
+func (h holdup) exists() bool {
+	return h.anyone || h.crossing || len(h.absent)+len(h.late)+len(h.stuck) > 0
+}
 
 // holdupOf finds nobody for a part that only waits for its turn.
 func holdupOf(p *part) (h holdup) {
 	var others []*part
+	c := p.member.watch.c
 	switch {
 	case p.unmatched() && p.Message.Peer == collectives.AnySource:
 		h.anyone = true
@@ -43,10 +49,22 @@ func holdupOf(p *part) (h holdup) {
 		h.absent = ranks{int(p.Message.Peer)}
 	case p.message != nil:
 		others = []*part{p.message.sender, p.message.receiver}
+		if g := p.message; g.far != nil && g.kept == nil && (!g.far.ready || !g.far.pulled && g.sender != nil) {
+			h.late, h.lateOn = ranks{int(map[bool]int32{true: p.Message.Peer, false: g.sent.Peer}[g.sender != nil])}, []uint64{0}
+		}
+	case p.IsMessage() && p.operation != nil:
+		others = p.operation.parts
 	case p.operation != nil:
 		others = p.operation.parts
-		h.absent = ranksWhere(len(others), func(rank int) bool { return others[rank] == nil })
+		for rank, m := range c.members {
+			if m.far != nil {
+				h.add(rank, m.far.current(), p.Sequence, p.recorded())
+			} else if others[m.place] == nil {
+				h.absent = append(h.absent, rank)
+			}
+		}
 	}
+	h.crossing = p.operation != nil && p.operation.crossing != nil || p.message != nil && p.message.far != nil && p.message.kept == nil
 	for _, other := range others {
 		switch {
 		case other == nil:
@@ -65,7 +83,7 @@ const mostWaits = 8
 // waits returns who waits for whom: by rank, those waits that a check has seen, awaited and old ones first.
 // Only the communicator's goroutine may call it.
 func (c *communicator) waits() (waits []wait) {
-	for _, m := range c.members {
+	for _, m := range c.local {
 		var seen []*part
 		for _, p := range m.parts {
 			if !p.waitingSince.IsZero() {

@@ -26,12 +26,17 @@ func (w *warnings) isNews(p *part) bool {
 	return p.waitingSince.After(w.at) && (p.IsMessage() || p.recorded() || p.Sequence != w.sequence)
 }
 
+func (c *communicator) isSlow(p *part) bool {
+	timeout := p.member.timeout()
+	return timeout != 0 && c.checked.Sub(p.waitingSince) >= min(timeout/2, slowWait)
+}
+
 // warnIfSlow has the rank of a waiting part print who is missing. A wait without a timeout is meant to be
 // long, so only a deadlock is news.
 func (c *communicator) warnIfSlow(p *part) {
 	m, waited := p.member, c.checked.Sub(p.waitingSince)
 	timeout := m.timeout()
-	slow := timeout != 0 && waited >= min(timeout/2, slowWait)
+	slow := c.isSlow(p)
 	if !slow && (waited < suspectWait || c.checked.Sub(c.warnings.searched) < suspectWait) {
 		return
 	}

@@ -21,6 +21,8 @@ type watch struct {
 	id, job uint64
 	formed  time.Time
 	asked   atomic.Bool
+	// askedAbroad says that the ranks of other nodes are wanted too.
+	askedAbroad atomic.Bool
 
 	mu       sync.Mutex
 	accounts []account // by rank
@@ -36,6 +38,7 @@ type account struct {
 	// ledger is in the mailbox, or is a copy once the rank has left.
 	ledger *wire.Ledger
 	left   bool
+	far    *observe.Rank // all that there is of a rank on another node
 	// These are as of the last update.
 	finished tallies
 	inFlight int
@@ -61,14 +64,22 @@ func (s *Server) observeLocked(c *communicator, parent uint64) {
 	w := &watch{home: &s.observatory, c: c, id: s.lastNumber, job: s.lastNumber, formed: time.Now(), updated: make(chan struct{})}
 	for _, m := range c.members {
 		m.watch = w
-		w.accounts = append(w.accounts, account{pid: m.session.conn.PID, ledger: &m.mailbox.Ledger})
+		if w.accounts = append(w.accounts, account{}); m.far == nil {
+			w.accounts[m.rank] = account{pid: m.session.conn.PID, ledger: &m.mailbox.Ledger}
+		}
 	}
+	w.describeFarRanksLocked()
 	c.watch, c.log = w, c.log.With("name", w.name())
 	w.home.add(w, parent)
 }
 
-// name is rank 0's for the communicator.
-func (w *watch) name() string { return fault.Plain(w.c.members[0].name()) }
+// name is that which the first rank here has for the communicator.
+func (w *watch) name() string {
+	if len(w.c.local) == 0 {
+		return ""
+	}
+	return fault.Plain(w.c.local[0].name())
+}
 
 // path returns an index of tallies.
 func (p *part) path() int {
@@ -105,7 +116,8 @@ func (p *part) tally() {
 
 // attend answers those who have asked since the last poll.
 func (w *watch) attend() {
-	if w.asked.Load() {
+	if s := w.c.spread; w.asked.Load() && (s == nil || !w.askedAbroad.Load() || s.informed(&s.inquiries.forWatch)) {
+		w.askedAbroad.Store(false)
 		w.update()
 	}
 }
@@ -115,10 +127,8 @@ func (w *watch) update() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.asked.Store(false)
-	for rank, m := range w.c.members {
-		a := &w.accounts[rank]
-		a.finished, a.inFlight, a.pending = m.finished, len(m.parts), w.c.firstPending(m)
-	}
+	w.countLocked()
+	w.describeFarRanksLocked()
 	if w.deadlock = ""; w.c.stalled {
 		if found := w.c.server.stalls.cycleThrough(w.c.waits()...); found != nil {
 			w.deadlock = fault.Plain(found.String())
@@ -131,11 +141,29 @@ func (w *watch) update() {
 	w.updated = make(chan struct{})
 }
 
-// ask returns a channel that is closed once the accounts are up to date.
-func (w *watch) ask() <-chan struct{} {
+func (w *watch) countLocked() {
+	for _, m := range w.c.local {
+		a := &w.accounts[m.rank]
+		a.finished, a.inFlight, a.pending = m.finished, len(m.parts), w.c.firstPending(m)
+	}
+}
+
+// describeNow belongs to the communicator's goroutine. It is up to date for this node's ranks.
+func (w *watch) describeNow() observe.Communicator {
+	w.mu.Lock()
+	w.countLocked()
+	c := w.describeLocked()
+	w.mu.Unlock()
+	lookAtProcesses([]observe.Communicator{c})
+	return c
+}
+
+// ask returns a channel that is closed once the accounts are up to date, if need be those of other nodes too.
+func (w *watch) ask(abroad bool) <-chan struct{} {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !w.ended {
+		w.askedAbroad.CompareAndSwap(false, abroad)
 		w.asked.Store(true)
 		w.c.bell.Ring()
 		w.c.bell.Wake()
@@ -173,12 +201,15 @@ func (w *watch) end() {
 func logLastCalls(log *slog.Logger, all []observe.Rank) {
 	const mostLines = 32
 	logged := make([]bool, len(all))
+	for rank, r := range all {
+		logged[rank] = r.Node != ""
+	}
 	for range mostLines {
 		first := slices.Index(logged, false)
 		if first < 0 {
 			return
 		}
-		alike := ranksWhere(len(all), func(rank int) bool { return slices.Equal(all[rank].LastCalls, all[first].LastCalls) })
+		alike := ranksWhere(len(all), func(rank int) bool { return !logged[rank] && slices.Equal(all[rank].LastCalls, all[first].LastCalls) })
 		for _, rank := range alike {
 			logged[rank] = true
 		}

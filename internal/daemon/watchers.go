@@ -86,7 +86,7 @@ func tell(socket *net.UnixConn, value any) error {
 
 func (s *Server) serveReports(socket *net.UnixConn) {
 	for request := []byte{0}; ; time.Sleep(reportEvery) {
-		if _, err := socket.Read(request); err != nil || tell(socket, s.Report()) != nil {
+		if _, err := socket.Read(request); err != nil || tell(socket, s.report(true)) != nil {
 			return
 		}
 	}
@@ -118,7 +118,7 @@ func (o *observatory) serveTrace(socket *net.UnixConn) {
 	}
 	t.ending.Store(true)
 	watches, _ := o.current()
-	updateAll(watches)
+	updateAll(watches, false)
 	o.tracer.Store(nil)
 	_ = tell(socket, t.take(batch))
 }

@@ -94,35 +94,51 @@ func (c *communicator) reachAccess(p *part) *fault.Error {
 	if p.Message.Verb == collectives.AwaitsSignal {
 		owner = p.member
 	}
+	if owner.far != nil && !owner.departed {
+		c.accessFar(p)
+		return nil
+	}
+	w, err := c.windowFor(p, owner)
+	switch {
+	case err != nil:
+	case p.Message.Verb == collectives.AwaitsSignal:
+		c.listening = append(c.listening, p)
+	default:
+		c.accesses++
+		c.activate(w.access(p))
+	}
+	return err
+}
+
+// windowFor checks a one-sided operation against its owner's range, and gives it its counter.
+func (c *communicator) windowFor(p *part, owner *member) (*window, *fault.Error) {
 	w := owner.windows[p.Access.Window]
 	switch {
 	case owner.departed:
-		return fault.New(fault.PeerLost, "%v exited or freed the communicator before rank %d's %s", owner, p.member.rank, p.Label())
+		return nil, fault.New(fault.PeerLost, "%v exited or freed the communicator before rank %d's %s", owner, p.member.rank, p.Label())
 	case w == nil || w.dropping:
-		return fault.New(fault.Arg, "%v has freed the window before rank %d's %s", owner, p.member.rank, p.Label())
+		return nil, fault.New(fault.Arg, "%v has freed the window before rank %d's %s", owner, p.member.rank, p.Label())
 	}
 	if err := p.Access.Check(p.Message, w.exposure.Message.Bytes); err != nil {
-		return p.member.misdescribed(err)
+		return nil, p.member.misdescribed(err)
 	}
 	if p.Message.Tag != collectives.NoSignal {
 		source := map[bool]int{true: int(p.Message.Peer), false: p.member.rank}[p.Message.Verb == collectives.AwaitsSignal]
 		p.counter = &wire.Counters(c.board, len(c.members), int(w.exposure.Message.Tag), owner.rank)[source][p.Message.Tag]
 	}
-	if p.Message.Verb == collectives.AwaitsSignal {
-		c.listening = append(c.listening, p)
-		return nil
-	}
+	return w, nil
+}
 
-	target := w.target(p)
-	o := &operation{call: p.Access.Call(p.Message), first: p, parts: []*part{target, p}}
-	if p.Message.Verb == collectives.Puts {
+// access returns the operation between an origin and the window, which it uses from now on.
+func (w *window) access(origin *part) *operation {
+	target := w.target(origin)
+	o := &operation{call: origin.Access.Call(origin.Message), first: origin, parts: []*part{target, origin}}
+	if origin.Message.Verb == collectives.Puts {
 		slices.Reverse(o.parts)
 	}
-	p.operation, target.operation = o, o
+	origin.operation, target.operation = o, o
 	w.users++
-	c.accesses++
-	c.activate(o)
-	return nil
+	return o
 }
 
 // target returns the part that stands for the window in an access.
@@ -154,10 +170,10 @@ func (p *part) accumulatesInto() bool {
 	return p.window != nil && p.Message.Verb == collectives.Accumulates
 }
 
-// endAccess comes after an access's data has arrived, and before its caller learns that.
-func (c *communicator) endAccess(origin *part) {
-	if c.accesses--; origin.counter != nil {
-		origin.counter.SentBySidecar.Add(1)
+// signal comes after an access's data has arrived, and before its caller learns that.
+func (p *part) signal() {
+	if p.counter != nil {
+		p.counter.SentBySidecar.Add(1)
 	}
 }
 

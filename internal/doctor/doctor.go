@@ -46,6 +46,7 @@ var checks = []struct {
 	run      func(*exam)
 }{
 	{"limits", false, (*exam).limits},
+	{"nodes", false, (*exam).nodes},
 	{"socket", false, (*exam).socket},
 	{"attach", false, (*exam).attach},
 	{"driver", false, (*exam).driver},

@@ -17,6 +17,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/fabric"
+	"github.com/commsvc/commsvc/internal/launch"
 	"github.com/commsvc/commsvc/internal/observe"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
@@ -199,5 +201,20 @@ func (e *exam) startSidecar() (socket string, stop func(), err error) {
 			return "", nil, errors.New(string(said))
 		case <-time.After(5 * time.Millisecond):
 		}
+	}
+}
+
+// nodes comes before the driver's checks, since UCX's settings are safe to make only while no C code has threads.
+func (e *exam) nodes() {
+	fabric.Configure()
+	version, missing := fabric.Load()
+	own, err := launch.NewRendezvous(os.Getenv)
+	switch {
+	case missing != nil:
+		e.say(Note, "", "%s", missing.Text)
+	case err != nil:
+		e.say(Fail, "", "%v", err)
+	default:
+		e.say(OK, "", "UCX %s loads, and other nodes are given the address %s", version, own.Host)
 	}
 }

@@ -45,8 +45,9 @@ func (e *Executor) runOnHost(s *step, r reduction) error {
 	}
 	// A cell for each source, and two for results.
 	cell := bounceBytes / uint64(len(s.from)+2) &^ 63
-	for offset := uint64(0); offset < s.bytes; offset += cell {
-		if err := e.bouncePart(s, r, uintptr(cell), uintptr(offset), min(cell, s.bytes-offset)); err != nil {
+	each := cell / max(s.from[0].growth, s.to[0].growth)
+	for offset := uint64(0); offset < s.bytes; offset += each {
+		if err := e.bouncePart(s, r, uintptr(cell), offset, min(each, s.bytes-offset)); err != nil {
 			return err
 		}
 	}
@@ -60,14 +61,14 @@ func addresses(addrs []uintptr, operands []operand) []uintptr {
 	return addrs
 }
 
-func (e *Executor) bouncePart(s *step, r reduction, cell, offset uintptr, bytes uint64) error {
+func (e *Executor) bouncePart(s *step, r reduction, cell uintptr, offset, bytes uint64) error {
 	cells := e.bounce.start()
 	e.from, e.to = e.from[:0], e.to[:0]
 	for i, o := range s.from {
-		local := o.addr + offset
+		local := o.at(offset)
 		if onDevice(o) {
 			local = cells + uintptr(i)*cell
-			if err := e.copy(o.ctx, local, o.addr+offset, bytes); err != nil {
+			if err := e.copy(o.ctx, local, o.at(offset), bytes*o.growth); err != nil {
 				return err
 			}
 		}
@@ -85,7 +86,7 @@ func (e *Executor) bouncePart(s *step, r reduction, cell, offset uintptr, bytes 
 		return cells + uintptr(len(s.from)+i)*cell
 	}
 	for i, o := range s.to {
-		local := o.addr + offset
+		local := o.at(offset)
 		if onDevice(o) {
 			local = result(i)
 		}
@@ -97,7 +98,7 @@ func (e *Executor) bouncePart(s *step, r reduction, cell, offset uintptr, bytes 
 
 	for i, o := range s.to {
 		if onDevice(o) {
-			if err := e.copy(o.ctx, o.addr+offset, result(i), bytes); err != nil {
+			if err := e.copy(o.ctx, o.at(offset), result(i), bytes*o.growth); err != nil {
 				return err
 			}
 		}

@@ -81,12 +81,43 @@ FORMATS(TILE_KERNEL)
     }
 PREMUL_FORMATS(PREMUL_KERNEL)
 
+#define PARTIAL_CASE(OP, F)                                                                \
+    case OP:                                                                               \
+        for (size_t i = 0; i < count; i++) acc[i] = F##_combine(OP, acc[i], next[i]);      \
+        break;
+
+/* Its `op` is a task of arithmetic.h. The offset and the length are those of elements. */
+#define PARTIAL_KERNEL(F, OPS)                                                             \
+    VECTORISED static void tile_partial_##F(int op, const double *factors, const uintptr_t *from, \
+                                            int sources, size_t offset, size_t bytes, void *out) { \
+        F##_acc acc[TILE / sizeof(F##_element)], next[TILE / sizeof(F##_element)];         \
+        size_t count = bytes / sizeof(F##_element), first = offset / sizeof(F##_element);  \
+        for (int s = 0; s < sources; s++) {                                                \
+            F##_acc *into = s ? next : acc, factor = F##_factor(factors ? factors[s] : 1); \
+            const F##_unaligned *in = (const F##_unaligned *)from[s] + first;              \
+            if (TASK_FORM(op) != FORM_BEGINS)                                              \
+                memcpy(into, (const char *)from[s] + first * sizeof *into, count * sizeof *into); \
+            else                                                                           \
+                for (size_t i = 0; i < count; i++) into[i] = F##_load(in[i].v) * factor;   \
+            if (s) switch (TASK_FOLDS(op)) { OPS(PARTIAL_CASE, F) }                        \
+        }                                                                                  \
+        F##_unaligned *result = out;                                                       \
+        if (TASK_FORM(op) != FORM_FINISHES) /* `out` has been moved on as if for elements */ \
+            memcpy((char *)out - offset + first * sizeof *acc, acc, count * sizeof *acc);  \
+        else if (TASK_OP(op) == COMMSVC_SUM)                                               \
+            for (size_t i = 0; i < count; i++) result[i].v = F##_store(COMMSVC_SUM, acc[i], TASK_RANKS(op)); \
+        else                                                                               \
+            for (size_t i = 0; i < count; i++) result[i].v = F##_store(TASK_OP(op), acc[i], TASK_RANKS(op)); \
+    }
+PARTIAL_FORMATS(PARTIAL_KERNEL)
+
 #define FORMAT_ENTRY(F, OPS) {#F, tile_##F},
 #define PREMUL_ENTRY(F) {"premul_" #F, tile_premul_##F},
+#define PARTIAL_ENTRY(F, OPS) {"partial_" #F, tile_partial_##F},
 static const struct {
     const char *name;
     tile_kernel *kernel;
-} formats[] = {FORMATS(FORMAT_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
+} formats[] = {FORMATS(FORMAT_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY) PARTIAL_FORMATS(PARTIAL_ENTRY)};
 
 int cpu_format(const char *name) {
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)

@@ -7,10 +7,11 @@
 
 #include "../cuda/kernels/strided.h"
 
-/* Returns the number of the format with this name in arithmetic.h, or with premul_ before it, or -1. */
+/* Returns the number of the format with this name in arithmetic.h, or with premul_ or partial_ before it, or -1. */
 int cpu_format(const char *name);
 
-/* Only the premul formats read `factors`, which has one for each source. */
+/* Only the premul and partial formats read `factors`, which has one for each source. The partial formats
+ * take one destination. */
 void cpu_combine(int format, int op, const double *factors, const uintptr_t *from, int sources,
                  const uintptr_t *to, int destinations, size_t bytes);
 void cpu_copy(uintptr_t from, const uintptr_t *to, int destinations, size_t bytes);

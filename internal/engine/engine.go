@@ -36,6 +36,8 @@ type Job struct {
 	Buffers [][2]Buffer
 	// Factors is indexed by rank, for PremulSum.
 	Factors []float64
+	// Stage, if set, takes the place of the Call's plan. The last of the Buffers is then its workspace.
+	Stage *collectives.Stage
 }
 
 // Processor says what ran a job.

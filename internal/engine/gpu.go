@@ -12,13 +12,25 @@ type Kernels map[string]cuda.Kernel
 
 // LoadKernels compiles them for the current context. That can take a second the first time on a machine.
 func LoadKernels() (Kernels, error) {
-	module, err := cuda.LoadModule(kernels.PTX)
-	if err != nil {
-		return nil, err
-	}
 	all := Kernels{mover: 0, stridedMover: 0}
 	for _, r := range reductions {
 		all[r.kernel] = 0
+	}
+	return all.load(kernels.PTX)
+}
+
+func loadPartials() (Kernels, error) {
+	all := Kernels{}
+	for _, r := range partials {
+		all[r.kernel] = 0
+	}
+	return all.load(kernels.PartialsPTX)
+}
+
+func (all Kernels) load(ptx string) (Kernels, error) {
+	module, err := cuda.LoadModule(ptx)
+	if err != nil {
+		return nil, err
 	}
 	for name := range all {
 		if all[name], err = module.Kernel(name); err != nil {
@@ -41,21 +53,25 @@ func (all Kernels) Warm(s cuda.Stream) (err error) {
 	return err
 }
 
-// loaded holds each context's loading of the kernels, as a func() (Kernels, error).
-var loaded sync.Map
+// loadings holds each context's loading of one module, as a func() (Kernels, error).
+type loadings struct{ sync.Map }
+
+var loadedKernels, loadedPartials loadings
 
 // Prepare loads the kernels into a context that is never destroyed, once. It is best done before any rank waits.
-func Prepare(ctx cuda.Context) (Kernels, error) {
-	load, _ := loaded.LoadOrStore(ctx, sync.OnceValues(func() (all Kernels, err error) {
+func Prepare(ctx cuda.Context) (Kernels, error) { return loadedKernels.once(ctx, LoadKernels) }
+
+func (l *loadings) once(ctx cuda.Context, loadModule func() (Kernels, error)) (Kernels, error) {
+	load, _ := l.LoadOrStore(ctx, sync.OnceValues(func() (all Kernels, err error) {
 		err = ctx.Do(func() error {
-			all, err = LoadKernels()
+			all, err = loadModule()
 			return err
 		})
 		return all, err
 	}))
 	all, err := load.(func() (Kernels, error))()
 	if err != nil {
-		loaded.Delete(ctx) // its cause, such as a full GPU, may pass
+		l.Delete(ctx) // its cause, such as a full GPU, may pass
 	}
 	return all, err
 }

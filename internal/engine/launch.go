@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 )
@@ -33,12 +34,17 @@ func (e *Executor) hold() error {
 }
 
 // launchHeld needs the context.
-func (g *gpu) launchHeld() error {
-	kernel := g.heldFor
+func (g *gpu) launchHeld() (err error) {
+	kernel, kernels := g.heldFor, g.kernels
 	if g.heldFor = ""; kernel == "" {
 		return nil
 	}
-	return g.stream.Launch(g.kernels[kernel], g.held)
+	if strings.HasPrefix(kernel, partialPrefix) {
+		if kernels, err = loadedPartials.once(g.ctx, loadPartials); err != nil {
+			return err
+		}
+	}
+	return g.stream.Launch(kernels[kernel], g.held)
 }
 
 // compileFor is compile for a job that must be all on one lane of a context, or have no data.

@@ -35,13 +35,57 @@ var reductions = func() map[typedOp]reduction {
 
 // reductionOf returns the kernels of a job whose call has passed Check.
 func reductionOf(job Job) reduction {
-	if !job.Call.Kind.Reduces() {
+	if !job.reduces() {
 		return reduction{kernel: mover}
+	}
+	if job.Stage != nil {
+		return reductionOfStage(job)
 	}
 	r := reductions[typedOp{job.Call.Type, job.Call.Op}]
 	if job.Call.Op == collectives.PremulSum {
 		r.factors = job.Factors[:len(job.Buffers)]
 	}
+	return r
+}
+
+func (j Job) reduces() bool {
+	return j.Call.Kind.Reduces() && (j.Stage == nil || j.Stage.Form != collectives.Moves)
+}
+
+// partials has the kernels of partials.cu, by the kernel of the same format.
+var partials = func() map[string]reduction {
+	all := map[string]reduction{}
+	for _, r := range reductions {
+		name := partialPrefix + strings.TrimPrefix(r.kernel, "reduce_")
+		if cpu := cpuFormat(name); cpu >= 0 {
+			all[r.kernel] = reduction{kernel: name, cpu: cpu}
+		}
+	}
+	return all
+}()
+
+const partialPrefix = "partial_"
+
+// reductionOfStage uses the kernels of a whole reduction where an element can serve as a partial.
+func reductionOfStage(job Job) reduction {
+	call, stage := job.Call, job.Stage
+	op, factors := call.Op, []float64(nil)
+	switch {
+	case op == collectives.PremulSum && stage.Form == collectives.Begins:
+		factors = job.Factors[stage.Steps[0].From[0].Rank:]
+	case op == collectives.PremulSum:
+		op = collectives.Sum
+	}
+	narrow, divides := call.PartialSize() == call.Type.Size(), op == collectives.Avg && stage.Form == collectives.Finishes
+	if narrow && op == collectives.Avg && !divides || !narrow && op == collectives.PremulSum {
+		op = collectives.Sum
+	}
+	r := reductions[typedOp{call.Type, op}]
+	if !narrow || divides {
+		r = partials[r.kernel]
+		r.op = op | collectives.Op(stage.Form)<<12 | collectives.Op(stage.Ranks)<<16
+	}
+	r.factors = factors
 	return r
 }
 

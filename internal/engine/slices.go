@@ -79,7 +79,7 @@ func (e *Executor) divide(job Job) division {
 		least = 1
 	}
 	fansOut := job.Call.Kind == collectives.Bcast && len(job.Buffers) > 2
-	if !job.Call.Kind.Reduces() && !fansOut && total >= least {
+	if !job.reduces() && !fansOut && total >= least {
 		return division{whole: true, lanes: len(e.lanes)}
 	}
 	lanes := min(uint64(len(e.lanes)), max(1, longest/least))
@@ -147,7 +147,7 @@ func (e *Executor) reachAll(addrs *[]uintptr, job Job, operands []operand, ctx c
 		if !ok {
 			return false
 		}
-		*addrs = append(*addrs, o.addr+delta+uintptr(offset))
+		*addrs = append(*addrs, o.at(offset)+delta)
 	}
 	return true
 }

@@ -17,6 +17,9 @@ type shape struct {
 }
 
 func (e *Executor) plan(job Job) []collectives.Step {
+	if job.Stage != nil {
+		return job.Stage.Steps
+	}
 	key := shape{collectives.Call{Kind: job.Call.Kind}, len(job.Buffers)}
 	if job.Call.Kind.Rooted() {
 		key.call.Root = job.Call.Root
@@ -33,10 +36,10 @@ func (e *Executor) plan(job Job) []collectives.Step {
 }
 
 // step is a step of a plan with its blocks' addresses. It has something to write, and all its
-// blocks have one length.
+// blocks have one number of elements.
 type step struct {
 	action   collectives.Action
-	bytes    uint64
+	bytes    uint64 // of so many elements
 	from, to []operand
 }
 
@@ -44,6 +47,26 @@ type operand struct {
 	collectives.Block
 	addr uintptr
 	ctx  cuda.Context
+	// growth is how many times longer it is than the step's elements, since it holds partials.
+	growth uint64
+}
+
+// at returns the address that goes with an offset in the step's elements.
+func (o operand) at(offset uint64) uintptr { return o.addr + uintptr(offset*o.growth) }
+
+// growths returns the growth of the job's sources, and of its destinations.
+func (j Job) growths() (from, to uint64) {
+	if from, to = 1, 1; j.Stage == nil || j.Stage.Form == collectives.Moves {
+		return from, to
+	}
+	growth := j.Call.PartialSize() / j.Call.Type.Size()
+	if j.Stage.Form != collectives.Begins {
+		from = growth
+	}
+	if j.Stage.Form != collectives.Finishes {
+		to = growth
+	}
+	return from, to
 }
 
 // steps yields a job's steps in order. Each is valid until the next.
@@ -81,25 +104,26 @@ func (j Job) inOneGo(exchange collectives.Step) bool {
 	return j.length(exchange.To[0]) == j.length(exchange.To[1])
 }
 
-func (j Job) operand(block collectives.Block) operand {
+func (j Job) operand(block collectives.Block, growth uint64) operand {
 	b := j.buffer(block)
-	return operand{block, b.Addr + uintptr(b.Blocks.At(block.Index).Offset), b.Context}
+	return operand{block, b.Addr + uintptr(b.Blocks.At(block.Index).Offset), b.Context, growth}
 }
 
 // bind looks up a step's addresses, and reports whether it has anything to write.
 func (s *step) bind(job Job, action collectives.Action, from, to []collectives.Block) bool {
-	s.action, s.bytes, s.from, s.to = action, job.length(from[0]), s.from[:0], s.to[:0]
+	fromGrowth, toGrowth := job.growths()
+	s.action, s.bytes, s.from, s.to = action, job.length(from[0])/fromGrowth, s.from[:0], s.to[:0]
 	if s.bytes == 0 {
 		return false
 	}
 	for _, block := range from {
-		s.from = append(s.from, job.operand(block))
+		s.from = append(s.from, job.operand(block, fromGrowth))
 	}
 	for _, block := range to {
 		if job.length(block) == 0 {
 			continue
 		}
-		if o := job.operand(block); action != collectives.Copy || o.addr != s.from[0].addr {
+		if o := job.operand(block, toGrowth); action != collectives.Copy || o.addr != s.from[0].addr {
 			s.to = append(s.to, o)
 		}
 	}

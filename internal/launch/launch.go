@@ -15,10 +15,24 @@ import (
 
 // World is a process's place in its job.
 type World struct {
-	// Job is the same in all of the job's processes, and differs between jobs that run at once.
+	// Job is the same in all of the job's processes on a node, and differs between jobs that run at once.
 	Job        string
 	Rank, Size int
+	// Spans says whether it has several nodes. If so, or perhaps, it needs its Rendezvous.
+	Spans Answer
+
+	launcher *launcher
 }
+
+// Answer is what a launcher tells.
+type Answer int
+
+// The answers.
+const (
+	No Answer = iota
+	Perhaps
+	Yes
+)
 
 type environment func(string) string
 
@@ -29,9 +43,24 @@ type launcher struct {
 	present func(environment) bool
 	rank    string
 	size    []string
-	// local, if set, must equal the size; nodes must be 1.
+	// The numbers of this node's ranks, and of nodes.
 	local, nodes string
 	job          func(environment) (string, error)
+
+	// The rest is for several nodes. wholeJob lists the variables that name a job alike on all.
+	wholeJob []string
+	host     func(environment) string // one of them, if the launcher names any
+	passer   func(environment) passer // which gives nil if there is no way
+}
+
+// passerIf returns the passer field of a launcher that has a way if a variable has a value, or with "" any.
+func passerIf(variable, value string, pass passer) func(environment) passer {
+	return func(env environment) passer {
+		if env(variable) == "" || value != "" && env(variable) != value {
+			return nil
+		}
+		return pass
+	}
 }
 
 var torchrun = launcher{
@@ -39,6 +68,10 @@ var torchrun = launcher{
 	rank: "RANK", size: []string{"WORLD_SIZE"}, local: "LOCAL_WORLD_SIZE",
 	// The run id alone can be "none".
 	job: joined("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_RUN_ID"),
+	// Only the node that has failed counts a restart.
+	wholeJob: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"},
+	host:     func(env environment) string { return env("MASTER_ADDR") },
+	passer:   passerIf("TORCHELASTIC_USE_AGENT_STORE", "True", passByStore),
 }
 
 // Launchers nest, and leave their variables to those inside them, so the innermost come first.
@@ -48,7 +81,8 @@ var launchers = []launcher{
 	{
 		name: "mpirun", present: has("OMPI_COMM_WORLD_RANK"),
 		rank: "OMPI_COMM_WORLD_RANK", size: []string{"OMPI_COMM_WORLD_SIZE"}, local: "OMPI_COMM_WORLD_LOCAL_SIZE",
-		job: joined("PMIX_NAMESPACE", "PMIX_SERVER_URI2"),
+		job:      joined("PMIX_NAMESPACE", "PMIX_SERVER_URI2"),
+		wholeJob: []string{"PMIX_NAMESPACE"}, passer: passerIf("PMIX_NAMESPACE", "", passByPMIx),
 	},
 	{
 		name: "hydra",
@@ -57,15 +91,18 @@ var launchers = []launcher{
 			return has("PMI_RANK")(env) && (has("MPI_LOCALNRANKS")(env) || !inSlurmStep(env))
 		},
 		rank: "PMI_RANK", size: []string{"PMI_SIZE"}, local: "MPI_LOCALNRANKS", job: hydraProxy,
+		passer: passerIf("PMI_FD", "", passByPMI),
 	},
 	{
 		name: "srun", present: inSlurmStep,
 		rank: "SLURM_PROCID", size: []string{"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, nodes: "SLURM_STEP_NUM_NODES",
-		job: joined("SLURM_JOB_ID", "SLURM_STEP_ID"),
+		job:      joined("SLURM_JOB_ID", "SLURM_STEP_ID"),
+		wholeJob: []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}, host: firstSlurmNode, passer: passerIf("PMIX_NAMESPACE", "", passByPMIx),
 	},
 	{
 		name: "RANK and WORLD_SIZE", present: has("RANK", "WORLD_SIZE"),
 		rank: torchrun.rank, size: torchrun.size, local: torchrun.local, job: torchrun.job,
+		wholeJob: torchrun.wholeJob, host: torchrun.host, passer: torchrun.passer,
 	},
 }
 
@@ -91,22 +128,19 @@ func (l launcher) world(env environment) (World, error) {
 	if err != nil {
 		return World{}, err
 	}
-	if local := env(l.local); local != "" && local != strconv.Itoa(size) {
-		return World{}, l.spansNodes(l.local, local)
-	}
-	if nodes := env(l.nodes); nodes != "" && nodes != "1" {
-		return World{}, l.spansNodes(l.nodes, nodes)
+	w := World{Rank: rank, Size: size, launcher: &l}
+	switch local, nodes := strings.TrimSpace(env(l.local)), strings.TrimSpace(env(l.nodes)); {
+	case local != "" && local != strconv.Itoa(size), nodes != "" && nodes != "1":
+		w.Spans = Yes
+	case local+nodes == "" && env("COMMSVC_RENDEZVOUS")+env("COMMSVC_SECRET") != "":
+		w.Spans = Perhaps
 	}
 	job, err := l.job(env)
-	if err != nil {
+	if err != nil && (w.Spans == No || env("COMMSVC_RENDEZVOUS") == "") {
 		return World{}, fault.New(fault.Arg, "cannot tell which job of %s this process belongs to: %v", l.name, err)
 	}
-	return World{Job: l.name + " " + job, Rank: rank, Size: size}, nil
-}
-
-func (l launcher) spansNodes(variable, value string) error {
-	return fault.New(fault.Unsupported, "this job of %s spans several nodes (%s=%s), and commsvc works within one: "+
-		"use commsvc_comm_join for the ranks of each node", l.name, variable, value)
+	w.Job = l.name + " " + job
+	return w, nil
 }
 
 func (l launcher) number(env environment, variables ...string) (int, error) {
@@ -157,15 +191,15 @@ func inSlurmStep(env environment) bool {
 }
 
 // hydraProxy names a job by the process at the far end of PMI_FD, since hydra sets no job id and
-// starts one proxy for each job. Saying nothing on that socket leaves it to the program's own MPI.
+// starts one proxy for each job.
 func hydraProxy(env environment) (string, error) {
-	fd, err := strconv.Atoi(env("PMI_FD"))
+	fd, err := pmiSocket(env)
 	if err != nil {
-		return "", fmt.Errorf("PMI_FD is %q", env("PMI_FD"))
+		return "", err
 	}
 	proxy, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
-		return "", fmt.Errorf("descriptor %d (PMI_FD) was not passed on to it: %w", fd, err)
+		return "", err
 	}
 	if proxy.Pid == 0 {
 		return "", errors.New("the launcher is in another PID namespace")

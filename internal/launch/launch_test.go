@@ -12,13 +12,15 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
-func detect(variables string) (World, error) {
+func detect(variables string) (World, error) { return Detect(environmentOf(variables)) }
+
+func environmentOf(variables string) func(string) string {
 	env := map[string]string{}
 	for entry := range strings.FieldsSeq(variables) {
 		name, value, _ := strings.Cut(entry, "=")
 		env[name] = value
 	}
-	return Detect(func(name string) string { return env[name] })
+	return func(name string) string { return env[name] }
 }
 
 const (
@@ -70,16 +72,65 @@ func TestRefusals(t *testing.T) {
 		code fault.Code
 		says string
 	}{
-		srun + "SLURM_STEP_NUM_NODES=2":         {fault.Unsupported, "several nodes"},
-		mpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=2": {fault.Unsupported, "several nodes"},
-		elastic + "LOCAL_WORLD_SIZE=1":          {fault.Unsupported, "several nodes"},
-		"PMI_PORT=localhost:1 PMI_ID=0":         {fault.Unsupported, "-pmi-port"},
-		byHand + "RANK=first":                   {fault.Arg, `RANK is "first"`},
-		"RANK=0 WORLD_SIZE=2":                   {fault.Arg, "MASTER_PORT"},
-		"PMI_RANK=0 PMI_SIZE=2 PMI_FD=999":      {fault.Arg, "was not passed on"},
+		"PMI_PORT=localhost:1 PMI_ID=0":    {fault.Unsupported, "-pmi-port"},
+		byHand + "RANK=first":              {fault.Arg, `RANK is "first"`},
+		"RANK=0 WORLD_SIZE=2":              {fault.Arg, "MASTER_PORT"},
+		"PMI_RANK=0 PMI_SIZE=2 PMI_FD=999": {fault.Arg, "was not passed on"},
 	} {
 		_, err := detect(variables)
 		assert.Equal(t, want.code, fault.CodeOf(err), variables)
 		assert.ErrorContains(t, err, want.says)
+	}
+}
+
+func TestRendezvousOfAWorld(t *testing.T) {
+	const secret, nodes = " COMMSVC_SECRET=0123456789abcdef ", srun + " SLURM_STEP_NUM_NODES=3 SLURM_STEP_NODELIST="
+	for variables, want := range map[string]string{
+		byHand:                                  "one node",
+		byHand + secret + "LOCAL_WORLD_SIZE=5":  "one node",
+		byHand + secret:                         "0123456789abcdef@localhost",
+		elastic + secret + "LOCAL_WORLD_SIZE=1": "0123456789abcdef@localhost",
+		elastic + "LOCAL_WORLD_SIZE=1":          "the same COMMSVC_SECRET",
+		nodes + "gpu[07-09,12],a" + secret:      "@gpu07",
+		nodes + "a,b[1-2]" + secret:             "@a",
+		nodes + "r[3-4]n[01,05]" + secret:       "@r3n01",
+		nodes + secret:                          "set COMMSVC_RENDEZVOUS",
+		nodes + "a COMMSVC_RENDEZVOUS=b:":       `COMMSVC_RENDEZVOUS has the address "b:"`,
+
+		mpirun + secret + "OMPI_COMM_WORLD_LOCAL_SIZE=2 COMMSVC_RENDEZVOUS=b:7": "@b:7",
+		"RANK=0 WORLD_SIZE=2 COMMSVC_RENDEZVOUS=0123456789ABCDEF@[::1]:7":       "0123456789ABCDEF@[::1]:7",
+	} {
+		world, err := detect(variables)
+		require.NoError(t, err, variables)
+		got := "one node"
+		if world.Spans != No {
+			r, _, err := world.Rendezvous(environmentOf(variables))
+			if got = r.String(); err != nil {
+				got = err.Error()
+			}
+		}
+		assert.Contains(t, got, want, variables)
+	}
+}
+
+func TestParseRendezvous(t *testing.T) {
+	for text, want := range map[string]Rendezvous{
+		"a":                   {Host: "a"},
+		" node-1.lan:29400\n": {Host: "node-1.lan", Port: 29400},
+		"p@ss:word@10.0.0.1":  {Secret: "p@ss:word", Host: "10.0.0.1"},
+		"fd00::1":             {Host: "fd00::1"},
+		"[fd00::1]":           {Host: "fd00::1"},
+		"s@[fd00::1]:7":       {Secret: "s", Host: "fd00::1", Port: 7},
+	} {
+		got, err := ParseRendezvous(text)
+		require.NoError(t, err, text)
+		assert.Equal(t, want, got)
+		again, _ := ParseRendezvous(got.String())
+		assert.Equal(t, want, again)
+	}
+	for _, place := range []string{"", ":7", "a:0", "a:65536", "a:b", "tcp://a:7", "a b", "0.0.0.0:7", "[::]:7"} {
+		_, err := ParseRendezvous("hidden@" + place)
+		require.ErrorContains(t, err, "give the HOST or HOST:PORT", place)
+		assert.NotContains(t, err.Error(), "hidden")
 	}
 }

@@ -99,6 +99,9 @@ func (s sink) putCommunicator(c observe.Communicator) {
 	states := map[string]int{observe.Idle: 0, observe.Working: 0, observe.Waiting: 0, observe.Stopped: 0, observe.Left: 0}
 	pending, longest := 0, 0.0
 	for _, r := range c.Ranks {
+		if r.Node != "" {
+			continue
+		}
 		states[r.State]++
 		pending += r.InFlight
 		for _, p := range r.Pending {

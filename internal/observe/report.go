@@ -3,6 +3,13 @@
 // Every string in these types has been through fault.Plain.
 package observe
 
+import (
+	"maps"
+	"slices"
+
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
 // The paths that an operation can take, as they are shown.
 const (
 	GPU             = "gpu"
@@ -92,7 +99,7 @@ type Communicator struct {
 	Error string `json:"error,omitempty"`
 	// Deadlock tells of a cycle of waits that holds it up, through any communicators.
 	Deadlock string `json:"deadlock,omitempty"`
-	Totals   Totals `json:"totals"`
+	Totals   Totals `json:"totals"` // of this node's ranks
 	Ranks    []Rank `json:"ranks"`
 }
 
@@ -103,12 +110,14 @@ const (
 	Waiting = "waiting"
 	Stopped = "stopped" // by a signal or a debugger
 	Left    = "left"
+	Unknown = "unknown" // its node has not answered, or has not been asked
 )
 
 // Rank is a member of a communicator.
 type Rank struct {
 	Rank    int    `json:"rank"`
-	PID     int    `json:"pid"` // 0 if the sidecar cannot see the process
+	Node    string `json:"node,omitempty"` // its name, if it is another
+	PID     int    `json:"pid"`            // 0 if the sidecar cannot see the process
 	Command string `json:"command"`
 	State   string `json:"state"`
 	Totals  Totals `json:"totals"`
@@ -127,6 +136,23 @@ type Pending struct {
 	WaitedSeconds float64 `json:"waited_seconds"`
 	WaitsFor      []int   `json:"waits_for"` // at most MostAwaited
 	Reason        string  `json:"reason"`
+	// Collective is the sequence number of one that spans nodes, once the rank's stream has reached it.
+	Collective uint64 `json:"collective,omitempty"`
+}
+
+// MakePlain is for a Rank that has come from elsewhere.
+func (r *Rank) MakePlain() {
+	texts := []*string{&r.Node, &r.Command, &r.State}
+	for i := range r.Pending {
+		texts = append(texts, &r.Pending[i].Operation, &r.Pending[i].Reason)
+	}
+	for i := range r.LastCalls {
+		texts = append(texts, &r.LastCalls[i])
+	}
+	for _, text := range texts {
+		*text = fault.Plain(*text)
+	}
+	maps.DeleteFunc(r.Totals, func(path string, _ Count) bool { return !slices.Contains(Paths[:], path) })
 }
 
 // MostAwaited keeps the report of a large communicator from growing with the square of its size.

@@ -10,8 +10,8 @@ import (
 )
 
 // Output returns what a call leaves in a rank's recv buffer, given every rank's send buffer; or nil
-// if the rank receives nothing.
-func Output(call collectives.Call, inputs [][]byte, rank int) []byte {
+// if the rank receives nothing. `nodes`, if given, has each rank's.
+func Output(call collectives.Call, inputs [][]byte, rank int, nodes ...int) []byte {
 	n, root := int(call.BlockBytes()), int(call.Root)
 	column := func() [][]byte {
 		blocks := make([][]byte, len(inputs))
@@ -24,25 +24,47 @@ func Output(call collectives.Call, inputs [][]byte, rank int) []byte {
 	case kind == collectives.Bcast && rank != root:
 		return slices.Clone(inputs[root])
 	case kind == collectives.Allreduce, kind == collectives.Reduce && rank == root:
-		return Reduce(call.Type, call.Op, inputs)
+		return Reduce(call.Type, call.Op, inputs, nodes...)
 	case kind == collectives.Allgather, kind == collectives.Gather && rank == root:
 		return bytes.Join(inputs, nil)
 	case kind == collectives.ReduceScatter:
-		return Reduce(call.Type, call.Op, column())
+		return Reduce(call.Type, call.Op, column(), nodes...)
 	case kind == collectives.Scatter:
 		return slices.Clone(inputs[root][rank*n : (rank+1)*n])
 	case kind == collectives.Scan:
-		return Reduce(call.Type, call.Op, inputs[:rank+1])
+		return Reduce(call.Type, call.Op, inputs[:rank+1], runs(nodes)...)
 	case kind == collectives.Exscan && rank > 0:
-		return Reduce(call.Type, call.Op, inputs[:rank])
+		return Reduce(call.Type, call.Op, inputs[:rank], runs(nodes)...)
 	case kind == collectives.Alltoall:
 		return bytes.Join(column(), nil)
 	}
 	return nil
 }
 
-// Reduce combines equally long buffers, element by element, in their order.
-func Reduce(t collectives.Datatype, op collectives.Op, inputs [][]byte) []byte {
+// runs counts a node anew each time that the ranks come back to it.
+func runs(nodes []int) []int {
+	numbers := make([]int, len(nodes))
+	for rank := 1; rank < len(nodes); rank++ {
+		numbers[rank] = numbers[rank-1] + int(truth(nodes[rank] != nodes[rank-1]))
+	}
+	return numbers
+}
+
+// Reduce combines equally long buffers, element by element, in their order. With `nodes`, it first combines
+// those of each node, and then the nodes.
+func Reduce(t collectives.Datatype, op collectives.Op, inputs [][]byte, nodes ...int) []byte {
+	var groups [][]int
+	numbers := map[int]int{}
+	for rank := range inputs {
+		node := 0
+		if len(nodes) > 0 {
+			node = nodes[rank]
+		}
+		if _, known := numbers[node]; !known {
+			numbers[node], groups = len(groups), append(groups, nil)
+		}
+		groups[numbers[node]] = append(groups[numbers[node]], rank)
+	}
 	size := int(t.Size())
 	out := make([]byte, len(inputs[0]))
 	elements := make([][]byte, len(inputs))
@@ -50,12 +72,28 @@ func Reduce(t collectives.Datatype, op collectives.Op, inputs [][]byte) []byte {
 		for r, in := range inputs {
 			elements[r] = in[at : at+size]
 		}
-		reduceElement(t, op, elements, out[at:at+size])
+		reduceElement(t, op, elements, groups, out[at:at+size])
 	}
 	return out
 }
 
-func reduceElement(t collectives.Datatype, op collectives.Op, in [][]byte, out []byte) {
+// fold combines the values of each group of ranks, and then the groups.
+func fold[T any](groups [][]int, value func(rank int) T, combine func(a, b T) T) (total T) {
+	for i, group := range groups {
+		partial := value(group[0])
+		for _, rank := range group[1:] {
+			partial = combine(partial, value(rank))
+		}
+		if i > 0 {
+			partial = combine(total, partial)
+		}
+		total = partial
+	}
+	return total
+}
+
+// Only floats depend on the groups.
+func reduceElement(t collectives.Datatype, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
 	switch t {
 	case collectives.Int8, collectives.Int16, collectives.Int32, collectives.Int64:
 		reduceIntegers(op, true, in, out)
@@ -64,14 +102,14 @@ func reduceElement(t collectives.Datatype, op collectives.Op, in [][]byte, out [
 	case collectives.Bool:
 		reduceBools(op, in, out)
 	case collectives.Float64:
-		reduceFloats[float64](floats[t], op, in, out)
+		reduceFloats[float64](floats[t], op, in, groups, out)
 	case collectives.Complex64:
-		reduceComplex[float32](floats[collectives.Float32], op, in, out)
+		reduceComplex[float32](floats[collectives.Float32], op, in, groups, out)
 	case collectives.Complex128:
-		reduceComplex[float64](floats[collectives.Float64], op, in, out)
+		reduceComplex[float64](floats[collectives.Float64], op, in, groups, out)
 	case collectives.Float32Int32, collectives.Float64Int32, collectives.Int32Int32, collectives.Int64Int32:
-		reducePairs(t, op, in, out)
+		reducePairs(t, op, in, groups, out)
 	default:
-		reduceFloats[float32](floats[t], op, in, out)
+		reduceFloats[float32](floats[t], op, in, groups, out)
 	}
 }

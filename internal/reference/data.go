@@ -14,8 +14,8 @@ import (
 const period = 509
 
 // Example returns a rank's input for a call, and the output that it must get if every rank takes
-// its input from the same seed.
-func Example(call collectives.Call, rank, size int, seed uint64) (input, output []byte) {
+// its input from the same seed. `nodes`, if given, has each rank's.
+func Example(call collectives.Call, rank, size int, seed uint64, nodes ...int) (input, output []byte) {
 	short := call
 	short.Count = min(call.Count, period)
 	if short.BlockBytes() == 0 {
@@ -32,7 +32,7 @@ func Example(call collectives.Call, rank, size int, seed uint64) (input, output 
 		}
 		return full
 	}
-	return stretch(inputs[rank]), stretch(Output(short, inputs, rank))
+	return stretch(inputs[rank]), stretch(Output(short, inputs, rank, nodes...))
 }
 
 var awkward = []float64{

@@ -74,37 +74,35 @@ func (f format) put(out []byte, x float64) {
 }
 
 // Go's min and max already let NaN win and order the zeros.
-func reduceFloats[Acc float32 | float64](f format, op collectives.Op, in [][]byte, out []byte) {
-	total := Acc(f.get(in[0]))
-	for _, b := range in[1:] {
-		switch x := Acc(f.get(b)); op {
+func reduceFloats[Acc float32 | float64](f format, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
+	total := fold(groups, func(rank int) Acc { return Acc(f.get(in[rank])) }, func(a, b Acc) Acc {
+		switch op {
 		case collectives.Prod:
-			total *= x
+			return a * b
 		case collectives.Min:
-			total = min(total, x)
+			return min(a, b)
 		case collectives.Max:
-			total = max(total, x)
-		default:
-			total += x
+			return max(a, b)
 		}
-	}
+		return a + b
+	})
 	if op == collectives.Avg {
 		total /= Acc(len(in))
 	}
 	f.put(out, float64(total))
 }
 
-func reduceComplex[Acc float32 | float64](f format, op collectives.Op, in [][]byte, out []byte) {
+func reduceComplex[Acc float32 | float64](f format, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
+	type number struct{ re, im Acc }
 	half := len(out) / 2
-	re, im := Acc(f.get(in[0][:half])), Acc(f.get(in[0][half:]))
-	for _, b := range in[1:] {
-		x, y := Acc(f.get(b[:half])), Acc(f.get(b[half:]))
+	value := func(rank int) number { return number{Acc(f.get(in[rank][:half])), Acc(f.get(in[rank][half:]))} }
+	total := fold(groups, value, func(a, b number) number {
 		if op == collectives.Prod {
-			re, im = Acc(re*x)-Acc(im*y), Acc(re*y)+Acc(im*x) //nolint:unconvert // they forbid fused multiply-add
-		} else {
-			re, im = re+x, im+y
+			return number{Acc(a.re*b.re) - Acc(a.im*b.im), Acc(a.re*b.im) + Acc(a.im*b.re)} //nolint:unconvert // they forbid fused multiply-add
 		}
-	}
+		return number{a.re + b.re, a.im + b.im}
+	})
+	re, im := total.re, total.im
 	if op == collectives.Avg {
 		re, im = re/Acc(len(in)), im/Acc(len(in))
 	}
@@ -120,18 +118,18 @@ var pairValues = map[collectives.Datatype]collectives.Datatype{
 }
 
 // reducePairs finds the winning value, and then the least index that comes with it.
-func reducePairs(t collectives.Datatype, op collectives.Op, in [][]byte, out []byte) {
+func reducePairs(t collectives.Datatype, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
 	valueType, width := pairValues[t], len(out)/2
 	values := make([][]byte, len(in))
 	for r, pair := range in {
 		values[r] = pair[:width]
 	}
 	pick := collectives.Min + (op - collectives.MinLoc)
-	reduceElement(valueType, pick, values, out[:width])
+	reduceElement(valueType, pick, values, groups, out[:width])
 
 	index, canonical := int64(math.MaxInt32), make([]byte, width)
 	for r, pair := range in {
-		reduceElement(valueType, pick, values[r:r+1], canonical)
+		reduceElement(valueType, pick, values[r:r+1], [][]int{{0}}, canonical)
 		if unsigned(canonical) == unsigned(out[:width]) {
 			index = min(index, signed(pair[width:width+4]))
 		}

@@ -1,8 +1,6 @@
 package run
 
 import (
-	"crypto/rand"
-	"fmt"
 	"math/bits"
 	"net"
 	"os"
@@ -38,21 +36,20 @@ func (o Options) hardwareQueues() int {
 	return min(1<<(bits.Len(uint(queues))-1), most)
 }
 
-// jobEnvironment returns this process's environment, with torchrun's variables for the job.
+// jobEnvironment returns an environment with torchrun's variables for the job.
 // The library finds its world by them, and PyTorch scripts work as they do under torchrun.
-func (o Options) jobEnvironment() ([]string, error) {
-	port, err := freePort()
-	if err != nil {
-		return nil, fmt.Errorf("cannot find a port for MASTER_PORT: %w", err)
-	}
-	size := strconv.Itoa(o.Ranks)
-	defaults := []string{"MASTER_ADDR=127.0.0.1", "MASTER_PORT=" + strconv.Itoa(port)}
-	return slices.Concat(defaults, o.inheritedEnvironment(), []string{
-		"WORLD_SIZE=" + size, "LOCAL_WORLD_SIZE=" + size, "ROLE_WORLD_SIZE=" + size,
-		"GROUP_RANK=0", "GROUP_WORLD_SIZE=1", "ROLE_NAME=default",
-		"TORCHELASTIC_RUN_ID=commsvc-" + rand.Text(), "TORCHELASTIC_RESTART_COUNT=0", "TORCHELASTIC_MAX_RESTARTS=0",
+func (o Options) jobEnvironment(inherited []string, p *place) []string {
+	size := strconv.Itoa(p.size)
+	env := slices.Concat([]string{"MASTER_ADDR=" + p.host, "MASTER_PORT=" + strconv.Itoa(p.port)}, inherited, []string{
+		"WORLD_SIZE=" + size, "LOCAL_WORLD_SIZE=" + strconv.Itoa(o.Ranks), "ROLE_WORLD_SIZE=" + size,
+		"GROUP_RANK=" + strconv.Itoa(p.node), "GROUP_WORLD_SIZE=" + strconv.Itoa(p.nodes), "ROLE_NAME=default",
+		"TORCHELASTIC_RUN_ID=" + p.id, "TORCHELASTIC_RESTART_COUNT=0", "TORCHELASTIC_MAX_RESTARTS=0",
 		"TORCHELASTIC_USE_AGENT_STORE=False",
-	}), nil
+	})
+	if p.nodes > 1 {
+		env = append(env, "COMMSVC_RENDEZVOUS="+o.Rendezvous)
+	}
+	return env
 }
 
 func rankEnvironment(job []string, rank, local int) []string {

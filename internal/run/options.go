@@ -14,7 +14,10 @@ import (
 
 // Options says how to run a job.
 type Options struct {
-	Ranks int
+	Ranks int // of this node
+	// A job of more than one of Nodes needs the next two.
+	Nodes, NodeRank int
+	Rendezvous      string
 	// MPS gives the job an MPS server and a sidecar of its own.
 	MPS bool
 	// NCCL preloads commsvc's libnccl.so.2, and makes LOCAL_RANK the number of a GPU.
@@ -38,35 +41,36 @@ func Job(o Options, argv []string) (status int, err error) {
 			return 1, err
 		}
 	}
+	var sidecar []string
 	if o.MPS {
 		server, err := startMPS()
 		if err != nil {
 			return 1, err
 		}
 		defer server.stop()
-		env = append(env, server.variables()...)
+		sidecar = server.variables()
 	}
-	if o.MPI {
-		return launch(1, argv, func(int) []string { return env })
+	if env = append(env, sidecar...); o.MPI {
+		return startRanks(nil, 1, argv, func(int) []string { return env })
 	}
-	return launch(o.Ranks, argv, func(rank int) []string { return rankEnvironment(env, rank, rank%gpus) })
+	p, err := o.findPlace(sidecar)
+	if err != nil {
+		return 1, err
+	}
+	defer p.leave()
+	env = o.jobEnvironment(env, p)
+	return startRanks(p, o.Ranks, argv, func(local int) []string { return rankEnvironment(env, p.first+local, local%gpus) })
 }
 
 // Ranks is Job for n plain ranks.
 func Ranks(n int, argv []string) (status int, err error) { return Job(Options{Ranks: n}, argv) }
 
 func (o Options) environment() (env []string, err error) {
-	switch {
-	case o.MPI && o.MPS && os.Getenv("OMPI_COMM_WORLD_RANK")+os.Getenv("PMI_RANK") != "":
+	if o.MPI && o.MPS && os.Getenv("OMPI_COMM_WORLD_RANK")+os.Getenv("PMI_RANK") != "" {
 		return nil, errors.New("each rank would get an MPS server of its own: put the launcher last, as in: " +
 			"commsvc run --mps --mpi mpirun -n 4 ./app")
-	case o.MPI:
-		env = o.inheritedEnvironment()
-	default:
-		if env, err = o.jobEnvironment(); err != nil {
-			return nil, err
-		}
 	}
+	env = o.inheritedEnvironment()
 	preloads := strings.Fields(os.Getenv("LD_PRELOAD"))
 	for _, layer := range []struct {
 		wanted     bool

@@ -35,12 +35,13 @@ type job struct {
 	running map[int]*os.Process
 	exits   chan int
 	status  int // that of the first failure
+	place   *place
 
 	terminate, kill <-chan time.Time
 }
 
-// launch runs n copies of a program, and returns the exit status of the first that fails, or 0.
-func launch(n int, argv []string, environment func(rank int) []string) (status int, err error) {
+// startRanks runs n copies of a program, and returns the exit status of the first that fails, or 0. `p` may be nil.
+func startRanks(p *place, n int, argv []string, environment func(rank int) []string) (status int, err error) {
 	// The kernel kills the ranks if this thread ends, so even a killed launcher leaves none behind.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -55,11 +56,12 @@ func launch(n int, argv []string, environment func(rank int) []string) (status i
 	}
 	defer signal.Stop(signals)
 
-	j := &job{running: map[int]*os.Process{}, exits: make(chan int, n)}
+	j := &job{running: map[int]*os.Process{}, exits: make(chan int, n), place: p}
 	out := &output{}
 	for rank := 0; rank < n && err == nil; rank++ {
 		if err = j.start(rank, argv, environment(rank), out); err != nil {
 			j.status = statusOfStart(err)
+			p.abort()
 			j.signal(unix.SIGKILL)
 		}
 	}
@@ -102,8 +104,10 @@ func (j *job) start(rank int, argv, env []string, out *output) error {
 }
 
 func (j *job) supervise(signals <-chan os.Signal) {
-	for len(j.running) > 0 {
+	for elsewhere := j.place.failures(); len(j.running) > 0; {
 		select {
+		case err := <-elsewhere:
+			j.fail(1, fmt.Sprint("the job has failed on another node, or lost it: ", err))
 		case rank := <-j.exits:
 			j.reap(rank)
 		case s := <-signals:
@@ -131,12 +135,20 @@ func (j *job) reap(rank int) {
 	if status.Signaled() {
 		code, how = statusSignalled+int(status.Signal()), "was killed by "+unix.SignalName(status.Signal())
 	}
-	if code != 0 && j.status == 0 {
-		j.status = code
-		if j.kill == nil {
-			fmt.Fprintf(os.Stderr, "commsvc run: rank %d %s\n", rank, how)
-			j.terminate = time.After(reportTime)
-		}
+	if code != 0 {
+		j.fail(code, fmt.Sprintf("rank %d %s", j.place.rankOf(rank), how))
+	}
+}
+
+// fail starts to stop the job, unless it has failed before.
+func (j *job) fail(status int, why string) {
+	if j.status != 0 {
+		return
+	}
+	j.status = status
+	if j.place.abort(); j.kill == nil {
+		fmt.Fprintln(os.Stderr, "commsvc run:", why)
+		j.terminate = time.After(reportTime)
 	}
 }
 

@@ -84,8 +84,12 @@ func (p page) communicator(c observe.Communicator, v view) {
 	p.line("  RANK\tPID\tCOMMAND\tSTATE\tOPS\tOPS/S\tBYTES/S\tGPU MEMORY\tPENDING\tPATHS")
 	for i, r := range c.Ranks {
 		rate := v.Rates[c.ID][i]
-		p.line("  %d\t%d\t%s\t%s\t%d\t%.0f\t%s\t%s\t%d\t%s", r.Rank, r.PID, cmp.Or(r.Command, "-"), r.State,
-			r.Totals.Sum().Operations, rate.Operations, size(rate.Bytes), memoryOf(r.PID, v.GPUs), r.InFlight, shares(r.Totals))
+		process, memory := fmt.Sprint(r.PID), memoryOf(r.PID, v.GPUs)
+		if r.Node != "" {
+			process, memory = process+" on "+r.Node, "-"
+		}
+		p.line("  %d\t%s\t%s\t%s\t%d\t%.0f\t%s\t%s\t%d\t%s", r.Rank, process, cmp.Or(r.Command, "-"), r.State,
+			r.Totals.Sum().Operations, rate.Operations, size(rate.Bytes), memory, r.InFlight, shares(r.Totals))
 	}
 	for _, r := range c.Ranks {
 		for _, o := range r.Pending {

@@ -33,6 +33,7 @@ static uint64_t nanoseconds() {
     return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(20);
 }
 #include "../../internal/cuda/kernels/kernels.cu"
+#include "../../internal/cuda/kernels/partials.cu"
 #include "../../internal/cuda/kernels/rank.cu"
 
 namespace {
@@ -42,6 +43,7 @@ struct Launch {
     Stream *stream;
     unsigned blocks, threads;
     uint64_t crossed = 0;  // bytes over links between devices
+    unsigned growth = 1;   // how many times longer the kernel's partials are than its elements
 };
 
 // Replaces by the CPU's the address of memory of which a kernel moves `bytes`, within `extent`. It
@@ -57,8 +59,10 @@ bool translate(uint64_t &address, uint64_t extent, uint64_t bytes, Launch &launc
 bool translate(program &p, Launch &launch) {
     for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
-        for (uint32_t i = step.from; i < step.end; i++)
-            if (!translate(p.words[i], step.bytes, step.bytes, launch)) return false;
+        for (uint32_t i = step.from; i < step.end; i++) {
+            uint64_t bytes = step.bytes * (TASK_FORM(p.op) == (i < step.to ? FORM_BEGINS : FORM_FINISHES) ? 1 : launch.growth);
+            if (!translate(p.words[i], bytes, bytes, launch)) return false;
+        }
     }
     for (uint32_t i = 0; i < p.beacons; i++)
         if (!translate(p.words[p.length + 2 * i], BEACON_BYTES, 0, launch)) return false;
@@ -115,8 +119,9 @@ struct Function {
     std::atomic<bool> loaded{false};
 };
 
-template <class Argument> Function *function_of(void (*entry)(const Argument &)) {
+template <class Argument> Function *function_of(void (*entry)(const Argument &), unsigned growth = 1) {
     return new Function{[=](const void *argument, Launch launch) {
+        launch.growth = growth;
         return ::launch(launch.stream, [=, p = *(const Argument *)argument] { run(entry, p, launch); });
     }};
 }
@@ -135,8 +140,10 @@ struct Kernel {
 #define ENTRY(name) {#name, function_of(name)},
 #define REDUCE_ENTRY(F, OPS) ENTRY(reduce_##F)
 #define PREMUL_ENTRY(F) ENTRY(reduce_premul_##F)
+#define PARTIAL_ENTRY(F, OPS) {"partial_" #F, function_of(partial_##F, sizeof(F##_acc) / sizeof(F##_element))},
 const auto &functions = *new std::map<std::string, Function *>{
-    ENTRY(ferry) ENTRY(linger) ENTRY(keep_vigil) ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY) PREMUL_FORMATS(PREMUL_ENTRY)};
+    ENTRY(ferry) ENTRY(linger) ENTRY(keep_vigil) ENTRY(move) ENTRY(move_strided) FORMATS(REDUCE_ENTRY)
+        PREMUL_FORMATS(PREMUL_ENTRY) PARTIAL_FORMATS(PARTIAL_ENTRY)};
 
 }  // namespace
 

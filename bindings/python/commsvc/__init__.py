@@ -25,7 +25,7 @@ from ._errors import (
 )
 from ._group import group
 from ._handles import PreMulSum
-from ._join import abort_join, finalize, init, join
+from ._join import abort_join, finalize, init, join, new_rendezvous
 from ._library import include_dir
 from ._memory import DeviceMemory, alloc, trim
 from ._messages import ANY_SOURCE, ANY_TAG, PROC_NULL
@@ -82,6 +82,7 @@ __all__ = [
     "include_dir",
     "init",
     "join",
+    "new_rendezvous",
     "record",
     "synchronize",
     "trim",

@@ -16,6 +16,7 @@ SPLIT_NODE = 1
 SPLIT_DEVICE = 2
 MAX_NAME = 256
 MAX_RANKS = 1024
+MAX_RENDEZVOUS = 128
 MEMORY_HOST = 1
 MEMORY_DEVICE = 2
 PATH_NONE = 0
@@ -69,7 +70,12 @@ OPS = {name: code for code, name in enumerate([*_ARITHMETIC, *_BITS, *_OTHERS], 
 
 
 class Config(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("timeout", ctypes.c_double), ("device", ctypes.c_int64))
+    _fields_ = (
+        ("size", c_size_t),
+        ("timeout", ctypes.c_double),
+        ("device", ctypes.c_int64),
+        ("rendezvous", c_char_p),
+    )
 
 
 class Stats(ctypes.Structure):
@@ -205,6 +211,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "comm_create_endpoints": (c_void_p, c_int, _OUT),
     "comm_set_name": (c_void_p, c_char_p),
     "comm_get_name": (c_void_p, c_char_p, c_size_t),
+    "rendezvous_create": (c_char_p, c_size_t),
+    "comm_rendezvous": (c_void_p, c_int, c_char_p, c_size_t),
     "comm_error": (c_void_p,),
     "comm_synchronize": (c_void_p,),
     "comm_abort": (c_void_p,),

@@ -50,6 +50,12 @@ class Communicator(Objects, Paths):
     def name(self, name: str) -> None:
         call("comm_set_name", self._handle, c_string("name", name))
 
+    def rendezvous(self, rank: int = 0) -> str | None:
+        """Returns one for joining again, on the node of `rank`; None if there is only one node."""
+        text = ctypes.create_string_buffer(_abi.MAX_RENDEZVOUS)
+        call("comm_rendezvous", self._handle, c_int("rank", rank), text, len(text))
+        return text.value.decode() or None
+
     @property
     def timeout(self) -> float:
         """The seconds that this rank may wait, or math.inf. It can be set, as in `commsvc.join`."""

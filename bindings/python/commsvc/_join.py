@@ -42,20 +42,37 @@ def finalize() -> None:
 
 
 def join(
-    name: str, rank: int, size: int, *, timeout: float | None = None, device: int | None = None
+    name: str,
+    rank: int,
+    size: int,
+    *,
+    timeout: float | None = None,
+    device: int | None = None,
+    rendezvous: str | None = None,
 ) -> Communicator:
     """Joins the communicator called `name`, and waits for its other ranks. It needs no launcher.
 
     `timeout` is in seconds: None for $COMMSVC_TIMEOUT or else 600, and math.inf for none.
     `device` is the CUDA ordinal of this rank's GPU, for the sidecar to open ahead of its first use.
+    `rendezvous` is where ranks on several nodes meet: "SECRET@HOST" or "SECRET@HOST:PORT",
+    where HOST has one of the ranks. Without a secret it takes $COMMSVC_SECRET.
     """
     config = _abi.Config(ctypes.sizeof(_abi.Config), c_timeout(timeout), _abi.NO_DEVICE)
     if device is not None:
         config.device = c_int("device", device)
+    if rendezvous is not None:
+        config.rendezvous = c_string("rendezvous", rendezvous)
     handle = ctypes.c_void_p()
     place = c_int("rank", rank), c_int("size", size)
     call("comm_join", c_string("name", name), *place, ctypes.byref(config), ctypes.byref(handle))
     return Communicator(handle.value)
+
+
+def new_rendezvous() -> str:
+    """Returns one for `join` on this node, with a new secret, to be given to the other ranks."""
+    text = ctypes.create_string_buffer(_abi.MAX_RENDEZVOUS)
+    call("rendezvous_create", text, len(text))
+    return text.value.decode()
 
 
 def abort_join(name: str | None = None) -> None:

@@ -47,6 +47,25 @@
     X(uint8) X(uint16) X(uint32) X(uint64) \
     X(float8_e4m3) X(float8_e5m2) X(float16) X(bfloat16) X(float32) X(float64)
 
+/* The formats whose partials, which nodes exchange, need kernels of their own, for a macro X(F, its
+ * operators). A partial is an F_acc. For other formats and operators, an element serves as one. */
+#define FLOAT_PARTIAL_OPS(X, ...) X(COMMSVC_SUM, __VA_ARGS__) X(COMMSVC_PROD, __VA_ARGS__)
+#define MEAN_PARTIAL_OPS(X, ...) X(COMMSVC_SUM, __VA_ARGS__)
+#define PARTIAL_FORMATS(X) \
+    X(mean_uint8, MEAN_PARTIAL_OPS) X(mean_uint16, MEAN_PARTIAL_OPS) X(mean_uint32, MEAN_PARTIAL_OPS) \
+    X(mean_uint64, MEAN_PARTIAL_OPS) X(mean_int8, MEAN_PARTIAL_OPS) X(mean_int16, MEAN_PARTIAL_OPS) \
+    X(mean_int32, MEAN_PARTIAL_OPS) X(mean_int64, MEAN_PARTIAL_OPS) \
+    X(float8_e4m3, FLOAT_PARTIAL_OPS) X(float8_e5m2, FLOAT_PARTIAL_OPS) X(float16, FLOAT_PARTIAL_OPS) \
+    X(bfloat16, FLOAT_PARTIAL_OPS) X(float32, FLOAT_PARTIAL_OPS) X(float64, FLOAT_PARTIAL_OPS)
+
+/* Those kernels get an operator, a collectives.Form and a number of ranks as one number. */
+enum { FORM_BEGINS = 1, FORM_EXTENDS, FORM_FINISHES };
+#define TASK_OP(task) ((task) & 0xfff)
+#define TASK_FORM(task) ((task) >> 12 & 0xf)
+#define TASK_RANKS(task) ((task) >> 16)
+/* Averages are sums until they are finished. */
+#define TASK_FOLDS(task) (TASK_OP(task) == COMMSVC_PROD ? COMMSVC_PROD : COMMSVC_SUM)
+
 /* ---- Integers ---- */
 
 /* `Wrap` is an unsigned type that C does not promote, so that overflow wraps. */
@@ -78,6 +97,8 @@
     typedef T F##_element;                                      \
     typedef Wide F##_acc;                                       \
     INLINE Wide F##_load(T x) { return x; }                     \
+    /* An average has no factors. */                            \
+    INLINE Wide F##_factor(double x) { return (void)x, 1; }     \
     INLINE Wide F##_combine(int op, Wide a, Wide b) {           \
         (void)op;                                               \
         return a + b;                                           \

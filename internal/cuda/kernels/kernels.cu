@@ -8,17 +8,6 @@
 #include "gate.h"
 #include "strided.h"
 
-// A step of a program: `from` and `to` are positions in its words.
-struct Step {
-    uint32_t from, to, end;
-    uint64_t bytes;
-};
-
-INLINE Step step_at(const program &p, uint32_t at) {
-    uint32_t to = at + 2 + (uint32_t)p.words[at];
-    return {at + 2, to, to + (uint32_t)(p.words[at] >> 32), p.words[at + 1]};
-}
-
 INLINE void store_all(const program &p, Step step, Share share, Chunk c) {
 #pragma unroll 1
     for (uint32_t i = step.to; i < step.end; i++) store(p.words[i], share, c);

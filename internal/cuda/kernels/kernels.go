@@ -1,7 +1,16 @@
 // Package kernels holds the GPU's code, as `make generate` has compiled it.
 package kernels
 
-import _ "embed" // for the PTX
+import (
+	"embed"
+
+	_ "github.com/commsvc/commsvc/include" // which arithmetic.h includes
+)
+
+// Headers makes Go's build cache see those that the C code of other packages includes.
+//
+//go:embed *.h
+var Headers embed.FS
 
 // PTX is kernels.cu, which runs plans.
 //
@@ -12,3 +21,8 @@ var PTX string
 //
 //go:embed rank.ptx
 var RankPTX string
+
+// PartialsPTX is partials.cu.
+//
+//go:embed partials.ptx
+var PartialsPTX string

@@ -41,6 +41,17 @@ INLINE Share share_of(uint64_t thread, uint64_t length) {
 
 INLINE Share my_share(uint64_t length) { return share_of(my_number(), length); }
 
+// A step of a program: `from` and `to` are positions in its words.
+struct Step {
+    uint32_t from, to, end;
+    uint64_t bytes;
+};
+
+INLINE Step step_at(const program &p, uint32_t at) {
+    uint32_t to = at + 2 + (uint32_t)p.words[at];
+    return {at + 2, to, to + (uint32_t)(p.words[at] >> 32), p.words[at + 1]};
+}
+
 // The slow accesses are functions of their own, which keeps the module quick to load.
 // They are not static, because nvcc would put a hash of this file's path into their names.
 extern "C" __device__ __noinline__ Chunk load_unaligned(uint64_t address, uint32_t bytes) {

@@ -7,30 +7,27 @@ torch.distributed.init_process_group("commsvc")
 import os
 import uuid
 from datetime import timedelta
-from pathlib import Path
 
 import torch.distributed as dist
 
-from .._errors import UnsupportedError
-from .._join import join
+from .._join import join, new_rendezvous
 from ._process_group import NAME, ProcessGroup
 
 __all__ = ["ProcessGroup"]
 
 
-def _node() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+def _on_one_node() -> bool:
+    size = os.environ.get("WORLD_SIZE")
+    return size is not None and size == os.environ.get("LOCAL_WORLD_SIZE")
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
     # The first proposal wins. A store may still hold that of an earlier group, which is free again.
-    proposal = f"{_node()} torch-{uuid.uuid4().hex}"
-    node, name = store.compare_set(NAME, "", proposal).decode().split()
-    if node != _node():
-        raise UnsupportedError("the process group spans several nodes, but commsvc serves one")
+    proposal = f"torch-{uuid.uuid4().hex} {'' if _on_one_node() else new_rendezvous()}"
+    name, _, rendezvous = store.compare_set(NAME, "", proposal).decode().partition(" ")
     by_setting = timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT")
     seconds = None if by_setting else timeout.total_seconds()
-    return ProcessGroup(join(name, rank, size, timeout=seconds))
+    return ProcessGroup(join(name, rank, size, timeout=seconds, rendezvous=rendezvous or None))
 
 
 dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])

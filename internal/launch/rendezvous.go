@@ -1,0 +1,133 @@
+package launch
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/commsvc/commsvc/internal/fault"
+)
+
+const (
+	// MaxRendezvous is the size of the longest text of one that the library makes, with its final 0.
+	MaxRendezvous = 128
+	// A shorter secret could be guessed from one overheard handshake.
+	leastSecret, mostSecret = 16, 1024
+)
+
+// Rendezvous is where the sidecars of a join meet, and what they prove there.
+type Rendezvous struct {
+	Secret, Host string
+	Port         int // 0 for one that follows from the join's name
+}
+
+var hostName = regexp.MustCompile(`^[\w][\w.-]{0,252}$`)
+
+// ParseRendezvous reads [SECRET@]HOST[:PORT]. Its errors are the rest of a sentence that begins with what the
+// text is, and never show the secret.
+func ParseRendezvous(text string) (r Rendezvous, _ error) {
+	place := strings.TrimSpace(text)
+	if at := strings.LastIndexByte(place, '@'); at >= 0 {
+		r.Secret, place = place[:at], place[at+1:]
+	}
+	r.Host = strings.TrimSuffix(strings.TrimPrefix(place, "["), "]")
+	if host, port, err := net.SplitHostPort(place); err == nil {
+		r.Host = host
+		if r.Port, err = strconv.Atoi(port); err != nil || r.Port < 1 || r.Port > 0xffff {
+			r.Host = ""
+		}
+	}
+	if ip := net.ParseIP(r.Host); ip == nil && !hostName.MatchString(r.Host) || ip.IsUnspecified() {
+		return r, fmt.Errorf("has the address %q: give the HOST or HOST:PORT of one of the job's nodes, such as node1:29400", place)
+	}
+	return r, nil
+}
+
+// String gives what ParseRendezvous reads.
+func (r Rendezvous) String() string {
+	place := r.Host
+	if r.Port != 0 {
+		place = net.JoinHostPort(r.Host, strconv.Itoa(r.Port))
+	}
+	if r.Secret == "" {
+		return place
+	}
+	return r.Secret + "@" + place
+}
+
+var errNoSecret = errors.New("give every node the same COMMSVC_SECRET, such as the output of `openssl rand -hex 16`")
+
+// WithSecret takes $COMMSVC_SECRET unless r has a secret, and checks it.
+func (r Rendezvous) WithSecret(getenv func(string) string) (Rendezvous, error) {
+	switch r.Secret = cmp.Or(r.Secret, strings.TrimSpace(getenv("COMMSVC_SECRET"))); {
+	case r.Secret == "":
+		return r, fault.New(fault.Arg, "nodes must prove a secret to each other: %v", errNoSecret)
+	case len(r.Secret) < leastSecret || len(r.Secret) > mostSecret:
+		return r, fault.New(fault.Arg, "a secret has %d to %d bytes, not %d: %v", leastSecret, mostSecret, len(r.Secret), errNoSecret)
+	}
+	return r, nil
+}
+
+// Interface returns the network interface that the user has chosen, or "".
+func Interface(getenv func(string) string) (string, error) {
+	name := strings.TrimSpace(getenv("COMMSVC_INTERFACE"))
+	if name != "" && ownAddress(name) == "" {
+		return "", fault.New(fault.Arg, "COMMSVC_INTERFACE is %q, which is no network interface of this node that is up and has an address", name)
+	}
+	return name, nil
+}
+
+// NewRendezvous returns one on this node, with a new secret.
+func NewRendezvous(getenv func(string) string) (Rendezvous, error) {
+	name, err := Interface(getenv)
+	return Rendezvous{Secret: rand.Text(), Host: cmp.Or(ownAddress(name), "127.0.0.1")}, err
+}
+
+// Rendezvous finds that of a world which may span nodes. What the user has not set comes from the launcher, which
+// may mean waiting for the other ranks. It also returns a name for the job that is the same on every node.
+func (w World) Rendezvous(getenv func(string) string) (r Rendezvous, job string, err error) {
+	l := w.launcher
+	if text := getenv("COMMSVC_RENDEZVOUS"); strings.TrimSpace(text) != "" {
+		if r, err = ParseRendezvous(text); err != nil {
+			return r, "", fault.New(fault.Arg, "COMMSVC_RENDEZVOUS %v", err)
+		}
+	} else if l.host != nil {
+		r.Host = l.host(getenv)
+	}
+	job, r.Secret = l.name, cmp.Or(r.Secret, strings.TrimSpace(getenv("COMMSVC_SECRET")))
+	for _, variable := range l.wholeJob {
+		job += " " + getenv(variable)
+	}
+	if pass := l.passer(getenv); pass != nil && (r.Host == "" || r.Secret == "") {
+		passed, err := NewRendezvous(getenv)
+		if err != nil {
+			return r, "", err
+		}
+		text, err := pass(getenv, w.Rank, passed.String())
+		if err == nil {
+			passed, err = ParseRendezvous(text)
+		}
+		if err != nil {
+			return r, "", fault.New(fault.System, "cannot pass the job's secret through %s (%v): set COMMSVC_RENDEZVOUS and COMMSVC_SECRET instead", l.name, err)
+		}
+		// The name's digest is no secret, so it has only a part of this one.
+		r.Host, r.Secret, job = cmp.Or(r.Host, passed.Host), r.Secret+passed.Secret, job+passed.Secret[:min(len(passed.Secret), 6)]
+	}
+	if r.Host == "" {
+		return r, "", fault.New(fault.Arg, "this job of %s spans nodes, and its launcher does not say which: set COMMSVC_RENDEZVOUS to one of them", l.name)
+	}
+	r, err = r.WithSecret(getenv)
+	return r, job, err
+}
+
+// firstSlurmNode reads a list such as gpu[07-09,12],login1.
+func firstSlurmNode(env environment) string {
+	list := regexp.MustCompile(`\[(\d+)[^\]]*\]`).ReplaceAllString(env("SLURM_STEP_NODELIST"), "$1")
+	first, _, _ := strings.Cut(list, ",")
+	return first
+}
