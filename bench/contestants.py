@@ -33,9 +33,10 @@ class Contestant:
     launcher: list[str] = field(default_factory=lambda: [COMMAND, "run"])
     env: dict[str, str] = field(default_factory=dict)
     yields: bool = True
+    wrapper: list[str] = field(default_factory=list)  # runs each rank
 
     def command(self, ranks: int) -> list[str]:
-        return [*self.launcher, "-n", str(ranks), str(BUILT / self.program)]
+        return [*self.launcher, "-n", str(ranks), *self.wrapper, str(BUILT / self.program)]
 
     def setting(self, name: str, **env: str) -> Contestant:
         return replace(self, name=name, env={**self.env, **env})

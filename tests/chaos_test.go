@@ -21,6 +21,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/scratch"
+	"github.com/commsvc/commsvc/internal/wire"
 )
 
 // mishap is a kind of fault.
@@ -85,8 +86,8 @@ func TestChaos(t *testing.T) {
 				s.runRanks(1, work)
 			}
 			c := &chaos{site: s, tally: &all, rng: rand.New(rand.NewPCG(seed(), uint64(first)))}
-			for range victims + bystanders {
-				c.hands = append(c.hands, c.hire())
+			for i := range victims + bystanders {
+				c.hands = append(c.hands, c.hire(i%victims))
 			}
 			for round := first; round < min(first+perSite, faults); round++ {
 				if c.round(round); round%25 == 24 {
@@ -95,9 +96,15 @@ func TestChaos(t *testing.T) {
 			}
 			c.checkForLeaks()
 			c.standBy(order{})
-			pid := s.sidecarPID()
-			require.NoError(t, syscall.Kill(pid, syscall.SIGTERM))
-			eventually(t, "no file is left", func() bool { return !alive(pid) && len(s.leftovers()) == 0 })
+			for node := range s.nodes {
+				if conn, err := wire.Dial(s.node(node).socket()); node == 0 || err == nil {
+					require.NoError(t, err)
+					require.NoError(t, syscall.Kill(conn.PID, syscall.SIGTERM))
+					eventually(t, "the sidecar is gone", func() bool { return !alive(conn.PID) })
+					conn.Close()
+				}
+			}
+			eventually(t, "no file is left", func() bool { return len(s.leftovers()) == 0 })
 		})
 	}
 }
@@ -136,8 +143,8 @@ type chaos struct {
 	now   string
 }
 
-func (c *chaos) hire() *hand {
-	h := &hand{Cmd: c.rankCommand(0), accounts: make(chan account, 4)}
+func (c *chaos) hire(rank int) *hand {
+	h := &hand{Cmd: c.homeOf(rank).rankCommand(0), accounts: make(chan account, 4)}
 	in, err := h.StdinPipe()
 	require.NoError(c.t, err)
 	out, err := h.StdoutPipe()
@@ -244,19 +251,27 @@ func (c *chaos) round(round int) {
 	delay, pause := time.Duration(c.rng.IntN(1<<c.rng.IntN(14)))*time.Microsecond, time.Duration(c.rng.IntN(20000))*time.Microsecond
 	aside := order{Do: "stand by", Seed: c.rng.Uint64(), Path: c.rng.IntN(len(chaosPaths))}
 	c.now = fmt.Sprintf("in round %d %s (rank %d)", round, m.name, culprit)
+	// Its target must be the sidecar of some ranks that have joined.
+	if c.nodes > 1 && m.early {
+		culprit %= bystanders
+	}
 	c.standBy(aside)
 	job, victim := c.hands[:victims], c.hands[culprit]
 	target, survivors := victim.Process.Pid, slices.Clone(job)
-	if m.sidecar {
-		target = c.sidecarPID()
-	} else if m.signal != 0 && !m.thaws {
+	if !m.sidecar && m.signal != 0 && !m.thaws {
 		survivors = slices.Delete(survivors, culprit, culprit+1)
+	}
+	if m.sidecar && m.early {
+		target = c.homeOf(culprit).sidecarPID()
 	}
 
 	c.start(round, m)
 	for i := 0; i < victims && !m.early; i++ {
 		joined := c.hear(job[i], nil)
 		require.Equal(c.t, fault.Success, joined.Code, "%s: %s", c.now, joined.Text)
+	}
+	if m.sidecar && !m.early {
+		target = c.homeOf(culprit).sidecarPID()
 	}
 	time.Sleep(delay)
 	// One bystander waits in an operation while the fault strikes, or else both are in it.
@@ -273,7 +288,7 @@ func (c *chaos) round(round int) {
 	lost := m.sidecar && m.kills()
 	for _, h := range c.hands[victims:] {
 		a := c.hear(h, nil)
-		require.True(c.t, a.Code == fault.Success || lost && a.Code == fault.Sidecar, "the bystander, when %s: %s", c.now, a.Text)
+		require.True(c.t, a.Code == fault.Success || lost && slices.Contains(c.orLost(fault.Sidecar), a.Code), "the bystander, when %s: %s", c.now, a.Text)
 	}
 
 	switch {
@@ -282,7 +297,7 @@ func (c *chaos) round(round int) {
 		c.ask(c.hands[victims:], order{Do: "leave"})
 	case m.kills():
 		victim.dismiss()
-		c.hands[culprit] = c.hire()
+		c.hands[culprit] = c.hire(culprit)
 	case len(survivors) < victims:
 		require.NoError(c.t, syscall.Kill(target, syscall.SIGCONT))
 		require.Equal(c.t, fault.Timeout, c.hear(victim, nil).Code, c.now)
@@ -331,7 +346,7 @@ func (c *chaos) awaitErrors(m mishap, survivors []*hand, struck time.Time) {
 			c.hear(h, nag)
 		}
 		a := c.hear(h, nag)
-		require.Contains(c.t, m.codes, a.Code, "%s: %s", c.now, a.Text)
+		require.Contains(c.t, map[bool][]fault.Code{false: m.codes, true: c.orLost(m.codes...)}[m.early || m.sidecar && m.kills()], a.Code, "%s: %s", c.now, a.Text)
 		delay, checked = max(delay, a.arrived.Sub(struck)), checked+a.Checked
 	}
 	c.Lock()
@@ -346,23 +361,29 @@ func (c *chaos) awaitErrors(m mishap, survivors []*hand, struck time.Time) {
 // checkForLeaks has every worker leave, and looks at what each process then holds.
 func (c *chaos) checkForLeaks() {
 	c.standBy(order{})
-	watcher := c.greet()
-	defer watcher.Close()
+	watchers := map[*site]*peer{}
+	for rank := range min(c.nodes, bystanders) {
+		home := c.homeOf(rank)
+		watchers[home] = home.greet()
+		defer watchers[home].Close()
+	}
 	c.ask(c.hands[victims:], order{Do: "leave"})
 	settles := func(what string, left func() []string) {
 		assert.EventuallyWithT(c.t, func(t *assert.CollectT) { assert.Empty(t, left(), what) }, patience/4, 10*time.Millisecond)
 	}
-	settles("the sidecar", func() []string {
-		things := held(watcher.PID)
-		if status := c.status(); status.GetCommunicators() != 0 || status.GetImportedBytes() != 0 {
-			return append(things, status.String())
-		}
-		// Its listener, and this connection with its watch.
-		if len(things) <= 3 && !strings.Contains(fmt.Sprint(things), "memfd") {
-			return nil
-		}
-		return things
-	})
+	for home, watcher := range watchers {
+		settles("the sidecar", func() []string {
+			things := held(watcher.PID)
+			if status := home.status(); status.GetCommunicators() != 0 || status.GetImportedBytes() != 0 {
+				return append(things, status.String())
+			}
+			// Its listener, and this connection with its watch.
+			if len(things) <= 3 && !strings.Contains(fmt.Sprint(things), "memfd") {
+				return nil
+			}
+			return things
+		})
+	}
 	for _, h := range c.hands {
 		var things []string
 		for start := time.Now(); ; time.Sleep(10 * time.Millisecond) {

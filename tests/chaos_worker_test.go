@@ -123,7 +123,7 @@ func (w *worker) run(o order) {
 			x.want, x.call = theirs[:len(x.want)], collectives.Call{}
 		}
 	}
-	c, err := w.process.Join(o.Name, o.Rank, victims, client.DefaultConfig())
+	c, err := w.process.Join(o.Name, o.Rank, victims, w.config(0))
 	w.comm.Store(c)
 
 	checked, batch := 0, 1+rng.IntN(3)
@@ -182,7 +182,7 @@ func (w *worker) leave(shrink bool) (a account) {
 		w.ok(c.SetTimeout(0))
 		smaller, survivors, err := c.Shrink()
 		w.ok(err)
-		x := w.prepareAs(smaller.Rank(), smaller.Size(), sumOf(10), scratch.Host, 1)
+		x := w.prepareOn(smaller.Homes(), smaller.Rank(), smaller.Size(), sumOf(10), scratch.Host, 1)
 		w.ok(x.finish(smaller, streams.Blocking{}))
 		x.check()
 		x.free()
@@ -203,7 +203,7 @@ func (w *worker) leave(shrink bool) (a account) {
 // standBy does one operation of the job that no fault is aimed at.
 func (w *worker) standBy(o order) {
 	if w.comm.Load() == nil {
-		c, err := w.process.Join("bystander", o.Rank, bystanders, client.DefaultConfig())
+		c, err := w.process.Join("bystander", o.Rank, bystanders, w.config(0))
 		w.ok(err)
 		w.comm.Store(c)
 	}

@@ -72,7 +72,7 @@ func (t *trial) place(r *rank, rng *rand.Rand, memory scratch.Memory, data []byt
 
 func newTrial(r *rank, rng *rand.Rand, call collectives.Call, f form, memories [2]scratch.Memory, dataSeed uint64) *trial {
 	t := &trial{call: call, label: fmt.Sprintf("%+v, form %d, %v", call, f, memories)}
-	input, output := reference.Example(call, r.me, r.n, dataSeed)
+	input, output := reference.Example(call, r.me, r.n, dataSeed, r.site.homes(r.n)...)
 	junk := bytes.Repeat([]byte{0xee}, len(output))
 	own := r.me * int(call.BlockBytes())
 	var result []byte

@@ -106,7 +106,7 @@ func TestPeerIsKilled(t *testing.T) {
 		r.fails(x.finish(c, s), fault.PeerLost, "allreduce #2", "rank 1 (pid ")
 		r.ok(c.Free())
 
-		survivors, err := r.process.Join("survivors", r.me/2, 2, client.DefaultConfig())
+		survivors, err := r.process.Join("survivors", r.me/2, 2, r.config(0))
 		r.ok(err)
 		r.allreduce(survivors, p.memory, s)
 	})
@@ -163,7 +163,7 @@ func TestTimeoutNamesWhoIsMissing(t *testing.T) {
 		s := r.stream(p.order)
 		// Only rank 0 is impatient, and it calls last.
 		r.ok(r.join("gathering").Free())
-		c, err := r.process.Join("slow", r.me, r.n, client.Config{Timeout: []float64{3, 0, client.NoTimeout}[r.me], Device: client.NoDevice})
+		c, err := r.process.Join("slow", r.me, r.n, r.config([]float64{3, 0, client.NoTimeout}[r.me]))
 		r.ok(err)
 		switch r.me {
 		case 0:

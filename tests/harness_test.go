@@ -103,6 +103,10 @@ type site struct {
 	t   *testing.T
 	dir string
 	env []string
+	// nodes is how many sidecars its ranks are shared out among, as far as there are enough.
+	nodes  int
+	suffix string // of one of their sockets
+	apart  bool   // each has a network namespace
 	// wrapper, if set, is the command that runs each rank.
 	wrapper []string
 	// lifetime lets the programs of a long run outlast the usual guard.
@@ -118,17 +122,18 @@ var foreignVariable = regexp.MustCompile(`^(COMMSVC_[^T]|COMMSVC_TIMEOUT|OMPI_|P
 const viaSidecar = "COMMSVC_EXECUTOR=sidecar"
 
 func newSite(t *testing.T, env ...string) *site {
+	nodes := countFromEnv(t, "COMMSVC_TEST_NODES", 1)
 	if inRank() {
-		return &site{t: t, dir: os.Getenv("SUITE_DIR")}
+		return &site{t: t, dir: os.Getenv("SUITE_DIR"), nodes: nodes}
 	}
 	t.Parallel()
 	// Short, for the socket's sake.
 	dir, err := os.MkdirTemp("/tmp", "commsvc-test-")
 	require.NoError(t, err)
-	s := &site{t: t, dir: dir}
+	s := &site{t: t, dir: dir, nodes: nodes}
 	s.env = append(slices.DeleteFunc(os.Environ(), foreignVariable.MatchString),
 		"SUITE_DIR="+dir, "COMMSVC_SOCKET="+s.socket(), "COMMSVC_LOG="+dir+"/log", "COMMSVC_TIMEOUT="+timeout,
-		"COMMSVC_DRAIN=0s", "GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
+		"COMMSVC_INTERFACE=lo", "COMMSVC_NODE_TIMEOUT="+timeout, "COMMSVC_UCX="+ucx, "COMMSVC_DRAIN=0s", "GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
 	s.env = append(s.env, "COMMSVC_EXECUTOR="+os.Getenv("COMMSVC_TEST_EXECUTOR"))
 	if !realGPU {
 		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA)
@@ -138,20 +143,26 @@ func newSite(t *testing.T, env ...string) *site {
 	}
 	s.env = append(s.env, env...)
 	t.Cleanup(s.close)
-	return s
+	return s.on(nodes)
 }
 
-func (s *site) socket() string { return s.dir + "/socket" }
+func (s *site) socket() string { return s.dir + "/socket" + s.suffix }
 
 func (s *site) close() {
 	defer func() { _ = os.RemoveAll(s.dir) }()
-	if conn, err := wire.Dial(s.socket()); err == nil {
-		defer conn.Close()
-		_ = syscall.Kill(conn.PID, syscall.SIGTERM)
-		if !assert.Eventually(s.t, func() bool { return !alive(conn.PID) }, patience, 10*time.Millisecond, "the sidecar stops") {
-			_ = conn.Kill()
+	var stopping sync.WaitGroup
+	for node := range s.nodes {
+		if conn, err := wire.Dial(s.node(node).socket()); err == nil {
+			stopping.Go(func() {
+				defer conn.Close()
+				_ = syscall.Kill(conn.PID, syscall.SIGTERM)
+				if !assert.Eventually(s.t, func() bool { return !alive(conn.PID) }, patience, 10*time.Millisecond, "the sidecar stops") {
+					_ = conn.Kill()
+				}
+			})
 		}
 	}
+	stopping.Wait()
 	log, _ := os.ReadFile(s.dir + "/log")
 	assert.NotContains(s.t, string(log), "panic")
 	if s.t.Failed() {
@@ -237,6 +248,9 @@ func (s *site) command(name string, args ...string) *exec.Cmd {
 
 // run returns a program's output and exit status.
 func (s *site) run(name string, args ...string) (string, int) {
+	if s.nodes > 1 && s.suffix == "" && filepath.Base(name) == "commsvc" && args[0] == "run" && slices.Contains(args, "-n") && !slices.Contains(args, "--nodes") {
+		name, args = filepath.Join(root, "tests/on-nodes"), slices.Concat([]string{strconv.Itoa(s.nodes), name}, args)
+	}
 	cmd := s.command(name, args...)
 	output, err := cmd.CombinedOutput()
 	require.NotNil(s.t, cmd.ProcessState, "%v", err)
@@ -263,7 +277,7 @@ func (s *site) rankCommand(rank int) *exec.Cmd {
 func (s *site) runRanks(n int, body func(*rank), env ...func(rank int) []string) []string {
 	if inRank() {
 		number, _ := strconv.Atoi(os.Getenv("SUITE_RANK"))
-		r := newRank(s, number, n)
+		r := newRank(s.homeOf(number), number, n)
 		body(r)
 		r.process.Exiting()
 		// What follows in the test is the parent's.
@@ -272,7 +286,7 @@ func (s *site) runRanks(n int, body func(*rank), env ...func(rank int) []string)
 	outputs := make([]string, n)
 	var ranks sync.WaitGroup
 	for i := range n {
-		cmd := s.rankCommand(i)
+		cmd := s.homeOf(i).rankCommand(i)
 		for _, more := range env {
 			cmd.Env = append(cmd.Env, more(i)...)
 		}

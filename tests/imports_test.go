@@ -30,7 +30,7 @@ var mayImport = map[string]string{
 	"shm":                   "",
 	"collectives":           "",
 	"internal/fault":        "",
-	"internal/cuda":         "",
+	"internal/cuda":         "internal/cuda/kernels",
 	"internal/cuda/kernels": "",
 	"ipc":                   "shm internal/cuda",
 	"streams":               "shm internal/cuda",
@@ -52,9 +52,9 @@ var mayImport = map[string]string{
 	"internal/top":       belowTools,
 	"internal/trace":     belowTools,
 	"internal/metrics":   belowTools,
-	"internal/run":       "internal/cuda internal/wire",
+	"internal/run":       aboveClient + "internal/launch internal/wire",
 	"internal/bench":     aboveClient + "internal/reference internal/scratch",
-	"internal/doctor":    belowSides + "internal/client internal/observe internal/reference internal/scratch",
+	"internal/doctor":    belowSides + "internal/client internal/fabric internal/launch internal/observe internal/reference internal/scratch",
 	"cmd/commsvc": belowSides + belowTools + "internal/client internal/daemon internal/launch internal/scratch " +
 		"internal/run internal/bench internal/doctor internal/top internal/trace internal/metrics",
 }

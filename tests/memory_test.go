@@ -23,7 +23,7 @@ func TestViewsIntoOneAllocation(t *testing.T) {
 		var image, want []byte
 		var offsets []uintptr
 		for view := range 4 {
-			input, output := reference.Example(call, r.me, r.n, uint64(view))
+			input, output := reference.Example(call, r.me, r.n, uint64(view), r.site.homes(r.n)...)
 			gap := bytes.Repeat([]byte{0x77}, 1+view)
 			offsets = append(offsets, uintptr(len(image)+len(gap)))
 			image, want = slices.Concat(image, gap, input), slices.Concat(want, gap, output)

@@ -108,7 +108,7 @@ func timeoutsNameWhoIsMissing(v *scene) {
 	}
 	var all []*scene
 	for i := range cases {
-		c, err := v.process.Join(fmt.Sprint("slow ", i), v.me, v.n, client.Config{Timeout: []float64{3, 0}[v.me], Device: client.NoDevice})
+		c, err := v.process.Join(fmt.Sprint("slow ", i), v.me, v.n, v.config([]float64{3, 0}[v.me]))
 		v.ok(err)
 		all = append(all, v.in(c).by(v.path))
 	}

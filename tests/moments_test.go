@@ -67,7 +67,7 @@ func TestFaultsAtRandomMoments(t *testing.T) {
 			} else {
 				failure = err
 			}
-			require.Contains(r, []fault.Code{fault.Success, fault.Aborted, fault.Sidecar}, fault.CodeOf(failure), "%v", failure)
+			require.Contains(r, r.site.orLost(fault.Success, fault.Aborted, fault.Sidecar), fault.CodeOf(failure), "%v", failure)
 
 			<-struck
 			if r.me == culprit && kill {

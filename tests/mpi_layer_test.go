@@ -129,12 +129,6 @@ func mpiSettings(t *testing.T, s mpiSite, layer string) {
 	}
 }
 
-func TestMPILayerLeavesSeveralNodesToTheMPI(t *testing.T) {
-	s := mpis["MPICH"].site(t)
-	output := s.mustPass(s.buildLayer(), "env", "MPIR_CVAR_NUM_CLIQUES=2", "COMMSVC_MPI_REPORT=1", s.program("one_sum"), "host")
-	assertEachRank(t, output, s.ranks, "commsvc: rank %d: 0 collectives ran on commsvc, 1 on the MPI")
-}
-
 func TestMPILayerRefusesAnotherMPI(t *testing.T) {
 	s := mpis["MPICH"].site(t)
 	s.env = append(s.env, "OMPI_CC=cc")

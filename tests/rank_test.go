@@ -59,9 +59,13 @@ func (r *rank) joinWithin(name string, seconds float64) *client.Comm {
 		// A short timeout must not be spent on waiting for slow processes to start.
 		r.ok(r.join(name + " (gathering)").Free())
 	}
-	c, err := r.process.Join(name, r.me, r.n, client.Config{Timeout: seconds, Device: client.NoDevice})
+	c, err := r.process.Join(name, r.me, r.n, r.config(seconds))
 	r.ok(err)
 	return c
+}
+
+func (r *rank) config(seconds float64) client.Config {
+	return client.Config{Timeout: seconds, Device: client.NoDevice, Rendezvous: r.site.rendezvous()}
 }
 
 func (r *rank) die() {
@@ -192,7 +196,11 @@ func (r *rank) prepare(call collectives.Call, memory scratch.Memory, seed uint64
 }
 
 func (r *rank) prepareAs(me, n int, call collectives.Call, memory scratch.Memory, seed uint64) *exchange {
-	input, want := reference.Example(call, me, n, seed)
+	return r.prepareOn(r.site.homes(n), me, n, call, memory, seed)
+}
+
+func (r *rank) prepareOn(homes []int, me, n int, call collectives.Call, memory scratch.Memory, seed uint64) *exchange {
+	input, want := reference.Example(call, me, n, seed, homes...)
 	return &exchange{r, call, input, want, r.alloc(memory, input), r.alloc(memory, make([]byte, len(want)))}
 }
 
@@ -222,7 +230,7 @@ func (x *exchange) free() {
 // allreduce runs and checks a small sum.
 func (r *rank) allreduce(c *client.Comm, memory scratch.Memory, s streams.Stream) {
 	r.Helper()
-	x := r.prepareAs(c.Rank(), c.Size(), sumOf(1000), memory, 1)
+	x := r.prepareOn(c.Homes(), c.Rank(), c.Size(), sumOf(1000), memory, 1)
 	r.ok(x.finish(c, s))
 	x.check()
 }

@@ -69,9 +69,12 @@ func (s *site) compileCUDA(source string) string {
 		return s.compile(append(slices.Clone(nvcc), "-lineinfo"), source)
 	}
 	s.env = append(s.env, "FAKE_CUDA_OPEN_MEMORY=1")
-	compiler := []string{"c++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-D__CUDACC__", "-I", filepath.Join(root, "tests/fakecuda/runtime"), "-x", "c++"}
-	return s.build(compiler, []string{source}, append(commsvcLinks(), "-L", fakeCUDA, "-l:libcuda.so.1"))
+	return s.build(onFakeRuntime, []string{source}, fakeRuntimeLinks())
 }
+
+var onFakeRuntime = []string{"c++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-D__CUDACC__", "-I", filepath.Join(root, "tests/fakecuda/runtime"), "-x", "c++"}
+
+func fakeRuntimeLinks() []string { return append(commsvcLinks(), "-L", fakeCUDA, "-l:libcuda.so.1") }
 
 func TestFirstLaunchWhileAnOperationIsPending(t *testing.T) {
 	s := newSite(t, driverDefaults...)

@@ -36,6 +36,13 @@ static inline int size_of(commsvc_comm_t comm) {
     return size;
 }
 
+/* Where the ranks of `comm` can join again; "" if they are on one node. */
+static inline const char *rendezvous_of(commsvc_comm_t comm) {
+    static char text[COMMSVC_MAX_RENDEZVOUS];
+    OK(commsvc_comm_rendezvous(comm, 0, text, sizeof text));
+    return text;
+}
+
 /* Ends a program that has called commsvc_init, with the line that its test looks for. */
 static inline int passed(int rank) {
     OK(commsvc_finalize());

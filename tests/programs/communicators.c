@@ -39,10 +39,12 @@ static void names(void) {
 static void split_by_type(void) {
     commsvc_comm_t comm;
     OK(commsvc_comm_split_type(world, COMMSVC_SPLIT_NODE, -rank, &comm));
-    EXPECT(size_of(comm) == N && rank_in(comm) == N - 1 - rank);
+    const int here = atoi(getenv("LOCAL_WORLD_SIZE")), place = atoi(getenv("LOCAL_RANK")), first = rank - place;
+    EXPECT(size_of(comm) == here && rank_in(comm) == here - 1 - place && !*rendezvous_of(comm));
     OK(commsvc_comm_free(&comm));
     OK(commsvc_comm_split_type(world, rank == 1 ? COMMSVC_UNDEFINED : COMMSVC_SPLIT_NODE, 0, &comm));
-    EXPECT(rank == 1 ? comm == COMMSVC_COMM_NULL : size_of(comm) == 2 && rank_in(comm) == rank / 2);
+    const int without = first <= 1 && 1 < first + here;
+    EXPECT(rank == 1 ? comm == COMMSVC_COMM_NULL : size_of(comm) == here - without && rank_in(comm) == place - (without && rank > 1));
     if (comm) OK(commsvc_comm_free(&comm));
     comm = world;
     OK(commsvc_comm_split_type(world, COMMSVC_SPLIT_DEVICE, 0, &comm));

@@ -171,6 +171,9 @@ static void captured_and_destroyed_many_times(void) {
 }
 
 static void graph_outlives_its_communicator(void) {
+    /* The world, and on several nodes that of the launchers. */
+    const unsigned others = *rendezvous_of(world) ? 2 : 1;
+    EVENTUALLY(sidecar().communicators == others);
     commsvc_comm_t comm = copy_of_world();
     Buffer b = allocate(rank ? PLAIN : PAGEABLE, 100);
     void *graph, *instances[2];
@@ -181,11 +184,11 @@ static void graph_outlives_its_communicator(void) {
     for (int i = 0; i < 2; i++) CU(cuGraphInstantiateWithFlags, &instances[i], graph, 0, 0);
     CU(cuGraphDestroy, graph, 0, 0, 0);
     for (int i = 0; i < 2; i++) {
-        EXPECT(sidecar().communicators == 2);
+        EXPECT(sidecar().communicators == others + 1);
         check_replay(instances[i], b, i);
         destroy(instances[i]);
     }
-    EVENTUALLY(sidecar().communicators == 1);
+    EVENTUALLY(sidecar().communicators == others);
     discard(b);
 }
 

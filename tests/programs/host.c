@@ -103,6 +103,7 @@ static void joins(void) {
     commsvc_comm_t comm;
     FAILS(commsvc_comm_join("reversed", N - 1 - rank, N, &config.known, &comm), COMMSVC_ERR_UNSUPPORTED, "upgrade");
     config.later = 0;
+    config.known.rendezvous = rendezvous_of(world);
     OK(commsvc_comm_join("reversed", N - 1 - rank, N, &config.known, &comm));
     int32_t mine = rank, all[N];
     OK(commsvc_allgather(&mine, all, 1, COMMSVC_INT32, comm, COMMSVC_BLOCKING));

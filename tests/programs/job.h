@@ -56,6 +56,7 @@ static inline commsvc_comm_t impatient_copy(commsvc_comm_t parent) {
     commsvc_comm_t comm;
     if (rank_in(parent) == 0) config.timeout = 2;
     OK(commsvc_barrier(parent, COMMSVC_BLOCKING));
+    config.rendezvous = rendezvous_of(parent);
     OK(commsvc_comm_join("impatient", rank_in(parent), size_of(parent), &config, &comm));
     return comm;
 }

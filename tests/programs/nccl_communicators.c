@@ -30,7 +30,9 @@ static void several_in_one_group_in_any_order(void) {
 static void an_id_from_the_environment(void) {
     nc_id id;
     nc_comm comm;
-    setenv("NCCL_COMM_ID", "a name", 1);
+    char place[32];
+    snprintf(place, sizeof place, "127.0.0.1:%s", getenv("MASTER_PORT"));
+    setenv("NCCL_COMM_ID", place, 1);
     OK(ncclGetUniqueId(&id));
     unsetenv("NCCL_COMM_ID");
     OK(ncclCommInitRank(&comm, size, id, rank));

@@ -30,6 +30,7 @@ int main(void) {
     /* The configuration comes before the context. */
     commsvc_config_t config = COMMSVC_CONFIG_INIT;
     config.device = rank % fewer;
+    config.rendezvous = rendezvous_of(world);
     OK(commsvc_comm_join("configured", rank, size, &config, &configured));
     expect_split(configured, fewer);
     OK(commsvc_comm_free(&configured));

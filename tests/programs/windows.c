@@ -308,7 +308,7 @@ static void bounds_and_wrong_arguments(void) {
     OK(commsvc_op_create_premul_sum(2, &scaled));
     REFUSED(commsvc_accumulate(data, 1, COMMSVC_FLOAT32, scaled, 2, 0, win, now), "accumulate");
     OK(commsvc_op_free(&scaled));
-    FAILS(commsvc_win_device(win, &handle), COMMSVC_ERR_UNSUPPORTED, "rank 1");
+    FAILS(commsvc_win_device(win, &handle), COMMSVC_ERR_UNSUPPORTED, *rendezvous_of(world) ? "only within a node" : "rank 1");
 
     OK(commsvc_put(data, 3, type, COMMSVC_PROC_NULL, 100, win, now));
     OK(commsvc_get(data, 3, type, COMMSVC_PROC_NULL, 100, win, now));
@@ -342,7 +342,7 @@ static void most_windows(void) {
 static void memory_is_let_go(void) {
     Buffer b = allocate(PLAIN, PIECE / 4);
     commsvc_win_t win = expose(b, world);
-    EXPECT(sidecar().device_bytes >= size * PIECE);
+    EXPECT(sidecar().device_bytes >= (*rendezvous_of(world) ? 1 : size) * PIECE);
     OK(commsvc_win_free(&win));
     discard(b);
     OK(commsvc_trim());

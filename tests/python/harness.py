@@ -1,6 +1,7 @@
 """Runs the Python tests, with nothing but the standard library. Each test's ranks run this file."""
 
 import concurrent.futures
+import ctypes.util
 import functools
 import importlib
 import importlib.util
@@ -21,6 +22,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 COMMAND = ROOT / "build/bin/commsvc"
 FAKE_CUDA = ROOT / "build/test/fakecuda"
+_OWN_UCX = ROOT / "build/tools/lib/libucp.so.0"
+UCX = os.environ.get("COMMSVC_TEST_UCX") or (str(_OWN_UCX) if _OWN_UCX.exists() else "")
 REAL_GPU = os.environ.get("COMMSVC_TEST_GPU") == "real"
 PATIENCE = 120  # a guard against hangs, not a measure of speed
 
@@ -28,7 +31,7 @@ sys.path.insert(0, str(ROOT / "bindings/python"))
 
 
 def need(*things):
-    """Skips the test unless it has each of: "gpu", "real gpu", or a module's name."""
+    """Skips the test unless it has each of: "gpu", "real gpu", "ucx", or a module's name."""
     for thing in things:
         if thing == "real gpu":
             if not REAL_GPU:
@@ -36,6 +39,8 @@ def need(*things):
             continue
         if thing == "gpu":
             present = REAL_GPU or (FAKE_CUDA / "libcuda.so.1").exists()
+        elif thing == "ucx":
+            present = bool(UCX or ctypes.util.find_library("ucp"))
         else:
             present = importlib.util.find_spec(thing) is not None
         if not present:
@@ -79,11 +84,17 @@ def wait_for(event):
     eventually(Path(os.environ["TEST_EVENTS"], event).exists)
 
 
-def launch(n, *arguments, timeout=2 * PATIENCE, **env):
-    """Runs Python in n ranks."""
+def launch(n, *arguments, timeout=2 * PATIENCE, nodes=1, **env):
+    """Runs Python in n ranks, among so many sidecars."""
+    spread = []
+    if nodes > 1:
+        need("ucx")
+        spread = [ROOT / "tests/on-nodes", str(nodes)]
+        env = {"COMMSVC_SECRET": "a secret of the tests", "COMMSVC_INTERFACE": "lo"} | env
+        env |= {"COMMSVC_NODE_TIMEOUT": "60", "COMMSVC_UCX": UCX}
     with tempfile.TemporaryDirectory() as events:
         return subprocess.run(
-            [COMMAND, "run", "-n", str(n), sys.executable, *arguments],
+            [*spread, COMMAND, "run", "-n", str(n), sys.executable, *arguments],
             env=os.environ | {"TEST_EVENTS": events} | env,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -108,7 +108,8 @@ def main():
                     elif options.v:
                         print(f"passed {test_id} ({seconds:.1f} s)", flush=True)
         finally:
-            for path in Path(folder).glob("*.sock"):
-                stop_sidecar(str(path))
+            for path in Path(folder).glob("*.sock*"):
+                if path.is_socket():
+                    stop_sidecar(str(path))
     print("python: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
     sys.exit(counts["failed"] > 0)

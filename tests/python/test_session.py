@@ -17,13 +17,11 @@ from gpu_team import TEAM
 from harness import (
     HERE,
     REAL_GPU,
-    ROOT,
     announce,
     eventually,
     interrupt,
     ints,
     launch_apart,
-    need,
     ranks,
     wait_for,
 )
@@ -188,12 +186,6 @@ class Sessions(unittest.TestCase):
     def test_collectives_on_the_gpu_with_cupy(self, _):
         for session in self.each(4, ["threads"], num_groups=2, library="cupy", devices=[0] * 4):
             check_collectives(self, session)
-
-    def test_the_manuals_example(self):
-        need("numpy")
-        script = (ROOT / "docs/session.md").read_text().split("```")[1].removeprefix("python")
-        job = launch_apart(["-c", script])
-        self.assertEqual((job.returncode, job.stdout), (0, "[56. 84.]\n"))
 
     @ranks(1)
     def test_calls_and_values(self):

@@ -1,0 +1,289 @@
+package tests
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/scratch"
+	"github.com/commsvc/commsvc/streams"
+)
+
+// From four nodes on, small operations are relayed, and not every node is another's neighbour.
+func TestRandomProgramsOnSevenNodes(t *testing.T) {
+	needGPU(t)
+	newSite(t).on(7).runRanks(8, func(r *rank) {
+		randomProgram(r, []scratch.Memory{scratch.Host, scratch.Device, scratch.Managed}, everyOrder)
+	})
+}
+
+func TestEveryReductionAcrossNodes(t *testing.T) {
+	t.Parallel()
+	for _, memory := range []scratch.Memory{scratch.Host, scratch.Device} {
+		t.Run(string(memory), func(t *testing.T) {
+			needGPU(t)
+			newSite(t, viaSidecar).on(2).runRanks(3, func(r *rank) {
+				c := r.join("reductions")
+				for _, datatype := range collectives.Datatypes() {
+					for _, op := range datatype.Ops() {
+						x := r.prepare(collectives.Call{Kind: collectives.Allreduce, Type: datatype, Op: op, Count: 301}, memory, 1)
+						r.ok(x.finish(c, streams.Blocking{}))
+						x.check()
+						x.free()
+					}
+				}
+			})
+		})
+	}
+}
+
+// A stand-in says that UCX takes device memory, which the fake driver lets the CPU touch.
+func TestUCXIsHandedDeviceMemory(t *testing.T) {
+	needGPU(t)
+	s := newSite(t, "COMMSVC_GPU_DIRECT=on", viaSidecar).on(3)
+	if !inRank() && !realGPU {
+		standIn := s.build([]string{"cc", "-shared", "-fPIC", "-D_GNU_SOURCE"}, []string{"tests/programs/ucx_with_cuda.c"},
+			[]string{"-Wl,--no-as-needed", ucxToLink(), "-Wl,-rpath," + filepath.Dir(ucx), "-ldl"})
+		s.env = append(s.env, "COMMSVC_UCX="+standIn, "FAKE_CUDA_OPEN_MEMORY=1", "UCX_MODULES=none", "UCX_MEM_EVENTS=n")
+	}
+	s.runRanks(4, func(r *rank) { randomProgram(r, []scratch.Memory{scratch.Device}, everyOrder) })
+	assert.Contains(t, s.log(), "device_memory=true")
+}
+
+func ucxToLink() string {
+	if ucx == "" {
+		return "-l:libucp.so.0"
+	}
+	return ucx
+}
+
+func TestJoinsAcrossNodesFailWithTheReason(t *testing.T) {
+	newSite(t).on(2).runRanks(2, func(r *rank) {
+		join := func(name string, rank, size int, seconds float64, rendezvous string) error {
+			r.meet(name)
+			_, err := r.process.Join(name, rank, size, client.Config{Timeout: seconds, Device: client.NoDevice, Rendezvous: rendezvous})
+			return err
+		}
+		at := r.site.rendezvous()
+		r.fails(join("sizes", r.me, 2+r.me, 0, at), fault.Mismatch, "disagree on the size")
+		r.fails(join("twice", 0, 2, 0, at), fault.Mismatch, "rank 0 has joined twice")
+
+		// The one that has become the host waits on.
+		waits := make(chan error)
+		go func() { waits <- join("secrets", r.me, 2, 0, fmt.Sprint("the secret of rank ", r.me, "@", at)) }()
+		go func() { r.await("refused"); r.process.AbortJoins("secrets") }()
+		if err := <-waits; fault.CodeOf(err) != fault.Aborted {
+			r.fails(err, fault.Mismatch, "different secrets")
+			r.signal("refused")
+		}
+
+		if r.meet("alone"); r.me == 0 {
+			_, err := r.process.Join("alone", 1, 4, r.config(0.5))
+			r.fails(err, fault.Timeout, "ranks 0, 2, 3 did not join")
+			listener, err := net.Listen("tcp", strings.Replace(at, ":19400", ":19401", 1))
+			r.ok(err)
+			_, err = r.process.Join("taken", 1, 4, client.Config{Timeout: 0.5, Device: client.NoDevice, Rendezvous: listener.Addr().String()})
+			r.fails(err, fault.Timeout, "did not join")
+		}
+	})
+}
+
+func TestOnlySeveralNodesNeedUCX(t *testing.T) {
+	newSite(t, "COMMSVC_UCX=/nowhere/libucp.so.0").on(2).runRanks(3, func(r *rank) {
+		_, err := r.process.Join("across", r.me, r.n, r.config(0))
+		r.fails(err, fault.Unsupported, "apt install libucx0", "/nowhere/libucp.so.0")
+		if r.me > 0 {
+			c, err := r.process.Join("within", r.me-1, 2, r.config(0))
+			r.ok(err)
+			r.allreduce(c, scratch.Host, streams.Blocking{})
+			assert.Nil(r, c.Homes())
+		}
+	})
+}
+
+// listens returns the TCP addresses at which a process listens.
+func listens(pid int) (addresses []string) {
+	sockets := strings.Join(slices.Collect(func(yield func(string) bool) {
+		links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
+		for _, link := range links {
+			if target, _ := os.Readlink(link); !yield(target) {
+				return
+			}
+		}
+	}), " ")
+	for _, table := range []string{"tcp", "tcp6"} {
+		text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", pid, table))
+		for line := range strings.Lines(string(text)) {
+			if f := strings.Fields(line); len(f) > 9 && f[3] == "0A" && strings.Contains(sockets, "socket:["+f[9]+"]") {
+				addresses = append(addresses, f[1])
+			}
+		}
+	}
+	return addresses
+}
+
+func TestSidecarListensOnlyForAJobAndIgnoresStrangers(t *testing.T) {
+	newSite(t).on(2).runRanks(2, func(r *rank) {
+		keeper, err := r.process.Join("keeps the sidecar", 0, 1, r.config(0))
+		r.ok(err)
+		pid := r.site.sidecarPID()
+		require.Empty(r, listens(pid))
+		r.meet("started")
+
+		if r.me == 1 {
+			for _, words := range []string{"", "GET / HTTP/1.0\r\n\r\n", "\xff\xff\xff\xff\x7f", "\x02\x0a\x00"} {
+				var stranger net.Conn
+				eventually(r.T, "the rendezvous", func() bool { stranger, err = net.Dial("tcp", r.site.rendezvous()); return err == nil })
+				_, _ = io.WriteString(stranger, words)
+				r.ok(stranger.(*net.TCPConn).CloseWrite())
+				said, _ := io.ReadAll(stranger)
+				assert.Less(r, len(said), 64, "it gets a greeting and nothing else")
+			}
+		}
+		c := r.join("job")
+		r.allreduce(c, scratch.Host, streams.Blocking{})
+		ports := listens(pid)
+		require.NotEmpty(r, ports)
+		for _, address := range ports {
+			assert.True(r, strings.HasPrefix(address, "0100007F:"), "%s is UCX's, on the chosen interface", address)
+		}
+		r.ok(c.Free())
+		eventually(r.T, "it stops listening", func() bool { return len(listens(pid)) == 0 })
+		r.ok(keeper.Free())
+	})
+}
+
+// Rank 1 is alone on the last node. The timeout is far longer than the default of COMMSVC_NODE_TIMEOUT.
+func TestSurvivorsOfALostNodeShrink(t *testing.T) {
+	t.Parallel()
+	for name, mishap := range map[string]struct {
+		strike func(r *rank)
+		says   string
+		own    fault.Code
+	}{
+		"dead": {func(r *rank) { r.ok(syscall.Kill(r.site.sidecarPID(), syscall.SIGKILL)) }, "", fault.Sidecar},
+		"frozen": {func(r *rank) {
+			pid := r.site.sidecarPID()
+			r.Cleanup(func() { _ = syscall.Kill(pid, syscall.SIGKILL) })
+			r.ok(syscall.Kill(pid, syscall.SIGSTOP))
+		}, "", fault.Timeout},
+		"cut off": {func(r *rank) { r.ok(exec.Command(network, "cut", filepath.Base(r.site.dir), "2").Run()) }, "node2 (10.77.0.3), the node of rank 1,", fault.PeerLost},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t, "COMMSVC_NODE_TIMEOUT=").on(3)
+			if name == "cut off" {
+				s.inNamespaces()
+			}
+			outputs := s.runRanks(5, func(r *rank) {
+				c := r.join("job")
+				x := r.prepare(sumOf(1<<20), scratch.Host, 1)
+				r.ok(x.finish(c, streams.Blocking{}))
+				if r.meet("ready"); r.me == 1 {
+					mishap.strike(r)
+					r.signal("struck")
+				}
+				r.await("struck")
+				start := time.Now()
+				err := x.finish(c, streams.Blocking{})
+				fmt.Println("the error took", time.Since(start).Round(10*time.Millisecond))
+				if r.me == 1 {
+					r.fails(err, mishap.own)
+					r.await("shrunk")
+					return
+				}
+				r.fails(err, fault.PeerLost, "the node of rank 1, is lost", mishap.says)
+				smaller, survivors, err := c.Shrink()
+				r.ok(err)
+				require.Equal(r, []int32{0, 2, 3, 4}, survivors)
+				r.allreduce(smaller, scratch.Host, streams.Blocking{})
+				r.ok(smaller.Free())
+				r.signal("shrunk")
+			})
+			for _, output := range outputs {
+				_, took, _ := strings.Cut(output, "the error took ")
+				t.Log(strings.Fields(took + " ?")[0])
+			}
+		})
+	}
+}
+
+// As under a batch system, which ends all that runs on a node once its ranks have exited.
+func TestNodeWhoseRanksHaveLeftMayGo(t *testing.T) {
+	newSite(t).on(3).runRanks(3, func(r *rank) {
+		c, data := r.join("job"), r.alloc(scratch.Host, []byte{byte(r.me)})
+		pass := func(verb collectives.Verb, peer int) {
+			end := signalEnd(verb, peer)
+			end.Addr, end.Count = data.Addr, 1
+			w, err := c.Messages(streams.Blocking{}, end)
+			r.ok(err)
+			r.ok(w.Run())
+		}
+		if r.me == 1 {
+			pid := r.site.sidecarPID()
+			pass(collectives.Sends, 0)
+			r.ok(c.Free())
+			r.await("heard 0")
+			r.await("heard 2")
+			r.ok(syscall.Kill(pid, syscall.SIGKILL))
+			r.signal("gone")
+			return
+		}
+		eventually(r.T, "the news", func() bool { return r.site.top().Communicators[0].Ranks[1].State == observe.Left })
+		r.signal(fmt.Sprint("heard ", r.me))
+		r.await("gone")
+		time.Sleep(300 * time.Millisecond)
+		if r.me == 0 {
+			pass(collectives.Receives, 1)
+			pass(collectives.Sends, 2)
+		} else {
+			pass(collectives.Receives, 0)
+		}
+		assert.Equal(r, []byte{1}, r.read(data, 1))
+		r.ok(c.Free())
+	})
+}
+
+func TestTopShowsEveryNodesRanks(t *testing.T) {
+	newSite(t).on(3).runRanks(4, func(r *rank) {
+		c := r.join("job")
+		if r.me == 1 {
+			r.await("seen")
+		}
+		if r.me != 0 {
+			r.allreduce(c, scratch.Host, streams.Blocking{})
+			return
+		}
+		s := r.stream(scratch.HostStream)
+		x := r.prepare(sumOf(1000), scratch.Host, 1)
+		r.ok(x.issue(c, s))
+		var ranks []observe.Rank
+		eventually(r.T, "all wait for rank 1", func() bool {
+			ranks = r.site.top().Communicators[0].Ranks
+			return !slices.ContainsFunc([]int{0, 2, 3}, func(rank int) bool {
+				return len(ranks[rank].Pending) != 1 || !slices.Equal(ranks[rank].Pending[0].WaitsFor, []int{1})
+			})
+		})
+		host, _ := os.Hostname()
+		assert.Equal(r, []string{"", host, host, host}, []string{ranks[0].Node, ranks[1].Node, ranks[2].Node, ranks[3].Node})
+		assert.Equal(r, []string{observe.Idle, observe.Waiting}, []string{ranks[1].State, ranks[2].State})
+		assert.Equal(r, "rank 1: not called", ranks[3].Pending[0].Reason)
+		assert.Contains(r, r.site.topText(), fmt.Sprintf("%d on %s", ranks[2].PID, host))
+		r.signal("seen")
+		r.ok(r.synchronize(s))
+	})
+}

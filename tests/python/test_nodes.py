@@ -1,0 +1,44 @@
+"""The package and the PyTorch backend among several sidecars."""
+
+import unittest
+
+from harness import launch, need
+
+_JOINS_AGAIN = """
+import array, commsvc
+world = commsvc.init()
+assert world.rendezvous(2) and world.rendezvous(2) == world.bcast_object(world.rendezvous(2), 0)
+made = world.bcast_object(commsvc.new_rendezvous(), 0)
+for name, rendezvous in ("made", made), ("again", world.rendezvous(2)):
+    with commsvc.join(name + made[:8], 2 - world.rank, 3, rendezvous=rendezvous) as comm:
+        comm.allreduce(x := array.array("i", [comm.rank + 1]))
+        print(name, x[0])
+with commsvc.join(f"alone {world.rank}", 0, 1) as alone:
+    assert alone.rendezvous() is None
+"""
+
+_TRAINS = """
+import torch, torch.distributed as dist, commsvc.torch
+dist.init_process_group("commsvc")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+model(torch.tensor([rank + 1.0])).backward()
+outer = dist.new_group([0, 2])
+x = torch.tensor([rank + 1.0], dtype=torch.bfloat16)
+if rank != 1:
+    dist.all_reduce(x, group=outer)
+print(rank, round(model.module.weight.grad.item(), 3), x.item())
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+class Nodes(unittest.TestCase):
+    def test_joins_at_a_rendezvous(self):
+        job = launch(3, "-c", _JOINS_AGAIN, nodes=2)
+        self.assertEqual(sorted(job.stdout.splitlines()), ["again 6"] * 3 + ["made 6"] * 3)
+
+    def test_torch_backend(self):
+        need("torch")
+        job = launch(3, "-c", _TRAINS, nodes=2)
+        self.assertEqual(sorted(job.stdout.splitlines()), ["0 2.0 4.0", "1 2.0 2.0", "2 2.0 4.0"])
