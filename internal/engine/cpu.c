@@ -99,7 +99,7 @@ PREMUL_FORMATS(PREMUL_KERNEL)
                 memcpy(into, (const char *)from[s] + first * sizeof *into, count * sizeof *into); \
             else                                                                           \
                 for (size_t i = 0; i < count; i++) into[i] = F##_load(in[i].v) * factor;   \
-            if (s) switch (TASK_FOLDS(op)) { OPS(PARTIAL_CASE, F) }                        \
+            if (s) switch ((int)TASK_FOLDS(op)) { OPS(PARTIAL_CASE, F) }                   \
         }                                                                                  \
         F##_unaligned *result = out;                                                       \
         if (TASK_FORM(op) != FORM_FINISHES) /* `out` has been moved on as if for elements */ \
