@@ -79,8 +79,8 @@ func Load() (version string, _ *fault.Error) {
 		}
 	}
 	return "", fault.New(fault.Unsupported, "a job on several nodes needs UCX 1.%d or later, and the sidecar cannot load it (%v): "+
-		"install it (apt install libucx0, dnf install ucx, or conda install -c conda-forge ucx), or set COMMSVC_UCX to its %s",
-		oldestMinor, reason, libraryName)
+		"install it (apt install libucx0, dnf install ucx, or conda install -c conda-forge ucx), "+
+		"or set COMMSVC_UCX to its %s before the sidecar starts", oldestMinor, reason, libraryName)
 }
 
 func libraryPaths() []string {

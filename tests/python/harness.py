@@ -91,7 +91,7 @@ def launch(n, *arguments, timeout=2 * PATIENCE, nodes=1, **env):
         need("ucx")
         spread = [ROOT / "tests/on-nodes", str(nodes)]
         env = {"COMMSVC_SECRET": "a secret of the tests", "COMMSVC_INTERFACE": "lo"} | env
-        env |= {"COMMSVC_NODE_TIMEOUT": "60", "COMMSVC_UCX": UCX}
+        env |= {"COMMSVC_NODE_TIMEOUT": "60"}
     with tempfile.TemporaryDirectory() as events:
         return subprocess.run(
             [*spread, COMMAND, "run", "-n", str(n), sys.executable, *arguments],

@@ -12,7 +12,7 @@ import time
 import unittest
 from pathlib import Path
 
-from harness import FAKE_CUDA, HERE, REAL_GPU, ROOT, eventually, load, method_of, sidecar_pid
+from harness import FAKE_CUDA, HERE, REAL_GPU, ROOT, UCX, eventually, load, method_of, sidecar_pid
 
 
 def parse_options():
@@ -94,6 +94,8 @@ def main():
     options, counts = parse_options(), {"passed": 0, "failed": 0, "skipped": 0}
     timeout = os.environ.get("COMMSVC_TEST_TIMEOUT", "60")
     os.environ.update(COMMSVC_TIMEOUT=timeout, PYTHONPATH=str(ROOT / "bindings/python"))
+    # Any test may start the sidecar that a later one uses across nodes.
+    os.environ["COMMSVC_UCX"] = UCX
     if not REAL_GPU:
         os.environ["LD_LIBRARY_PATH"] = str(FAKE_CUDA)
     if not (tests := choose(options)):
