@@ -35,7 +35,7 @@ func TestMismatch(t *testing.T) {
 		} {
 			c := r.join(fmt.Sprint("mismatch ", i))
 			r.allreduce(c, p.memory, s)
-			r.meet(fmt.Sprint("summed ", i)) // else the failure can reach a node that is still ending that
+			r.meet(fmt.Sprint("summed ", i)) // a failure waits only so long for a node that is still ending that
 			call := collectives.Call{Kind: collectives.Reduce, Count: 10, Type: collectives.Float32, Op: collectives.Sum}
 			if r.me == 2 {
 				odd.change(&call)

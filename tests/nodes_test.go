@@ -52,6 +52,24 @@ func TestEveryReductionAcrossNodes(t *testing.T) {
 	}
 }
 
+// The last rank's node has the most to unload, so the abort gets there first.
+func TestAbortDoesNotUndoTheCollectiveBeforeIt(t *testing.T) {
+	newSite(t).on(2).runRanks(4, func(r *rank) {
+		for round := range 10 {
+			c := r.join(fmt.Sprint("last words ", round))
+			x := r.prepare(sumOf(200_000), scratch.Host, 1)
+			r.ok(x.finish(c, streams.Blocking{}))
+			if r.me == 0 {
+				c.Abort()
+			}
+			x.check()
+			r.fails(c.Issue(barrier, 0, 0, streams.Blocking{}), fault.Aborted)
+			r.ok(c.Free())
+			x.free()
+		}
+	})
+}
+
 // A stand-in says that UCX takes device memory, which the fake driver lets the CPU touch.
 func TestUCXIsHandedDeviceMemory(t *testing.T) {
 	needGPU(t)

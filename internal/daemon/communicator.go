@@ -193,7 +193,7 @@ func (c *communicator) fail(err *fault.Error) {
 	if err == nil || c.failed {
 		return
 	}
-	c.failed = true
+	c.failed, err = true, c.spread.firstFailure(err)
 	_ = c.executor.Wait()
 	c.executor.Settle()
 	if c.present > 0 {

@@ -163,6 +163,7 @@ func (r collective) end() {
 	for _, p := range r.o.parts {
 		p.finish()
 	}
+	r.spread.finished = max(r.spread.finished, r.o.crossing.label.Number)
 	if r.o.first == nil {
 		r.open()
 	}

@@ -64,7 +64,10 @@ type spread struct {
 	opened time.Time
 	open   bool // every node has formed it
 	// failure is found where the communicator cannot be stopped at once.
-	failure   *fault.Error
+	failure *fault.Error
+	// finished is the last collective that any node is known to have finished.
+	finished  uint64
+	reprieve  reprieve
 	inquiries inquiries
 	overseas
 }
@@ -173,7 +176,7 @@ func (c *communicator) hear() (progress bool) {
 		}
 		c.fail(s.failure)
 	}
-	c.fail(cmp.Or(s.failure, c.checkOpening()))
+	c.fail(cmp.Or(s.failure, s.dueFailure(), c.checkOpening()))
 	return progress || len(s.news) > 0
 }
 
@@ -197,7 +200,9 @@ func (s *spread) garbled(node int, err error) *fault.Error {
 func (c *communicator) act(node int, note *wire.Note) error {
 	switch body := note.GetBody().(type) {
 	case *wire.Note_Failure:
-		c.fail(fault.New(fault.Code(max(body.Failure.GetCode(), int32(fault.Arg))), "%s", wire.Printable(body.Failure.GetText())))
+		c.hearFailure(body.Failure)
+	case *wire.Note_Finished:
+		c.spread.finished = max(c.spread.finished, body.Finished)
 	case *wire.Note_Opened:
 		c.open()
 	case *wire.Note_Left:
@@ -327,21 +332,6 @@ func (c *communicator) lose(node int, why string, withData bool) {
 	for _, rank := range s.nodes.Ranks[node] {
 		c.seeOff(c.members[rank])
 	}
-}
-
-// abandon tells the other nodes of the communicator's failure, and lets go of what is on its way.
-func (s *spread) abandon(err *fault.Error) {
-	if s == nil {
-		return
-	}
-	for _, x := range s.crossings {
-		x.abandon(s.port)
-	}
-	if s.overseas = (overseas{}); s.open {
-		s.tellNeighbours(&wire.Note{Body: &wire.Note_Opened{Opened: true}})
-	}
-	s.tellNeighbours(&wire.Note{Body: &wire.Note_Failure{Failure: wire.NewFailure(err)}})
-	s.flush()
 }
 
 // overseas is the traffic between this node and the others.

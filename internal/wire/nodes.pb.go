@@ -482,6 +482,7 @@ type Note struct {
 	//	*Note_Left
 	//	*Note_LostNode
 	//	*Note_Opened
+	//	*Note_Finished
 	//	*Note_Offer
 	//	*Note_Ready
 	//	*Note_Pull
@@ -571,6 +572,15 @@ func (x *Note) GetOpened() bool {
 		}
 	}
 	return false
+}
+
+func (x *Note) GetFinished() uint64 {
+	if x != nil {
+		if x, ok := x.Body.(*Note_Finished); ok {
+			return x.Finished
+		}
+	}
+	return 0
 }
 
 func (x *Note) GetOffer() *Offer {
@@ -712,6 +722,11 @@ type Note_Opened struct {
 	Opened bool `protobuf:"varint,17,opt,name=opened,proto3,oneof"`
 }
 
+type Note_Finished struct {
+	// Comes before a failure too: the number of the last collective that some node has finished.
+	Finished uint64 `protobuf:"varint,18,opt,name=finished,proto3,oneof"`
+}
+
 type Note_Offer struct {
 	Offer *Offer `protobuf:"bytes,4,opt,name=offer,proto3,oneof"`
 }
@@ -771,6 +786,8 @@ func (*Note_Left) isNote_Body() {}
 func (*Note_LostNode) isNote_Body() {}
 
 func (*Note_Opened) isNote_Body() {}
+
+func (*Note_Finished) isNote_Body() {}
 
 func (*Note_Offer) isNote_Body() {}
 
@@ -1660,12 +1677,13 @@ const file_internal_wire_nodes_proto_rawDesc = "" +
 	"\x04host\x18\x02 \x01(\tR\x04host\x12\x18\n" +
 	"\aaddress\x18\x03 \x01(\fR\aaddress\"+\n" +
 	"\x04Post\x12#\n" +
-	"\x05notes\x18\x01 \x03(\v2\r.commsvc.NoteR\x05notes\"\xbe\x05\n" +
+	"\x05notes\x18\x01 \x03(\v2\r.commsvc.NoteR\x05notes\"\xdc\x05\n" +
 	"\x04Note\x12,\n" +
 	"\afailure\x18\x01 \x01(\v2\x10.commsvc.FailureH\x00R\afailure\x12#\n" +
 	"\x04left\x18\x02 \x01(\v2\r.commsvc.LeftH\x00R\x04left\x12\x1d\n" +
 	"\tlost_node\x18\x03 \x01(\x05H\x00R\blostNode\x12\x18\n" +
-	"\x06opened\x18\x11 \x01(\bH\x00R\x06opened\x12&\n" +
+	"\x06opened\x18\x11 \x01(\bH\x00R\x06opened\x12\x1c\n" +
+	"\bfinished\x18\x12 \x01(\x04H\x00R\bfinished\x12&\n" +
 	"\x05offer\x18\x04 \x01(\v2\x0e.commsvc.OfferH\x00R\x05offer\x12*\n" +
 	"\x05ready\x18\x05 \x01(\v2\x12.commsvc.ReadinessH\x00R\x05ready\x12#\n" +
 	"\x04pull\x18\x06 \x01(\v2\r.commsvc.PullH\x00R\x04pull\x12\x18\n" +
@@ -1816,6 +1834,7 @@ func file_internal_wire_nodes_proto_init() {
 		(*Note_Left)(nil),
 		(*Note_LostNode)(nil),
 		(*Note_Opened)(nil),
+		(*Note_Finished)(nil),
 		(*Note_Offer)(nil),
 		(*Note_Ready)(nil),
 		(*Note_Pull)(nil),
