@@ -236,7 +236,15 @@ func TestFailureSpreadsAlongAStream(t *testing.T) {
 func TestFreeReturnsAnErrorThatNobodyHasSeen(t *testing.T) {
 	newSite(t).runRanks(2, func(r *rank) {
 		c := r.join("unseen")
-		r.ok(r.prepare(sumOf(uint64(1+r.me)), scratch.Host, 1).issue(c, r.stream(scratch.HostStream)))
+		x, s := r.prepare(sumOf(uint64(1+r.me)), scratch.Host, 1), r.stream(scratch.HostStream)
+		// The second call can itself return the error.
+		if r.me == 1 {
+			r.await("issued")
+			r.fails(x.finish(c, s), fault.Mismatch)
+			return
+		}
+		r.ok(x.issue(c, s))
+		r.signal("issued")
 		r.fails(c.Free(), fault.Mismatch)
 		r.fails(c.Free(), fault.Arg)
 	})

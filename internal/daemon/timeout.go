@@ -16,6 +16,10 @@ import (
 // checkWaits returns an error if a rank waits for one that has left, or has waited for longer than
 // its own timeout. A part's clock starts when its stream reaches it, and again with each piece.
 func (c *communicator) checkWaits() *fault.Error {
+	// The communicator is about to fail anyway, and a rank that leaves a failed one does not tell what it had called.
+	if c.spread != nil && c.spread.reprieve.failure != nil {
+		return nil
+	}
 	if c.left != nil {
 		if o := c.gathering[c.left.collectives+1]; o != nil {
 			return c.left.deserted(o.first)
