@@ -20,6 +20,8 @@ func ownAddress(networkInterface string) string {
 	return C.GoString(&text[0])
 }
 
+func mpiIsIdle() bool { return C.mpi_is_idle() != 0 }
+
 func pmixLoads(library string) bool {
 	path := C.CString(library)
 	defer C.free(unsafe.Pointer(path))

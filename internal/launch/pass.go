@@ -74,6 +74,11 @@ func pmiSocket(env environment) (int, error) {
 
 func passByPMIx(env environment, _ int, proposal string) (string, error) {
 	const name = "libpmix.so.2"
+	// With PMIx 5.0.8, ranks that connect a second time can hang in their next fence. Nor can the connection be kept
+	// for an MPI that starts later: Open MPI 5's MPI_Init then fails.
+	if mpiIsIdle() {
+		return "", errors.New("in a program with an MPI, the first commsvc_init must come between MPI_Init and MPI_Finalize")
+	}
 	// The process's own, if it has one, or else that which the launcher's daemon speaks.
 	var candidates []string
 	loaded := regexp.MustCompile(`(?m)/\S*/libpmix\.so[.\d]*$`)

@@ -20,8 +20,16 @@ enum { PMIX_IS_STRING = 3, PMIX_FOR_EVERY_NODE = 3 };
 
 static inline int pmix_loads(const char *path) { return dlopen(path, RTLD_NOW | RTLD_LOCAL) != NULL; }
 
+/* Says whether the process has an MPI that has yet to start, or has ended. */
+static inline int mpi_is_idle(void) {
+    int (*initialized)(int *), (*finalized)(int *), started = 0, ended = 0;
+    *(void **)&initialized = dlsym(RTLD_DEFAULT, "PMPI_Initialized");
+    *(void **)&finalized = dlsym(RTLD_DEFAULT, "PMPI_Finalized");
+    return initialized && finalized && !initialized(&started) && !finalized(&ended) && (!started || ended);
+}
+
 /* Rank 0 gives `text`, and the others get it there. Returns NULL, or the name of the call that has failed. The
- * library counts its users, so the program's own MPI may start before or after. */
+ * library counts its users, so this shares the connection of an MPI that is running. */
 static inline const char *pmix_pass(const char *path, char *text, size_t room, int *status) {
     int (*init)(pmix_process *, void *, size_t), (*put)(uint8_t, const char *, pmix_value *), (*commit)(void);
     int (*fence)(void *, size_t, void *, size_t), (*get)(pmix_process *, const char *, void *, size_t, pmix_value **), (*finalize)(void *, size_t);

@@ -12,9 +12,11 @@ static void sum_on(commsvc_comm_t comm) {
 int main(int argc, char **argv) {
     commsvc_comm_t world, copy;
     int one = 1, sum = 0;
-    if (argc == 1) OK(commsvc_init(&world));
+    int early = argc == 1, refused = early && getenv("PMIX_NAMESPACE");
+    if (refused) FAILS(commsvc_init(&world), COMMSVC_ERR_SYSTEM, "between MPI_Init and MPI_Finalize");
+    else if (early) OK(commsvc_init(&world));
     MPI_Init(&argc, &argv);
-    if (argc > 1) OK(commsvc_init(&world));
+    if (!early || refused) OK(commsvc_init(&world));
     sum_on(world);
     OK(commsvc_finalize());
     OK(commsvc_init(&world));
