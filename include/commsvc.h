@@ -223,7 +223,8 @@ typedef struct {
 
 /* Joins the processes that `commsvc run`, mpirun, hydra, srun or torchrun started, on any nodes,
  * and waits for them all. Without a launcher the world has one rank. Further calls give the
- * same handle, and each needs its own commsvc_finalize. */
+ * same handle, and each needs its own commsvc_finalize. A program that also uses MPI calls
+ * MPI_Init first. */
 int commsvc_init(commsvc_comm_t *world);
 
 /* Undoes one commsvc_init. The last one frees the world, as commsvc_comm_free does. Other

@@ -109,7 +109,7 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		if err != nil {
 			return err
 		}
-		first, size := placeAmong(wishes, c.rank)
+		first, size, homes := c.placeAmong(wishes)
 		if size > collectives.MaxRanks {
 			return c.refuse(kind.String(), fmt.Errorf("the ranks ask for %d in all, but a communicator has at most %d", size, collectives.MaxRanks))
 		}
@@ -123,7 +123,7 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 				children[i].gpu = c.gpu
 			}
 		}
-		if err := c.joinAll(children, binary.LittleEndian.AppendUint64(mine.Color[:], sequence), c.homesAmong(wishes)); err != nil {
+		if err := c.joinAll(children, binary.LittleEndian.AppendUint64(mine.Color[:], sequence), homes); err != nil {
 			return err
 		}
 		deliver(children)
@@ -144,33 +144,25 @@ func (c *Comm) Shrink() (_ *Comm, survivors []int32, _ error) {
 	return child, slices.Clone(child.survivors), nil
 }
 
-// placeAmong returns a rank's first new number, and the size of its new communicator.
-func placeAmong(wishes []wish, rank int) (first, size int) {
-	mine := wishes[rank]
-	for other, w := range wishes {
-		if w.Color != mine.Color {
-			continue
-		}
-		if size += int(w.Count); cmp.Or(cmp.Compare(w.Key, mine.Key), cmp.Compare(other, rank)) < 0 {
-			first += int(w.Count)
-		}
-	}
-	return first, size
-}
-
-// homesAmong returns the nodes of the ranks of this rank's new communicator, or nil if the parent has only one.
-func (c *Comm) homesAmong(wishes []wish) (homes []int32) {
+// placeAmong returns the rank's first new number and the size of its new communicator; and the nodes of
+// that one's ranks, unless the parent has only one.
+func (c *Comm) placeAmong(wishes []wish) (first, size int, homes []int32) {
 	var fellows []int
-	for rank := 0; rank < len(wishes) && c.spans(); rank++ {
-		if wishes[rank].Color == wishes[c.rank].Color {
+	for rank, w := range wishes {
+		if w.Color == wishes[c.rank].Color {
 			fellows = append(fellows, rank)
 		}
 	}
 	slices.SortStableFunc(fellows, func(a, b int) int { return cmp.Compare(wishes[a].Key, wishes[b].Key) })
 	for _, rank := range fellows {
-		homes = append(homes, slices.Repeat(c.homes[rank:rank+1], int(wishes[rank].Count))...)
+		if rank == c.rank {
+			first = size
+		}
+		if size += int(wishes[rank].Count); c.spans() {
+			homes = append(homes, slices.Repeat(c.homes[rank:rank+1], int(wishes[rank].Count))...)
+		}
 	}
-	return homes
+	return first, size, homes
 }
 
 func childName(parent, suffix string) string {

@@ -44,6 +44,11 @@ type Program struct {
 	longest uint64
 }
 
+// Task returns what a partial kernel takes in place of an operator.
+func Task(op, form, ranks int) int32 {
+	return int32(op | form<<C.TASK_FORM_SHIFT | ranks<<C.TASK_RANKS_SHIFT)
+}
+
 // Reset empties the program, and sets its operator and its sources' factors, if the kernel takes any.
 func (p *Program) Reset(op int32, factors []float64) {
 	// With too many factors no step fits, so they are never read.

@@ -33,24 +33,24 @@ type member struct {
 
 	// Owned by the communicator's goroutine.
 	traffic
-	desk              *wire.Desk   // nil in a large communicator
-	detours           []uint64     // its posted sends, by destination, if it has a desk
-	place             int          // among the communicator's local members
-	correspondents    map[int]bool // the nodes that it has sent messages to
-	leaving, departed bool
-	watch             *watch
-	finished          tallies
+	collectives, messages uint64       // its last sequence numbers
+	desk                  *wire.Desk   // nil in a large communicator
+	detours               []uint64     // its posted sends, by destination, if it has a desk
+	place                 int          // among the communicator's local members
+	correspondents        map[int]bool // the nodes that it has sent messages to
+	leaving, departed     bool
+	watch                 *watch
+	finished              tallies
 }
 
 // traffic is what a member has in flight.
 type traffic struct {
-	head                  uint32 // in mailbox.Posted
-	collectives, messages uint64 // its last sequence numbers
-	parts                 map[uint32]*part
-	streams               []stream
-	doors                 []*door
-	windows               map[uint32]*window // by Access.Window
-	courier               courier
+	head    uint32 // in mailbox.Posted
+	parts   map[uint32]*part
+	streams []stream
+	doors   []*door
+	windows map[uint32]*window // by Access.Window
+	courier courier
 	inbox
 	pool
 }

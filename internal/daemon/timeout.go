@@ -16,7 +16,7 @@ import (
 // checkWaits returns an error if a rank waits for one that has left, or has waited for longer than
 // its own timeout. A part's clock starts when its stream reaches it, and again with each piece.
 func (c *communicator) checkWaits() *fault.Error {
-	// The communicator is about to fail anyway, and a rank that leaves a failed one does not tell what it had called.
+	// A failure is due anyway. One of a later operation would cut short the reprieve of an earlier one.
 	if c.spread != nil && c.spread.reprieve.failure != nil {
 		return nil
 	}

@@ -98,9 +98,10 @@ const shortBytes = 1 << 20
 
 // gpu is a lane's stream. That stream never waits for long, so no driver call of the sidecar can deadlock.
 type gpu struct {
-	ctx     cuda.Context
-	stream  cuda.Stream
-	kernels Kernels
+	ctx    cuda.Context
+	stream cuda.Stream
+	// The partials are loaded at their first use, since only jobs across nodes have one.
+	kernels, partials Kernels
 	// held is to be launched with the kernel that heldFor names, if any.
 	held    *cuda.Program
 	heldFor string

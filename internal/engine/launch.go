@@ -40,9 +40,12 @@ func (g *gpu) launchHeld() (err error) {
 		return nil
 	}
 	if strings.HasPrefix(kernel, partialPrefix) {
-		if kernels, err = loadedPartials.once(g.ctx, loadPartials); err != nil {
-			return err
+		if g.partials == nil {
+			if g.partials, err = loadedPartials.once(g.ctx, loadPartials); err != nil {
+				return err
+			}
 		}
+		kernels = g.partials
 	}
 	return g.stream.Launch(kernels[kernel], g.held)
 }

@@ -4,6 +4,7 @@ import (
 	"strings"
 
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/cuda"
 )
 
 // reduction is how the kernels compute one operator on one datatype.
@@ -83,7 +84,7 @@ func reductionOfStage(job Job) reduction {
 	r := reductions[typedOp{call.Type, op}]
 	if !narrow || divides {
 		r = partials[r.kernel]
-		r.op = op | collectives.Op(stage.Form)<<12 | collectives.Op(stage.Ranks)<<16
+		r.op = collectives.Op(cuda.Task(int(op), int(stage.Form), int(stage.Ranks)))
 	}
 	r.factors = factors
 	return r

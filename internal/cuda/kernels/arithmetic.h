@@ -12,6 +12,7 @@
 
 #include "../../../include/commsvc.h"
 #include "minifloat.h"
+#include "program.h"
 
 /* The operators of each family of formats, as lists for a macro X(op, ...). */
 #define PROD_OPS(X, ...) X(COMMSVC_PROD, __VA_ARGS__)
@@ -58,11 +59,6 @@
     X(float8_e4m3, FLOAT_PARTIAL_OPS) X(float8_e5m2, FLOAT_PARTIAL_OPS) X(float16, FLOAT_PARTIAL_OPS) \
     X(bfloat16, FLOAT_PARTIAL_OPS) X(float32, FLOAT_PARTIAL_OPS) X(float64, FLOAT_PARTIAL_OPS)
 
-/* Those kernels get an operator, a collectives.Form and a number of ranks as one number. */
-enum { FORM_BEGINS = 1, FORM_EXTENDS, FORM_FINISHES };
-#define TASK_OP(task) ((task) & 0xfff)
-#define TASK_FORM(task) ((task) >> 12 & 0xf)
-#define TASK_RANKS(task) ((task) >> 16)
 /* Averages are sums until they are finished. */
 #define TASK_FOLDS(task) (TASK_OP(task) == COMMSVC_PROD ? COMMSVC_PROD : COMMSVC_SUM)
 

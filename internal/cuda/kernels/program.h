@@ -23,6 +23,14 @@ typedef struct {
 } gate;
 enum { GATE_OPEN, GATE_RAN, GATE_GAVE_UP };
 
+/* The partial kernels get an operator, a collectives.Form and a number of ranks as one number. */
+enum { FORM_BEGINS = 1, FORM_EXTENDS, FORM_FINISHES };
+#define TASK_FORM_SHIFT 12
+#define TASK_RANKS_SHIFT 16
+#define TASK_OP(task) ((task) & ((1 << TASK_FORM_SHIFT) - 1))
+#define TASK_FORM(task) ((task) >> TASK_FORM_SHIFT & ((1 << (TASK_RANKS_SHIFT - TASK_FORM_SHIFT)) - 1))
+#define TASK_RANKS(task) ((task) >> TASK_RANKS_SHIFT)
+
 typedef struct {
     int32_t op;       /* a commsvc_op_t, for the reduce kernels */
     uint32_t factors; /* for the premul kernels, the words begin with a double for each source */
