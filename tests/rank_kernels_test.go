@@ -2,7 +2,6 @@ package tests
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"testing"
 	"time"
@@ -14,7 +13,6 @@ import (
 	"github.com/commsvc/commsvc/internal/client"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/scratch"
-	"github.com/commsvc/commsvc/streams"
 )
 
 func TestSmallDeviceBuffersGoThroughTheCPU(t *testing.T) {
@@ -140,63 +138,95 @@ func TestExitRightAfterAKernelUnderMPS(t *testing.T) {
 	assert.NotContains(t, s.fileText("log"), "failed")
 }
 
-func TestRanksInOneProcessNeedNoSidecarKernel(t *testing.T) {
-	needGPU(t)
-	for _, driver := range []string{"threads", "groups"} {
-		t.Run(driver, func(t *testing.T) {
-			newSite(t, withShortcuts).runRanks(1, func(r *rank) {
-				const n = 3
-				v := &scene{rank: r, c: r.join("parent"), s: blocking}
-				endpoints := v.derived(func(d client.Deliver) (*client.Work, error) { return v.c.CreateEndpoints(n, d) })
-				shared := r.stream(scratch.CUDAStream)
-				on := []streams.Stream{shared, r.stream(scratch.CUDAStream), shared}
-				// issue has every rank make its call.
-				issue := func(calls [n]collectives.Call, addrs [n][2]uintptr) (errs [n]error) {
-					var works [n]*client.Work
-					for i := range n {
-						var err error
-						works[i], err = endpoints[i].Collective(calls[i], collectives.Arguments{Addrs: addrs[i]}, on[i])
-						r.ok(err)
-					}
-					if driver == "groups" {
-						errs[0] = v.together(works[:]...)
-					} else {
-						inThreads(n, func(i int) { errs[i] = works[i].Run() })
-					}
-					return errs
-				}
+func TestMessagesUnderMPS(t *testing.T) {
+	s := underMPS(t)
+	s.runRanks(2, func(r *rank) {
+		r.gpu()
+		r.perform(path{scratch.Device, scratch.CUDAStream}, lengthsDoNotOvertake, wildcardsTakeTheFirstThatFits, messagesToSelf,
+			shortMessageChangesOnlyItsBytes, truncationConcernsOneReceive, eagerSendNeedsNoReceiver, facesOfAnArray, callOrderHoldsAcrossStreams,
+			anySourceSkipsUnreachedSends, ssendWaitsForTheReceiversStream, echoWithoutSynchronizing, groupRunsInAnyOrder, groupOutgrowsTheDriversQueue)
+	})
+}
 
-				rng := rand.New(rand.NewPCG(seed(), 0))
-				for range 60 {
-					call, dataSeed := randomCall(rng, n), rng.Uint64()
-					var trials [n]*trial
-					var addrs [n][2]uintptr
-					for i := range n {
-						as := *r
-						as.me, as.n = i, n
-						trials[i] = newTrial(&as, rng, call, pick(rng, []form{separate, inPlace, aliased}), [2]scratch.Memory{scratch.Device, scratch.Device}, dataSeed)
-						addrs[i] = [2]uintptr{trials[i].send, trials[i].recv}
-					}
-					require.Zero(r, issue([n]collectives.Call{call, call, call}, addrs))
-					for i, t := range trials {
-						r.ok(r.synchronize(on[i]))
-						t.check(r)
-					}
-				}
-				stats := endpoints[1].Stats()
-				require.Equal(r, [2]uint64{60, 60}, [2]uint64{stats.Issued, stats.Retired})
-				// Threads go to the sidecar if they are kept apart for long.
-				if driver == "groups" {
-					require.Empty(r, r.site.status().GetGpus())
-					require.EqualValues(r, 60, stats.OnGPU)
-				}
-
-				b := r.alloc(scratch.Device, make([]byte, 300))
-				issue([n]collectives.Call{sumOf(2), sumOf(2), sumOf(3)}, [n][2]uintptr{{b.Addr, b.Addr}, {b.Addr + 100, b.Addr + 100}, {b.Addr + 200, b.Addr + 200}})
-				_ = r.synchronize(on[0])
-				eventually(r.T, "the mismatch", func() bool { return endpoints[0].Err() != nil })
-				r.fails(endpoints[0].Err(), fault.Mismatch, "disagree on the count")
-			})
-		})
+func TestConvoysUnderMPS(t *testing.T) {
+	s := underMPS(t)
+	s.runRanks(3, func(r *rank) {
+		r.gpu()
+		r.perform(path{scratch.Device, scratch.CUDAStream}, lettersGoRoundARing, groupsNeedNotMatch, messageWaitsForNoThirdRank)
+	})
+	if !realGPU {
+		assert.Contains(t, s.fileText("trace"), "early")
 	}
+}
+
+// Each step passes on what the last has brought, beside a collective, and all are enqueued before any can run.
+func lettersGoRoundARing(v *scene) {
+	const steps = 20
+	left := (v.me + v.n - 1) % v.n
+	for _, length := range []int{100, 1<<20 + 1} {
+		buffers, sum := [2]parcel{v.letter(v.me, length), v.room(length)}, v.prepare(sumOf(100), v.memory, 1)
+		release := v.hold(v.s)
+		for i := range steps {
+			works := []*client.Work{v.work(buffers[i%2].to(v.peer, i), buffers[1-i%2].from(left, anyTag))}
+			if i%3 == 0 {
+				works = append(works, v.workOf(sum))
+			}
+			v.ok(v.together(works...))
+		}
+		v.meet(fmt.Sprint("issued ", length))
+		release()
+		v.ok(v.synchronize(v.s))
+		buffers[0].holds(noise((v.me+steps*(v.n-1))%v.n, length))
+		sum.check()
+	}
+}
+
+func groupsNeedNotMatch(v *scene) {
+	for apart := range v.n + 1 {
+		first, second := v.prepare(sumOf(100), v.memory, 1), v.prepare(sumOf(5000), v.memory, 2)
+		if v.me == apart {
+			v.ok(first.issue(v.c, v.s))
+			v.ok(second.issue(v.c, v.s))
+		} else {
+			v.ok(v.together(v.workOf(first), v.workOf(second)))
+		}
+		v.ok(v.synchronize(v.s))
+		first.check()
+		second.check()
+	}
+}
+
+// Rank 1 takes from 0 and gives to 2, whose stream goes on only once 0 has finished.
+func messageWaitsForNoThirdRank(v *scene) {
+	out, in := v.letter(v.me, notEager), v.room(notEager)
+	release := v.hold(v.s)
+	v.call([][]client.End{{out.to(1, 0)}, {out.to(2, 0), in.from(0, 0)}, {in.from(1, 0)}}[v.me]...)
+	if v.meet("issued"); v.me == 2 {
+		v.await("finished 0")
+	}
+	release()
+	v.ok(v.synchronize(v.s))
+	if v.signal(fmt.Sprint("finished ", v.me)); v.me > 0 {
+		in.holds(noise(v.me-1, notEager))
+	}
+}
+
+// Rank 0 passes on what it never gets. The kernel for that is launched, and slow, when the rank aborts.
+func TestEarlyKernelTakesNoGarbageUnderMPS(t *testing.T) {
+	s := underMPS(t)
+	s.env = append(s.env, "FAKE_CUDA_LAUNCH_MS=500")
+	s.runRanks(2, func(r *rank) {
+		v := &scene{rank: r, path: path{scratch.Device, scratch.CUDAStream}, s: r.stream(scratch.CUDAStream), c: r.join("relay")}
+		b := v.letter(r.me, 100)
+		r.allreduce(v.c, v.memory, v.s)
+		if v.call(b.from(1-r.me, 0)); r.me == 0 {
+			v.call(b.to(1, 0))
+		}
+		if r.meet("issued"); r.me == 0 {
+			time.Sleep(100 * time.Millisecond)
+			v.c.Abort()
+		}
+		r.fails(r.synchronize(v.s), fault.Aborted)
+		b.holds(noise(r.me, 100))
+	})
 }

@@ -67,6 +67,9 @@ func (c *Comm) Err() error {
 	return f.report()
 }
 
+// warn prints a line without waiting for standard error.
+func (c *Comm) warn(text string) { go c.p.env.Print("commsvc warning: " + c.String() + ": " + text) }
+
 // Abort fails the communicator on every rank.
 func (c *Comm) Abort() {
 	c.p.mu.Lock()

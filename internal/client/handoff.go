@@ -31,10 +31,11 @@ type handoff struct {
 	refusal error // why it was not posted
 	entered bool  // its communicator, which the caller must exit
 	kit     *kit  // if a kernel of the library has a part in it
-	local   bool  // its own process runs it
-	flags   *wire.Slot
-	ticket  uint64 // orders what the whole process puts on streams
-	pieces  collectives.Pieces
+	// leader is set if its own process runs it, on that hand-off's stream.
+	leader *handoff
+	flags  *wire.Slot
+	ticket uint64 // orders what the whole process puts on streams
+	pieces collectives.Pieces
 	// buffered says that it has only small sends whose data is copied at once, and so needs no waiter.
 	buffered bool
 	// needsWait says that the second half of a plain call is still to be done.

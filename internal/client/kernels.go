@@ -14,7 +14,7 @@ import (
 //
 //   - On a time-sliced GPU the sidecar's kernel costs a turn. So the ferry copies small buffers through
 //     pinned memory, and the sidecar's CPU computes.
-//   - Under MPS a stream's own writes and waits are the cost. So a collective keeps a vigil on a beacon.
+//   - Under MPS a stream's own writes and waits are the cost. So a hand-off keeps a vigil on a beacon.
 
 const (
 	// The CPU is quicker up to this many bytes in a buffer, and in the hand-offs of all ranks.
@@ -79,8 +79,9 @@ func (h *handoff) ferry() cuda.Kernel {
 
 // suitsVigil wants a timeout, because that bounds the kernel's wait.
 func (h *handoff) suitsVigil(alone bool) bool {
-	c, o := h.comm, h.ops[0]
-	return alone && len(h.ops) == 1 && !o.IsMessage() && c.siblings == nil && c.timeout() != 0 && o.inContext(h.on.context)
+	c := h.comm
+	return alone && c.siblings == nil && c.timeout() != 0 &&
+		!slices.ContainsFunc(h.ops, func(o *operation) bool { return o.IsMessage() && !o.pairs() || !o.inContext(h.on.context) })
 }
 
 func (k *kit) allocateBeacons(heap *ipc.Heap) error {
@@ -98,12 +99,11 @@ func (k *kit) allocateBeacons(heap *ipc.Heap) error {
 
 // shareBeacons follows the sharing of the buffers, none of which may be staged.
 func (h *handoff) shareBeacons() error {
-	o := h.ops[0]
-	if h.kit == nil || !h.kit.mps || o.stagesDevice() {
+	if h.kit == nil || !h.kit.mps || slices.ContainsFunc(h.ops, (*operation).stagesDevice) {
 		return nil
 	}
 	export, err := h.comm.session.exports.Share(h.kit.beacons, h.comm.offer)
-	o.Beacon.Region = export.Region
+	h.ops[0].Beacon.Region = export.Region
 	return err
 }
 

@@ -24,7 +24,6 @@ type kit struct {
 	parts       [2]kitPart
 	tries       int
 	freeBeacons []uint32
-	events      []cuda.Event
 
 	// Constant once their part is loaded.
 	ferry, linger, vigil cuda.Kernel

@@ -14,7 +14,7 @@ func (h *handoff) enterLocked(o *operation, mark uint32) {
 	switch {
 	case o.Message.Verb == collectives.Peeks:
 		return
-	case h.local:
+	case h.leader != nil:
 		way = wire.AtMeeting
 	case mark == wire.Record:
 		way = wire.Recorded

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -14,7 +13,8 @@ import (
 )
 
 // meeting is the shortcut of a communicator whose ranks are all in this process. Their calls meet, and
-// the last to come puts the kernels on one of their streams, and orders the others by events.
+// the last to come puts the kernels on one of their streams, which waits for the others' "ready" and
+// sets their "done".
 //
 // A call would wait for its siblings anyway. If they do not all come, or not with the same collectives,
 // each goes on to the sidecar, which finds out why. The fields are guarded by p.mu, or belong to the
@@ -28,6 +28,7 @@ type meeting struct {
 	job      engine.Job
 	handoffs []*handoff
 	ons      []target // each stream once
+	warned   uint64   // the last collective that has had a warning
 }
 
 type meetingOutcome uint8
@@ -139,21 +140,15 @@ func (m *meeting) holdLocked(p *Process) {
 	if !equipped || !m.publishLocked() {
 		return
 	}
-	var event cuda.Event
-	if last := len(k.events) - 1; last >= 0 {
-		event, k.events = k.events[last], k.events[:last]
-	}
 	p.unlocked(func() {
 		p.awaitLoading()
-		if err := k.context.Do(func() error { return m.enqueue(k, &event) }); err != nil {
+		if err := k.context.Do(func() error { return m.enqueue(k) }); err != nil {
 			for _, h := range m.handoffs {
 				h.orphan(cannotEnqueue(err))
 			}
 		}
 	})
-	if outcome = enqueued; event != 0 {
-		k.events = append(k.events, event)
-	}
+	outcome = enqueued
 	for _, h := range m.handoffs {
 		h.comm.exitLocked()
 	}
@@ -180,7 +175,7 @@ func (m *meeting) agree() bool {
 	return true
 }
 
-// publishLocked gives each rank a hand-off that is done but for being passed, unless one cannot have it.
+// publishLocked gives each rank a hand-off that the sidecar never sees, unless one cannot have it.
 func (m *meeting) publishLocked() bool {
 	first := m.works[0][0].comm
 	for _, works := range m.works {
@@ -195,7 +190,7 @@ func (m *meeting) publishLocked() bool {
 	for _, works := range m.works {
 		m.handoffs = fuse(works, m.handoffs)
 		h := works[0].handoff
-		h.local = true
+		h.leader = m.handoffs[0]
 		h.comm.users++
 		h.takeSlotsLocked()
 		h.publishLocked()
@@ -204,52 +199,81 @@ func (m *meeting) publishLocked() bool {
 			o.slot.State.Store(wire.Finished)
 		}
 		h.announced = wire.All
-		h.flags.Ready.Store(wire.All)
-		h.flags.Done.Store(wire.All)
 	}
+	m.handoffs[0].halt().Store(uint32(cuda.Pending))
 	first.p.monitorLocked()
 	return true
 }
 
-// enqueue needs the context.
-func (m *meeting) enqueue(k *kit, event *cuda.Event) (err error) {
-	streamOf := func(on target) cuda.Stream { return cuda.Stream(on.stream.(streams.CUDA)) }
-	leader, others := streamOf(m.ons[0]), m.ons[1:]
-	if *event == 0 {
-		*event, err = cuda.NewEvent()
-	}
-	for _, on := range others {
-		err = cmp.Or(err, streamOf(on).Record(*event), leader.Await(*event))
-	}
-	for i := 0; i < len(m.works[0]) && err == nil; i++ {
-		err = m.executor.Enqueue(m.jobOf(i, k.context), k.context, leader, k.plans)
-	}
-	if len(others) > 0 {
-		err = cmp.Or(err, leader.Record(*event))
-	}
-	for _, on := range others {
-		err = cmp.Or(err, streamOf(on).Await(*event))
-	}
-	q := streams.CUDA(leader).Enqueue(0, 0)
-	for i := 0; i < len(m.handoffs) && err == nil; i++ {
-		if _, err = m.handoffs[i].pinFlags(m.ons[0]); err == nil {
-			q.Post(&m.handoffs[i].flags.Passed, 1)
+// enqueue needs the context. Streams can share a hardware queue, so no step is enqueued before one that
+// it waits for.
+func (m *meeting) enqueue(k *kit) (err error) {
+	leader, others := m.handoffs[0], m.handoffs[1:]
+	on := func(h *handoff, steps func(*streams.Enqueued)) {
+		if err == nil {
+			q := h.on.stream.(streams.CUDA).Enqueue(0, 0)
+			steps(q)
+			err = q.Close()
 		}
 	}
-	return cmp.Or(err, q.Close())
+	for i := 0; i < len(m.handoffs) && err == nil; i++ {
+		_, err = m.handoffs[i].pinFlags(leader.on)
+	}
+	for _, h := range others {
+		if h.on != leader.on {
+			on(h, func(q *streams.Enqueued) { q.Note(&h.flags.Ready, wire.All) })
+		}
+	}
+	on(leader, func(q *streams.Enqueued) {
+		for _, h := range others {
+			if h.on == leader.on {
+				q.Note(&h.flags.Ready, wire.All)
+			}
+		}
+		q.Post(&leader.flags.Ready, wire.All)
+		for _, h := range others {
+			q.Wait(&h.flags.Ready, wire.All)
+		}
+		q.Launch(func(s cuda.Stream) error {
+			return m.executor.Enqueue(m.jobs, k.context, s, k.plans, leader.halt().Addr())
+		})
+		post := q.Post
+		for _, h := range slices.Backward(m.handoffs) {
+			post(&h.flags.Done, wire.All)
+			post = q.Note
+		}
+		for _, h := range m.handoffs {
+			if h.on == leader.on {
+				q.Note(&h.flags.Passed, 1)
+			}
+		}
+	})
+	for _, h := range others {
+		if h.on != leader.on {
+			on(h, func(q *streams.Enqueued) {
+				q.Wait(&h.flags.Done, wire.All)
+				q.Note(&h.flags.Passed, 1)
+			})
+		}
+	}
+	return err
 }
 
-// jobOf returns every rank's i-th call. It is valid until the next call.
-func (m *meeting) jobOf(i int, ctx cuda.Context) engine.Job {
+// jobs yields one for each call of a rank, which is valid until the next.
+func (m *meeting) jobs(yield func(engine.Job) bool) {
 	job := &m.job
-	job.Call, job.Buffers, job.Factors = m.works[0][i].ops[0].Call, job.Buffers[:0], job.Factors[:0]
-	for _, works := range m.works {
-		o := works[i].ops[0]
-		var buffers [2]engine.Buffer
-		for side := range buffers {
-			buffers[side] = engine.Buffer{Addr: o.buffers[side].Addr, Context: ctx, Blocks: o.buffers[side].Blocks}
+	for i, w := range m.works[0] {
+		job.Call, job.Buffers, job.Factors = w.ops[0].Call, job.Buffers[:0], job.Factors[:0]
+		for _, works := range m.works {
+			o := works[i].ops[0]
+			var buffers [2]engine.Buffer
+			for side := range buffers {
+				buffers[side] = engine.Buffer{Addr: o.buffers[side].Addr, Context: w.on.context, Blocks: o.buffers[side].Blocks}
+			}
+			job.Buffers, job.Factors = append(job.Buffers, buffers), append(job.Factors, o.Factor)
 		}
-		job.Buffers, job.Factors = append(job.Buffers, buffers), append(job.Factors, o.Factor)
+		if !yield(*job) {
+			return
+		}
 	}
-	return *job
 }

@@ -55,6 +55,10 @@ func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
 		c.closeIfUnusedLocked()
 		for h := range c.inflightLocked {
 			stalled := h.stalledLocked(now)
+			if h.leader != nil {
+				h.timeMeetingLocked(stalled)
+				stalled = 0
+			}
 			if stalls[c] = max(stalls[c], stalled); h.vigilLimit != 0 && stalled > h.vigilLimit {
 				c.failLocked(fault.New(fault.Timeout, "%s has waited for %v, which is the most that its kernel can", h.ops[0].Label(), h.vigilLimit))
 			}

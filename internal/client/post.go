@@ -219,7 +219,7 @@ func (h *handoff) describeLocked(mark uint32) {
 			c.last = o
 		}
 	}
-	if !h.local {
+	if h.leader == nil {
 		c.mailbox.Posted.Push(mark | h.ops[0].index)
 	}
 }

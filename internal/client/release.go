@@ -12,7 +12,7 @@ import (
 // failAllLocked fails those of the communicators that have not failed yet: it records the cause,
 // tells the sidecar, and releases their operations.
 func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
-	comms = slices.DeleteFunc(comms, func(c *Comm) bool { return c.failure != nil || p.comms[c.member] != c })
+	comms = withFellowsLocked(slices.DeleteFunc(comms, func(c *Comm) bool { return c.failure != nil || p.comms[c.member] != c }))
 	for _, c := range comms {
 		c.failure = &failure{comm: c, cause: cause}
 		close(c.failed)
@@ -43,28 +43,39 @@ func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
 			go c.keepReleasing()
 		}
 	}
+	haltMeetingsLocked(comms)
 	p.releaseLocked(ended)
 }
 
 // cancelLocked returns the hand-offs of a failed communicator that can be released now, and reports
 // whether the sidecar or the courier holds any other.
 func (c *Comm) cancelLocked(sidecarGone bool) (ended []*handoff, held bool) {
+	ahead := false
 	for h := range c.inflightLocked {
 		switch {
 		case h.released:
 		case h.cancelLocked(sidecarGone):
 			// A finished one is released here too, in case the sidecar died before it could.
-			h.released = true
 			ended = append(ended, h)
 		default:
-			held = true
+			held, ahead = true, ahead || h.ops[0].Beacon.Early
 		}
+	}
+	// A kernel that waits for a stream would take what a release lets through. It soon gives up.
+	if ahead {
+		return nil, true
+	}
+	for _, h := range ended {
+		h.released = true
 	}
 	return ended, held
 }
 
 // cancelLocked takes back what operations it can, and reports whether nothing uses the buffers now.
 func (h *handoff) cancelLocked(sidecarGone bool) (free bool) {
+	if h.leader != nil {
+		return h.leaveMeetingLocked()
+	}
 	free = h.comm.courier.inside != h
 	for _, o := range h.ops {
 		state := &o.slot.State
@@ -152,6 +163,12 @@ func (h *handoff) spoil(cause *fault.Error) {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.failLocked(cause)
+	h.spoilLocked()
+}
+
+// spoilLocked is for a hand-off whose communicator has failed, and whose stream may go on at any time.
+func (h *handoff) spoilLocked() {
+	c := h.comm
 	h.spoiled = cmp.Or(h.spoiled, h.ops[0])
 	c.failure.strikeStreamLocked(h.spoiled, h.waiter.id)
 	c.failure.spreadLocked(h.waiter.id, h.waitTicket)

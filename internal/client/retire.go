@@ -26,6 +26,8 @@ func (h *handoff) overLocked() bool {
 		return false
 	case h.orphaned:
 		return h.released
+	case h.leader != nil && h.spoiled != nil && !h.leader.retired && h.leader.flags.Passed.Load() == 0:
+		return false
 	case !h.attached || h.buffered:
 		return h.doneLocked() && h.flags.Ready.Load() == wire.All && (h.spoiled != nil || !h.hasMirroredOutput())
 	}

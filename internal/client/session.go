@@ -134,8 +134,7 @@ func (s *session) takeNews(news *wire.Reply) {
 	case news.GetFailure() != nil:
 		c.failLocked(news.GetFailure().Err())
 	case news.GetWarning() != "":
-		// A blocked standard error must not hold up later news.
-		go p.env.Print(fmt.Sprintf("commsvc warning: %v: %s", c, news.GetWarning()))
+		c.warn(news.GetWarning())
 	}
 }
 

@@ -163,7 +163,7 @@ func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 			return true
 		}
 		oldest := remaining[0]
-		failed, reached := c.failure != nil, oldest.flags.Ready.Load() > 0 && !oldest.local
+		failed, reached := c.failure != nil, oldest.flags.Ready.Load() > 0
 		uncollected := oldest.recording == nil && !oldest.attached && oldest.spoiled == nil && oldest.doneLocked()
 		on := oldest.on
 		if r := oldest.recording; r != nil && len(r.steps) > 0 {

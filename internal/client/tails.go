@@ -10,11 +10,12 @@ import (
 // tail is the end of the hand-offs that a CUDA stream has to wait for.
 //
 // A failure releases its stream, and first cancels the operations behind it, whose input is now garbage.
-// An operation that has been given to the GPU ahead of time cannot be cancelled. So that is allowed only
-// behind collectives of its own communicator, which fail on every rank if on any.
+// One that has been given to the GPU ahead of time takes a moment to cancel, and only its own communicator
+// waits for that. So that is allowed only behind hand-offs of the same one. A meeting is not even behind
+// messages or requests, since the sidecar could not name a deadlock that runs through it.
 type tail struct {
 	last *handoff
-	// other is the latest before last that is not such a collective for it.
+	// other is the latest before last that is not such a hand-off for it.
 	other *handoff
 }
 
@@ -24,14 +25,14 @@ func (t tail) before(c *Comm) tail {
 	if h == nil {
 		return t
 	}
-	same := h.comm == c || c.siblings != nil && h.comm.siblings == c.siblings
-	if !same || h.isRequest || slices.ContainsFunc(h.ops, (*operation).IsMessage) {
+	if c.siblings == nil && h.comm != c ||
+		c.siblings != nil && (h.comm.siblings != c.siblings || h.isRequest || slices.ContainsFunc(h.ops, (*operation).IsMessage)) {
 		t.other = h
 	}
 	return t
 }
 
-// shelteredLocked reports whether the rank's next collective on a stream may be given to the GPU ahead of time.
+// shelteredLocked reports whether the rank's next hand-off on a stream may be given to the GPU ahead of time.
 func (c *Comm) shelteredLocked(on target) bool {
 	other := c.p.tails[on.id].before(c).other
 	return c.p.recordings == 0 && (other == nil || other.flags.Passed.Load() != 0)

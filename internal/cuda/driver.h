@@ -94,9 +94,6 @@ typedef struct {
     X(cuUserObjectRelease, (handle object, unsigned references), (object, references)) \
     X(cuGraphRetainUserObject, (handle graph, handle object, unsigned references, unsigned flags), \
       (graph, object, references, flags)) \
-    X(cuEventCreate, (handle *event, unsigned flags), (event, flags)) \
-    X(cuEventRecord, (handle event, handle stream), (event, stream)) \
-    X(cuStreamWaitEvent, (handle stream, handle event, unsigned flags), (stream, event, flags)) \
     X(cuStreamQuery, (handle stream), (stream)) \
     X(cuStreamSynchronize, (handle stream), (stream)) \
     X(cuStreamBatchMemOp_v2, (handle stream, unsigned count, mem_op *ops, unsigned flags), (stream, count, ops, flags)) \

@@ -82,27 +82,6 @@ func (s Stream) Copy(to, from uintptr, bytes uint64) error {
 	return check("cuMemcpyAsync", C.drv_cuMemcpyAsync(C.handle(to), C.handle(from), C.size_t(bytes), C.handle(s)))
 }
 
-// Event orders streams.
-type Event uintptr
-
-// NewEvent makes one that keeps no time.
-func NewEvent() (Event, error) {
-	const noTiming = 2
-	var e C.handle
-	err := check("cuEventCreate", C.drv_cuEventCreate(&e, noTiming))
-	return Event(e), err
-}
-
-// Record makes the event stand for the stream's work so far.
-func (s Stream) Record(e Event) error {
-	return check("cuEventRecord", C.drv_cuEventRecord(C.handle(e), C.handle(s)))
-}
-
-// Await holds the stream until the work that the event stands for now is done.
-func (s Stream) Await(e Event) error {
-	return check("cuStreamWaitEvent", C.drv_cuStreamWaitEvent(C.handle(s), C.handle(e), 0))
-}
-
 // Box is a collectives.Box.
 type Box struct{ Run, Rows, Pitch, Planes, Slab uint64 }
 
@@ -128,6 +107,14 @@ type MemOp = C.mem_op
 func Write(addr uintptr, value uint32) MemOp {
 	const write32 = 2
 	return MemOp{operation: write32, address: C.uint64_t(addr), value: C.uint64_t(value)}
+}
+
+// Note is Write without the fence, for a value that publishes nothing.
+func Note(addr uintptr, value uint32) MemOp {
+	const noMemoryBarrier = 1
+	op := Write(addr, value)
+	op.flags = noMemoryBarrier
+	return op
 }
 
 // WaitAtLeast holds the stream until the 32 bits at a device address reach value. The comparison is

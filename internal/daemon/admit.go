@@ -94,12 +94,19 @@ func (c *communicator) admit(m *member, first uint32, r *recording) *fault.Error
 			return err
 		}
 	}
+	if c.spread == nil {
+		c.gated.add(convoyOf(h))
+	}
 	return nil
 }
 
 // reach acts on a hand-off that has become ready.
 func (c *communicator) reach(h *handoff) *fault.Error {
 	h.reached, h.reachedAt = true, c.watch.stamp()
+	if v := h.convoy; v != nil {
+		v.reach()
+		c.gated.review(v)
+	}
 	for _, p := range h.parts {
 		var err *fault.Error
 		switch {
@@ -131,10 +138,8 @@ func (o *operation) hintLast() {
 
 func (c *communicator) reachCollective(o *operation) {
 	switch o.awaited--; {
-	case o.awaited > 0 || o.launched:
+	case o.awaited > 0 || o.first.handoff.convoy != nil:
 		o.hintLast()
-	case o.gated:
-		c.gated.due = append(c.gated.due, o)
 	case o.crossing != nil:
 		c.embark(o, o.first.Pieces(o.longest(), len(c.members)), c.spread.nodes.Count())
 	default:
@@ -286,7 +291,6 @@ func (c *communicator) gather(p *part) *fault.Error {
 		err = o.call.AgreeOnLengths(len(c.members), c.blocksOf(o))
 	}
 	if c.spread == nil {
-		c.gated.noteCalled(o)
 		o.hintLast()
 	}
 	return disagreement(p.Sequence, err)

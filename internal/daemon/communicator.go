@@ -114,7 +114,7 @@ func (c *communicator) run() {
 		}
 		limit := idleSleep
 		// A CPU rings the bell when it has done something, but a GPU cannot.
-		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0 || len(c.gated.launched) > 0
+		backoff.Polled = len(c.active) > 0 || len(c.listening) > 0 || c.gated.busy()
 		for _, m := range c.local {
 			if backoff.Polled = backoff.Polled || len(m.streams) > 0 || len(m.doors) > 0; len(m.parts) > 0 || c.stalled {
 				limit = shm.Tick

@@ -134,7 +134,7 @@ func (s *spread) tellAllLocked(note *wire.Note) {
 func (s *spread) voteLocked(called, out ranks) {
 	if s != nil {
 		s.tellAllLocked(&wire.Note{Body: &wire.Note_Ballot{Ballot: &wire.Ballot{
-			Shrinks: uint32(len(s.decisions)), Called: called.numbers(), Out: out.numbers(),
+			Shrinks: uint32(len(s.decisions)), Called: numbersOf(called), Out: numbersOf(out),
 		}}})
 	}
 }

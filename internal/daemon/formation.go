@@ -131,7 +131,7 @@ func (s *Server) timeJoinLocked(m *member) {
 			}
 		})
 	}
-	slow := min(timeout/2, slowWait)
+	slow := fault.SlowAfter(timeout)
 	m.joinTimers = []*time.Timer{
 		after(slow, func(f *formation) {
 			if !f.warned && len(f.missing()) > 0 {

@@ -51,6 +51,7 @@ type traffic struct {
 	doors   []*door
 	windows map[uint32]*window // by Access.Window
 	courier courier
+	boarded seat
 	inbox
 	pool
 }

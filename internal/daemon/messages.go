@@ -191,13 +191,21 @@ func (c *communicator) move(g *message) {
 	}
 }
 
-// startMove takes the two ends. Where one is nil, the kept data takes its place.
-func (c *communicator) startMove(g *message, ends ...*part) {
+// moveOf takes a message's two ends, and makes it busy. Where one is nil, the kept data takes its place.
+func moveOf(g *message, ends ...*part) *operation {
 	o := &operation{call: collectives.Call{Kind: collectives.Bcast}, parts: ends, message: g}
 	for p := range o.present {
-		p.operation, o.first = o, p
+		o.first = p
 	}
 	g.busy = true
+	return o
+}
+
+func (c *communicator) startMove(g *message, ends ...*part) {
+	o := moveOf(g, ends...)
+	for p := range o.present {
+		p.operation = o
+	}
 	c.activate(o)
 }
 

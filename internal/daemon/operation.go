@@ -38,7 +38,6 @@ type operation struct {
 	pieces collectives.Pieces
 	piece  uint32 // the current one
 	phase  phase
-	gating
 }
 
 // present yields the parts that are not nil.

@@ -16,6 +16,7 @@ type handoff struct {
 	reached bool
 	// recording is set if this is one run of it.
 	recording *recording
+	convoy    *convoy
 	stamps
 }
 

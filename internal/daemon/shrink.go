@@ -83,9 +83,9 @@ func (s *Server) decideLocked(parent *communicator, survivors ranks) {
 	parent.shrinking = nil
 	if spread != nil {
 		number := len(spread.decisions)
-		spread.decisions = append(spread.decisions, survivors.numbers())
-		spread.tellAllLocked(&wire.Note{Body: &wire.Note_Decision{Decision: &wire.Decision{Shrinks: uint32(number), Survivors: survivors.numbers()}}})
-		f.placement = spread.shrunk(number, survivors.numbers())
+		spread.decisions = append(spread.decisions, numbersOf(survivors))
+		spread.tellAllLocked(&wire.Note{Body: &wire.Note_Decision{Decision: &wire.Decision{Shrinks: uint32(number), Survivors: numbersOf(survivors)}}})
+		f.placement = spread.shrunk(number, numbersOf(survivors))
 	}
 	called, here := f.members, false
 	f.members = nil

@@ -176,16 +176,13 @@ func (c *communicator) explainWait(p *part, deadlock cycle) string {
 		reasons = append(reasons, "ranks in one process need a thread each, or one thread must make their calls inside a group")
 	}
 
-	const hazards = "While a CUDA stream waits, it also holds up streams on its hardware queue (set " +
-		"CUDA_DEVICE_MAX_CONNECTIONS=32), cudaFree, and the first launch of a kernel (set CUDA_MODULE_LOADING=EAGER)"
 	switch {
 	case len(h.late) > 0 && deadlock != nil:
 		reasons = append(reasons, fmt.Sprintf("%v called it, but the stream has not got there", h.late))
 	case len(h.late) > 0:
-		reasons = append(reasons, fmt.Sprintf("%v called it, but the stream has not got there: "+
-			"it is behind long work, or behind another operation that waits. %s", h.late, hazards))
+		reasons = append(reasons, fault.Late(h.late))
 	case len(h.stuck) > 0:
-		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", h.stuck, hazards))
+		reasons = append(reasons, fmt.Sprintf("%v did not copy its staged buffer: the process is stopped, or the copy is held up. %s", h.stuck, fault.Hazards))
 	}
 	if len(h.silent) > 0 {
 		reasons = append(reasons, fmt.Sprintf("the sidecar of %v does not answer: it is frozen or inside a long operation, or the link is cut", h.silent))

@@ -1,18 +1,14 @@
 package daemon
 
 import (
-	"fmt"
 	"time"
 
+	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 )
 
-const (
-	// A wait is slow after half its timeout, or after this.
-	slowWait = 30 * time.Second
-	// A wait that has lasted this long is searched for a deadlock, once in each such period.
-	suspectWait = 2 * time.Second
-)
+// A wait that has lasted this long is searched for a deadlock, once in each such period.
+const suspectWait = 2 * time.Second
 
 // warnings is what keeps a communicator to one for each stall.
 type warnings struct {
@@ -28,14 +24,13 @@ func (w *warnings) isNews(p *part) bool {
 
 func (c *communicator) isSlow(p *part) bool {
 	timeout := p.member.timeout()
-	return timeout != 0 && c.checked.Sub(p.waitingSince) >= min(timeout/2, slowWait)
+	return timeout != 0 && c.checked.Sub(p.waitingSince) >= fault.SlowAfter(timeout)
 }
 
 // warnIfSlow has the rank of a waiting part print who is missing. A wait without a timeout is meant to be
 // long, so only a deadlock is news.
 func (c *communicator) warnIfSlow(p *part) {
 	m, waited := p.member, c.checked.Sub(p.waitingSince)
-	timeout := m.timeout()
 	slow := c.isSlow(p)
 	if !slow && (waited < suspectWait || c.checked.Sub(c.warnings.searched) < suspectWait) {
 		return
@@ -45,14 +40,10 @@ func (c *communicator) warnIfSlow(p *part) {
 	if !slow && (found == nil || !found.certain()) {
 		return
 	}
-	text := fmt.Sprintf("%s has waited %v", p.Label(), waited.Round(100*time.Millisecond))
-	if timeout != 0 {
-		text += fmt.Sprintf(" of %v", timeout)
-	}
 	if c.warnings.at = c.checked; !p.IsMessage() {
 		c.warnings.sequence = p.Sequence
 	}
-	m.warn(text + ": " + c.explainWait(p, found))
+	m.warn(fault.Waited(p.Label(), waited, m.timeout()) + ": " + c.explainWait(p, found))
 	c.log.Warn("a slow wait", "rank", m.rank, "operation", p.Label())
 }
 

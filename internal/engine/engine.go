@@ -82,7 +82,7 @@ func (e *Executor) Start(job Job) (Processor, error) {
 		return e.startStrided(job)
 	}
 	r := reductionOf(job)
-	if e.findLanes(job) && e.compile(job, r) {
+	if e.launches = e.launches[:0]; e.findLanes(job) && e.compile(job, r) {
 		return GPU, e.hold()
 	}
 	for s := range e.steps(job) {

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"errors"
+	"iter"
 	"math/bits"
 	"os"
 	"slices"
@@ -33,7 +34,7 @@ type gates struct {
 	asked   time.Time
 }
 
-// Gated is a job that has been started with beacons.
+// Gated is jobs that have been started with beacons.
 type Gated int
 
 // Pass is how a job meets its ranks' streams.
@@ -44,12 +45,12 @@ type Pass struct {
 	Early bool
 }
 
-// StartGated begins a dense job that lights its beacons when it has run, unless it cannot be done so.
-// Wait does not cover it: poll its Verdict, or Settle.
-func (e *Executor) StartGated(job Job, pass Pass) (_ Gated, started bool, _ error) {
-	s, r := &e.gates, reductionOf(job)
+// StartGated begins jobs that light their beacons when all have run, unless it cannot be done so.
+// Wait does not cover them: poll their Verdict, or Settle.
+func (e *Executor) StartGated(jobs iter.Seq[Job], pass Pass) (_ Gated, started bool, _ error) {
+	s := &e.gates
 	index := bits.TrailingZeros32(^s.taken)
-	if index == gateCount || !e.compileFor(pass.Context, job, r) || !s.open(pass.Context) {
+	if index == gateCount || !e.compileFor(pass.Context, jobs) || !s.open(pass.Context) {
 		return 0, false, nil
 	}
 	l := lane{ctx: pass.Context, kind: urgent}
@@ -58,7 +59,7 @@ func (e *Executor) StartGated(job Job, pass Pass) (_ Gated, started bool, _ erro
 		l.kind, gate.Patience = ahead, earlyPatience
 	}
 	if len(e.launches) == 0 {
-		e.newLaunch(l, r)
+		e.newLaunch(l, reduction{kernel: mover})
 	}
 	if only := e.launches[0].program; len(e.launches) > 1 || only.Longest() > shortBytes || !only.Enclose(gate, pass.Beacons) {
 		if l.kind = bulk; !e.surround(gate, pass.Beacons) {

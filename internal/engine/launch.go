@@ -2,6 +2,7 @@ package engine
 
 import (
 	"errors"
+	"iter"
 	"slices"
 	"strings"
 
@@ -50,13 +51,23 @@ func (g *gpu) launchHeld() (err error) {
 	return g.stream.Launch(kernels[kernel], g.held)
 }
 
-// compileFor is compile for a job that must be all on one lane of a context, or have no data.
-func (e *Executor) compileFor(ctx cuda.Context, job Job, r reduction) bool {
-	if e.findLanes(job) {
-		return len(e.lanes) == 1 && e.lanes[0].ctx == ctx && e.compile(job, r)
-	}
+// compileFor is compile for jobs that may run in any order. Each must be dense and all on one lane of a
+// context, or have no data.
+func (e *Executor) compileFor(ctx cuda.Context, jobs iter.Seq[Job]) bool {
 	e.launches = e.launches[:0]
-	return !slices.ContainsFunc(job.Buffers, func(b [2]Buffer) bool { return b[0].Addr != 0 || b[1].Addr != 0 })
+	for job := range jobs {
+		if !slices.ContainsFunc(job.Buffers, func(b [2]Buffer) bool { return b[0].Addr != 0 || b[1].Addr != 0 }) {
+			continue
+		}
+		next := len(e.launches)
+		if isStrided(job) || !e.findLanes(job) || len(e.lanes) > 1 || e.lanes[0].ctx != ctx || !e.compile(job, reductionOf(job)) {
+			return false
+		}
+		if all := e.launches; next > 0 && len(all) == next+1 && all[next-1].kernel == all[next].kernel && all[next-1].program.Append(all[next].program) {
+			e.launches = all[:next]
+		}
+	}
+	return true
 }
 
 func (e *Executor) launchOn(s cuda.Stream, kernels Kernels) error {
@@ -71,10 +82,14 @@ func (e *Executor) launchOn(s cuda.Stream, kernels Kernels) error {
 // MostRanksOnStream is the most for which Enqueue's programs always have room.
 const MostRanksOnStream = 128
 
-// Enqueue puts a job on the caller's own stream. All its buffers must be dense and in the current context.
-func (e *Executor) Enqueue(job Job, ctx cuda.Context, s cuda.Stream, kernels Kernels) error {
-	if !e.compileFor(ctx, job, reductionOf(job)) {
+// Enqueue puts jobs on the caller's own stream. All their buffers must be dense and in the current context.
+// A kernel touches none of them if it finds cuda.GaveUp in the pinned word `halt`.
+func (e *Executor) Enqueue(jobs iter.Seq[Job], ctx cuda.Context, s cuda.Stream, kernels Kernels, halt uintptr) error {
+	if !e.compileFor(ctx, jobs) {
 		return errors.New("the operation does not fit a kernel")
+	}
+	for _, l := range e.launches {
+		l.program.Enclose(cuda.Gate{State: halt}, nil)
 	}
 	return e.launchOn(s, kernels)
 }

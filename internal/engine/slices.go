@@ -103,10 +103,9 @@ func (e *Executor) part(d division, i int, s *step) collectives.Span {
 	return all
 }
 
-// compile turns a job into launches on the lanes that findLanes has listed: one on each, or as few
+// compile adds a job's launches on the lanes that findLanes has listed: one on each, or as few
 // as its addresses need. It launches nothing, so that the CPU can still take a job if it fails.
 func (e *Executor) compile(job Job, r reduction) bool {
-	e.launches = e.launches[:0]
 	d := e.divide(job)
 	for i, l := range e.lanes[:d.lanes] {
 		var program *cuda.Program
