@@ -1,5 +1,6 @@
 """Arrays on the GPU, of no library in particular."""
 
+import ctypes
 import gc
 import threading
 import unittest
@@ -9,7 +10,7 @@ from array import array
 import commsvc
 from commsvc import ArgumentError
 from driver import Driver, Floats
-from harness import announce, eventually, in_threads, ranks, wait_for
+from harness import REAL_GPU, announce, eventually, in_threads, ranks, wait_for
 from test_strided import check_strided
 
 
@@ -137,6 +138,25 @@ class ArrayInterface(unittest.TestCase):
         thread.join()
         comm.synchronize()
         self.assertEqual(host[0], 3)
+
+    @unittest.skipIf(REAL_GPU, "it needs two GPUs")
+    @ranks(2, "gpu")
+    def test_default_stream_is_that_of_the_arrays_gpu(self):
+        first, comm = Driver(0), commsvc.init()
+        for address in (None, first.virtual(1)):  # the latter belongs to no context
+            x = Floats(first, [1], address=address)
+            comm.allreduce(x)
+            comm.synchronize()
+            second, current = Driver(1), ctypes.c_void_p()
+            if comm.rank == 1:
+                wait_for(f"called {bool(address)}")
+            comm.allreduce(x)
+            second.call("cuCtxPopCurrent_v2", ctypes.byref(current))
+            self.assertEqual(current.value, second.context.value)
+            if comm.rank == 0:
+                self.assertNotEqual(first.result("cuStreamQuery", 1), 0)
+                announce(f"called {bool(address)}")
+            self.assertEqual(x.tolist(), [4])
 
     @ranks(2, "gpu")
     def test_peer_that_exits_releases_the_stream(self):

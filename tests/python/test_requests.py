@@ -93,8 +93,7 @@ class Requests(unittest.TestCase):
         self.assertRaisesRegex(ArgumentError, "taken over", request.wait)
         del src, request
         if comm.rank == 0:
-            with comm._keep.during([]):  # what any later call does
-                self.assertIsNotNone(watch())
+            comm._keep.release()  # what any later call does
             self.assertIsNotNone(watch())
             announce("returned")
         stream.synchronize()

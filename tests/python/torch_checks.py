@@ -346,14 +346,18 @@ def other_streams(test, device):
     with torch.cuda.stream(producer):
         torch.cuda._sleep(50_000_000 * (rank + 1))
         x = torch.full((1 << 20,), rank + 1.0, device=device)
-        work = dist.all_reduce(x, async_op=True)
+        y, in_order = x.clone(), dist.AllreduceOptions()
+        in_order.asyncOp = False
+        works = [dist.all_reduce(x, async_op=True), dist.group.WORLD.allreduce([y], in_order)]
     seen = []
     for consumer in consumers:
         with torch.cuda.stream(consumer):
-            work.wait()
-            seen.append(x.min())
+            for work, tensor in zip(works, (x, y), strict=True):
+                work.wait()
+                seen.append(tensor.min())
     torch.cuda.synchronize()
-    test.assertEqual([value.item() for value in seen], [size * (size + 1) / 2] * 2)
+    test.assertTrue(all(work.is_completed() for work in works))
+    test.assertEqual([value.item() for value in seen], [size * (size + 1) / 2] * 4)
 
 
 def graphs(test, device):

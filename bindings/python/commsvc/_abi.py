@@ -1,6 +1,7 @@
 """The declarations of commsvc.h, for ctypes."""
 
 import ctypes
+import functools
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -139,6 +140,12 @@ class DeviceWindow(ctypes.Structure):
         ("rank", ctypes.c_int32),
         ("size", ctypes.c_int32),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def array_type(element: Any, length: int) -> Any:
+    """ctypes makes such a type slowly, and forgets it at the next garbage collection."""
+    return element * length
 
 
 HostFunction = ctypes.CFUNCTYPE(None, c_void_p)

@@ -3,8 +3,8 @@
 import ctypes
 import enum
 import operator
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, SupportsIndex
+from collections.abc import Iterable
+from typing import SupportsIndex
 
 from . import _abi, _arrays, _handles, _streams
 from ._arrays import View
@@ -22,84 +22,68 @@ IN_PLACE = _InPlace.IN_PLACE
 Counts = Iterable[SupportsIndex]
 
 
-class Operand(NamedTuple):
-    """An array argument that this rank uses."""
+# An array argument that this rank uses: its name, the array, and READ or WRITTEN.
+Operand = tuple[str, object, bool]
+READ, WRITTEN = False, True
 
-    name: str
-    array: object
-    blocks: int = 1
-    written: bool = False
-
-
-class Buffer(NamedTuple):
-    """An operand, and the type that it is read as."""
-
-    name: str
-    view: View
-    datatype: _abi.Datatype
-    itemsize: int  # of what the caller counts: a type that travels as bytes has several of them
-
-    @property
-    def elements(self) -> int:
-        return self.view.nbytes // self.itemsize
-
-    def typed(self, blocks: int = 1) -> tuple[int, int | _handles.Handle]:
-        """Returns one block's count and datatype, for C. A strided array is one block."""
-        if self.view.layout is None:
-            return self.view.nbytes // self.datatype.size // blocks, self.datatype.code
-        return 1, _handles.strided(self.view.layout, self.datatype)
+_BYTE = _abi.DATATYPES["byte"]
 
 
 def inspect(
-    operands: Sequence[Operand], stream: object, dtype: object, reduces: bool = False
-) -> tuple[list[Buffer], _streams.Target]:
-    """Returns a buffer for each operand, and the stream that the operation goes to."""
+    operands: Iterable[Operand], stream: object, dtype: object, reduces: bool = False
+) -> tuple[list[View], _streams.Target]:
+    """Returns a view of each operand, and the stream that the operation goes to."""
     target = None if stream is None else _streams.target_of(stream)
     ordered_on = target.handle if target and target.is_cuda else _arrays.LEGACY_STREAM
-    buffers = [_buffer(operand, ordered_on, dtype, reduces) for operand in operands]
-    return buffers, target or _streams.default_for([buffer.view for buffer in buffers])
+    views = []
+    for name, array, written in operands:
+        view = _arrays.view(name, array, ordered_on)
+        if written and view.readonly:
+            raise ArgumentError(f"{name} is read-only")
+        if dtype is not None:
+            _read_as(view, dtype)
+        elif reduces and view.dtype not in _abi.DATATYPES:
+            raise ArgumentError(
+                f"{view.dtype} cannot be reduced; the types are {', '.join(_abi.DATATYPES)}"
+            )
+        views.append(view)
+    return views, target or _streams.default_for(views)
 
 
-def _buffer(operand: Operand, stream: int, dtype: object, reduces: bool) -> Buffer:
-    view = _arrays.view(operand.name, operand.array, stream)
-    if operand.written and view.readonly:
-        raise ArgumentError(f"{operand.name} is read-only")
-    if dtype is not None:
-        return _read_as(operand.name, view, dtype)
-    if view.dtype in _abi.DATATYPES:
-        return Buffer(operand.name, view, _abi.DATATYPES[view.dtype], view.itemsize)
-    if reduces:
-        raise ArgumentError(
-            f"{view.dtype} cannot be reduced; the types are {', '.join(_abi.DATATYPES)}"
-        )
-    return Buffer(operand.name, view, _abi.DATATYPES["byte"], view.itemsize or 1)
-
-
-def _read_as(name: str, view: View, dtype: object) -> Buffer:
+def _read_as(view: View, dtype: object) -> None:
     kind = dtype if isinstance(dtype, str) else _arrays.type_name(dtype)
     if kind not in _abi.DATATYPES:
         raise ArgumentError(f"dtype {dtype!r} is not one of {', '.join(_abi.DATATYPES)}")
-    datatype = _abi.DATATYPES[kind]
+    size = _abi.DATATYPES[kind].size
     adjacent = view.layout.run if view.layout else view.nbytes
-    if adjacent % datatype.size:
-        raise ArgumentError(f"{name} has {adjacent} adjacent bytes, not whole {kind} values")
-    return Buffer(name, view._replace(dtype=kind), datatype, datatype.size)
+    if adjacent % size:
+        raise ArgumentError(f"{view.name} has {adjacent} adjacent bytes, not whole {kind} values")
+    view.dtype, view.itemsize = kind, size
 
 
-def check_alike(buffers: Sequence[Buffer], operation: str, strided: bool) -> None:
+def datatype_of(view: View) -> _abi.Datatype:
+    """A type that commsvc does not know travels as bytes."""
+    return _abi.DATATYPES.get(view.dtype, _BYTE)
+
+
+def typed(view: View, blocks: int = 1) -> tuple[int, int | _handles.Handle]:
+    """Returns one block's count and datatype, for C. A strided array is one block."""
+    datatype = datatype_of(view)
+    if view.layout is None:
+        return view.nbytes // datatype.size // blocks, datatype.code
+    return 1, _handles.strided(view.layout, datatype)
+
+
+def check_alike(first: View, last: View, operation: str, strided: bool) -> None:
     """A collective has one datatype, which says both what the elements are and where they lie."""
-    first, last = buffers[0], buffers[-1]
-    if first.view.dtype != last.view.dtype:
+    if first.dtype != last.dtype:
+        raise ArgumentError(f"{first.name} is {first.dtype}, but {last.name} is {last.dtype}")
+    if (first.layout or last.layout) and not (strided and first.layout == last.layout):
+        needs = "arrays with the same strides" if strided else "contiguous arrays"
         raise ArgumentError(
-            f"{first.name} is {first.view.dtype}, but {last.name} is {last.view.dtype}"
+            f"{first.name if first.layout else last.name} is not contiguous in row-major order (a "
+            f"transposed or sliced array?), and {operation} needs {needs}: {PASS_A_COPY}"
         )
-    for buffer in buffers:
-        if buffer.view.layout and not (strided and first.view.layout == last.view.layout):
-            needs = "arrays with the same strides" if strided else "contiguous arrays"
-            raise ArgumentError(
-                f"{buffer.name} is not contiguous in row-major order (a transposed or sliced "
-                f"array?), and {operation} needs {needs}: {PASS_A_COPY}"
-            )
 
 
 def check_even(arrays: Iterable[tuple[str, int, int]], among: str = "ranks") -> None:
@@ -123,25 +107,25 @@ class Blocks:
 
     def __init__(
         self,
-        buffer: Buffer,
+        view: View,
         ranks: int,
         counts: Counts | None,
         displs: Counts | None = None,
         prefix: str = "",
     ) -> None:
-        self._buffer, self._name = buffer, prefix + "counts"
+        self._view, self._name = view, prefix + "counts"
         self._counts = _numbers(self._name, counts, ranks)
         self._displs = None if displs is None else _numbers(prefix + "displs", displs, ranks)
         if self._displs is None:
             end = sum(self._counts)
         else:
             end = max(d + c for d, c in zip(self._displs, self._counts, strict=True))
-        if end > buffer.elements:
+        if end > view.elements:
             raise ArgumentError(
-                f"{buffer.name} has {buffer.elements} elements, but its blocks need {end}"
+                f"{view.name} has {view.elements} elements, but its blocks need {end}"
             )
 
-    def check_own(self, own: Buffer, rank: int) -> None:
+    def check_own(self, own: View, rank: int) -> None:
         if own.elements != self._counts[rank]:
             raise ArgumentError(
                 f"{own.name} has {own.elements} elements, but {self._name}[{rank}] is "
@@ -151,11 +135,11 @@ class Blocks:
     def arguments(self) -> tuple[int, object, object]:
         """Returns the address, counts and displacements, for C."""
         displs = None if self._displs is None else self._table(self._displs)
-        return self._buffer.view.address, self._table(self._counts), displs
+        return self._view.address, self._table(self._counts), displs
 
     def _table(self, numbers: list[int]) -> object:
-        scale = self._buffer.itemsize // self._buffer.datatype.size
-        return (ctypes.c_size_t * len(numbers))(*(number * scale for number in numbers))
+        scale = self._view.itemsize // datatype_of(self._view).size
+        return _abi.array_type(ctypes.c_size_t, len(numbers))(*[n * scale for n in numbers])
 
 
 def _numbers(name: str, values: Counts | None, ranks: int) -> list[int]:

@@ -1,10 +1,12 @@
 """Finds the memory of an array, without copying it and without importing its library."""
 
 import ctypes
+import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _dlpack
 from ._abi import DATATYPES
@@ -15,7 +17,8 @@ LEGACY_STREAM = 1
 UNORDERED = -1  # as the stream for a DLPack producer: none needs its data now
 
 
-class View(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class View:
     """The memory of an array."""
 
     address: int
@@ -26,26 +29,34 @@ class View(NamedTuple):
     readonly: bool
     stream: int | None  # the CUDA stream that its library is using; None for host memory
     owner: object  # keeps the memory allocated
+    name: str = ""  # of the argument
+
+    @property
+    def elements(self) -> int:
+        return self.nbytes // (self.itemsize or 1)
 
 
 def view(name: str, array: Any, stream: int) -> View:
     """Describes the argument called `name`. A DLPack producer makes its data ready for `stream`."""
     try:
-        return _view(array, stream)
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(array, torch.Tensor):
+            found = _from_torch(torch, array)
+        else:
+            found = _from_protocols(array, stream)
     except ArgumentError as error:
         raise ArgumentError(f"{name} {error}") from None
+    found.name = name
+    return found
 
 
-def _view(array: Any, stream: int) -> View:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        return _from_torch(torch, array)
+def _from_protocols(array: Any, stream: int) -> View:
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
         return _from_interface(array, interface, _current_stream(array, interface))
-    # Other libraries offer this interface by converting, and would give us a copy.
+    # Other libraries offer NumPy's interface by converting, and would give us a copy.
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
-        return _from_interface(array, array.__array_interface__, None)
+        return _from_numpy(numpy, array)
     try:
         memory = memoryview(array)
     except (TypeError, BufferError):
@@ -65,27 +76,58 @@ def type_name(dtype: object) -> str:
     return {"float8_e4m3fn": "float8_e4m3", "float8_e4m3": "IEEE float8_e4m3"}.get(name, name)
 
 
+_torch_type_name = functools.cache(type_name)
+
+
 def _from_torch(torch: Any, tensor: Any) -> View:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ArgumentError("is a sparse, quantized or nested tensor: pass a dense one")
-    if not (tensor.is_cuda or tensor.is_cpu):
+    stream = None
+    if tensor.is_cuda:
+        stream = _torch_stream(torch, tensor.get_device())
+    elif not tensor.is_cpu:
         raise ArgumentError(f"is on the {tensor.device.type} device, not the CPU or a CUDA GPU")
     if tensor.is_conj() or tensor.is_neg():
         raise ArgumentError("is a lazy view: pass tensor.resolve_conj().resolve_neg()")
-    stream = None
-    if tensor.is_cuda:
-        stream = _torch_stream(torch, tensor.device)
     itemsize, layout = tensor.element_size(), None
     if not tensor.is_contiguous():
         layout = layout_of(tensor.shape, [s * itemsize for s in tensor.stride()], itemsize)
-    nbytes, name = tensor.numel() * itemsize, type_name(tensor.dtype)
+    nbytes, name = tensor.numel() * itemsize, _torch_type_name(tensor.dtype)
     # The storage, because a tensor can be given another one.
     owner = tensor.untyped_storage()
     return View(tensor.data_ptr(), nbytes, itemsize, layout, name, False, stream, owner)
 
 
-def _torch_stream(torch: Any, device: Any) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream) or LEGACY_STREAM
+def _torch_stream(torch: Any, device: int) -> int:
+    try:
+        # It is private, but what torch.compile and Triton call. The public way makes an object.
+        handle: int = torch._C._cuda_getCurrentRawStream(device)
+    except AttributeError:
+        handle = torch.cuda.current_stream(device).cuda_stream
+    return handle or LEGACY_STREAM
+
+
+def _from_numpy(numpy: Any, array: Any) -> View:
+    # Most arrays can do without their interface, which NumPy is slow to build.
+    name = _numpy_type_name(array.dtype) if type(array) is numpy.ndarray else None
+    if name and (address := _plain_address(array)):
+        return View(address, array.nbytes, array.itemsize, None, name, False, None, array)
+    return _from_interface(array, array.__array_interface__, None)
+
+
+@functools.lru_cache(maxsize=256)
+def _numpy_type_name(dtype: Any) -> str | None:
+    """Names a type that NumPy and commsvc both have built in."""
+    name = _typestr_name(dtype.str)
+    return name if name in DATATYPES and not dtype.names else None
+
+
+def _plain_address(buffer: Any) -> int | None:
+    """Returns the address of a buffer if it is writable, contiguous and not empty."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    except (TypeError, ValueError):
+        return None
 
 
 def refreshed(view: View) -> View:
@@ -95,9 +137,9 @@ def refreshed(view: View) -> View:
         return view
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(owner, torch.UntypedStorage):
-        return view._replace(stream=_torch_stream(torch, owner.device))
+        return dataclasses.replace(view, stream=_torch_stream(torch, owner.device.index))
     interface = getattr(owner, "__cuda_array_interface__", {})
-    return view._replace(stream=_current_stream(owner, interface))
+    return dataclasses.replace(view, stream=_current_stream(owner, interface))
 
 
 def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
@@ -110,6 +152,7 @@ def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
+@functools.lru_cache(maxsize=256)
 def _typestr_name(typestr: str) -> str:
     order, kind, size = typestr[0], typestr[1], typestr[2:]
     if kind == "b":
@@ -179,18 +222,25 @@ _FORMATS = (
 )
 
 
-def _from_buffer(memory: memoryview) -> View:
-    if memory.suboffsets:
-        raise ArgumentError("is made of pointers to its rows: pass a contiguous copy")
-    layout = layout_of(memory.shape or (), memory.strides, memory.itemsize)
-    code = memory.format.lstrip("@=<")
-    if code == "O":
-        raise ArgumentError("holds Python objects, which mean nothing in another process")
-    name = _typestr_name(f"<{_FORMATS[code]}{memory.itemsize}") if code in _FORMATS else code
+def _any_address(memory: memoryview) -> int:
     buffer = _PyBuffer()
     _get_buffer(memory, ctypes.byref(buffer), _ANY_BUFFER)
     address = buffer.address or 0
     _release_buffer(ctypes.byref(buffer))
+    return address
+
+
+def _from_buffer(memory: memoryview) -> View:
+    if memory.suboffsets:
+        raise ArgumentError("is made of pointers to its rows: pass a contiguous copy")
+    layout = None
+    if not memory.c_contiguous:
+        layout = layout_of(memory.shape or (), memory.strides, memory.itemsize)
+    code = memory.format.lstrip("@=<")
+    if code == "O":
+        raise ArgumentError("holds Python objects, which mean nothing in another process")
+    name = _typestr_name(f"<{_FORMATS[code]}{memory.itemsize}") if code in _FORMATS else code
+    address = _plain_address(memory) or _any_address(memory)
     # While the memoryview lives, its object cannot be resized or closed.
     return View(
         address, memory.nbytes, memory.itemsize, layout, name, memory.readonly, None, memory

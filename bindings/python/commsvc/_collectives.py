@@ -1,7 +1,7 @@
 """The collectives whose blocks all have one length."""
 
 from . import _abi, _arguments, _handles, _streams
-from ._arguments import IN_PLACE, Operand
+from ._arguments import IN_PLACE, READ, WRITTEN, Operand
 from ._errors import ArgumentError
 from ._handles import Op
 from ._rank import Operation, Rank, forms
@@ -21,10 +21,9 @@ class Collectives(Rank):
         self, buf: object, root: int = 0, stream: object = None, *, dtype: object = None
     ) -> Operation:
         """Copies the root's `buf` into every other rank's."""
-        operand = Operand("buf", buf, written=not self._is_root(root))
-        (buffer,), target = _arguments.inspect([operand], stream, dtype)
-        arguments = (buffer.view.address, *buffer.typed(), root)
-        return Operation("bcast", arguments, target, [buffer.view])
+        operand = ("buf", buf, READ if self._is_root(root) else WRITTEN)
+        (view,), target = _arguments.inspect([operand], stream, dtype)
+        return Operation("bcast", (view.address, *_arguments.typed(view), root), target, [view])
 
     def _reduce(
         self,
@@ -37,11 +36,9 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Combines every `src` into the root's `dst`, or without one into its `src`."""
-        if self._is_root(root):
-            send, recv = _pair(src, dst)
-        else:
-            send, recv = Operand("src", dst if src is IN_PLACE else src), None
-        return _describe("reduce", send, recv, op, root, stream, dtype)
+        elsewhere = ("src", dst if src is IN_PLACE else src, READ), None
+        sides = _pair(src, dst) if self._is_root(root) else elsewhere
+        return _describe("reduce", sides, op, root, stream, dtype)
 
     def _allreduce(
         self,
@@ -53,7 +50,7 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Combines every `src` into every `dst`, or without one into `src`."""
-        return _describe("allreduce", *_pair(src, dst), op, None, stream, dtype)
+        return _describe("allreduce", _pair(src, dst), op, None, stream, dtype)
 
     def _scan(
         self,
@@ -65,7 +62,7 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Combines the `src` of ranks 0 to r into rank r's `dst`, or without one into its `src`."""
-        return _describe("scan", *_pair(src, dst), op, None, stream, dtype)
+        return _describe("scan", _pair(src, dst), op, None, stream, dtype)
 
     def _exscan(
         self,
@@ -77,14 +74,14 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Like `scan`, over ranks 0 to r - 1. Rank 0's array is not written."""
-        return _describe("exscan", *_pair(src, dst), op, None, stream, dtype)
+        return _describe("exscan", _pair(src, dst), op, None, stream, dtype)
 
     def _allgather(
         self, src: object, dst: object, stream: object = None, *, dtype: object = None
     ) -> Operation:
         """Copies rank r's `src` into block r of every `dst`."""
-        recv = Operand("dst", dst, self.size, written=True)
-        return _describe("allgather", _input(src), recv, None, None, stream, dtype)
+        sides = _input(src), ("dst", dst, WRITTEN)
+        return _describe("allgather", sides, None, None, stream, dtype, (1, self.size))
 
     def _reduce_scatter(
         self,
@@ -96,8 +93,9 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Combines block r of every `src` into rank r's `dst`; in place, into its first block."""
-        recv = Operand("dst", dst, self.size if src is IN_PLACE else 1, written=True)
-        return _describe("reduce_scatter", _input(src, self.size), recv, op, None, stream, dtype)
+        sides = _input(src), ("dst", dst, WRITTEN)
+        blocks = (self.size, self.size if src is IN_PLACE else 1)
+        return _describe("reduce_scatter", sides, op, None, stream, dtype, blocks)
 
     def _gather(
         self,
@@ -109,8 +107,8 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Copies rank r's `src` into block r of the root's `dst`. Other ranks need no `dst`."""
-        recv = Operand("dst", dst, self.size, written=True) if self._is_root(root) else None
-        return _describe("gather", _input(src), recv, None, root, stream, dtype)
+        recv = ("dst", dst, WRITTEN) if self._is_root(root) else None
+        return _describe("gather", (_input(src), recv), None, root, stream, dtype, (1, self.size))
 
     def _scatter(
         self,
@@ -122,15 +120,16 @@ class Collectives(Rank):
         dtype: object = None,
     ) -> Operation:
         """Copies block r of the root's `src` into rank r's `dst`. Other ranks need no `src`."""
-        send = Operand("src", src, self.size) if self._is_root(root) else None
-        recv = None if dst is IN_PLACE else Operand("dst", dst, written=True)
-        return _describe("scatter", send, recv, None, root, stream, dtype)
+        send = ("src", src, READ) if self._is_root(root) else None
+        recv = None if dst is IN_PLACE else ("dst", dst, WRITTEN)
+        return _describe("scatter", (send, recv), None, root, stream, dtype, (self.size, 1))
 
     def _alltoall(
         self, src: object, dst: object = None, stream: object = None, *, dtype: object = None
     ) -> Operation:
         """Copies block j of rank i's `src` into block i of rank j's `dst`, or of its `src`."""
-        return _describe("alltoall", *_pair(src, dst, self.size), None, None, stream, dtype)
+        blocks = (self.size, self.size)
+        return _describe("alltoall", _pair(src, dst), None, None, stream, dtype, blocks)
 
     barrier, ibarrier = forms(_barrier)
     bcast, ibcast = forms(_bcast)
@@ -145,40 +144,49 @@ class Collectives(Rank):
     alltoall, ialltoall = forms(_alltoall)
 
 
-def _input(src: object, blocks: int = 1) -> Operand | None:
-    return None if src is IN_PLACE else Operand("src", src, blocks)
+def _input(src: object) -> Operand | None:
+    return None if src is IN_PLACE else ("src", src, READ)
 
 
-def _pair(src: object, dst: object, blocks: int = 1) -> tuple[Operand | None, Operand]:
+def _pair(src: object, dst: object) -> tuple[Operand | None, Operand]:
     if dst is None:
-        return None, Operand("src", src, blocks, written=True)
-    return _input(src, blocks), Operand("dst", dst, blocks, written=True)
+        return None, ("src", src, WRITTEN)
+    return _input(src), ("dst", dst, WRITTEN)
 
 
 def _describe(
     name: str,
-    send: Operand | None,
-    recv: Operand | None,
+    sides: tuple[Operand | None, Operand | None],
     op: Op | None,
     root: int | None,
     stream: object,
     dtype: object,
+    blocks: tuple[int, int] = (1, 1),
 ) -> Operation:
-    """Describes a call with two buffers. An absent one is in place, or unused on this rank."""
-    operands = [operand for operand in (send, recv) if operand is not None]
-    if not operands:
+    """Describes a call from its send and receive buffers, which hold that many `blocks`.
+
+    An absent one is in place, or unused on this rank.
+    """
+    (send, recv), reduces = sides, name in _REDUCING
+    if not (send or recv):
         raise ArgumentError(f"only the root of a {name} can pass IN_PLACE")
-    reduces = name in _REDUCING
-    buffers, target = _arguments.inspect(operands, stream, dtype, reduces)
-    _arguments.check_alike(buffers, name, name in _STRIDED)
-    _arguments.check_even(
-        (o.name, buffer.elements, o.blocks) for o, buffer in zip(operands, buffers, strict=True)
-    )
+    views, target = _arguments.inspect(filter(None, sides), stream, dtype, reduces)
+    first, last = views[0], views[-1]
+    first_blocks, last_blocks = blocks[0 if send else 1], blocks[1 if recv else 0]
+    _arguments.check_alike(first, last, name, name in _STRIDED)
+    if blocks != (1, 1) or first.nbytes != last.nbytes:
+        _arguments.check_even(
+            ((first.name, first.elements, first_blocks), (last.name, last.elements, last_blocks))
+        )
+    count, datatype = _arguments.typed(first, first_blocks)
     arguments = [
-        _abi.IN_PLACE if send is None else buffers[0].view.address,
-        _abi.IN_PLACE if recv is None else buffers[-1].view.address,
-        *buffers[0].typed(operands[0].blocks),
-        *([_handles.operator(op)] if reduces else []),
-        *([] if root is None else [root]),
+        first.address if send else _abi.IN_PLACE,
+        last.address if recv else _abi.IN_PLACE,
+        count,
+        datatype,
     ]
-    return Operation(name, arguments, target, [buffer.view for buffer in buffers])
+    if reduces:
+        arguments.append(_handles.operator(op))
+    if root is not None:
+        arguments.append(root)
+    return Operation(name, arguments, target, views)

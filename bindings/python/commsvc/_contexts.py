@@ -10,7 +10,11 @@ import functools
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_uint, c_void_p
 
-_ATTRIBUTE_CONTEXT, _ATTRIBUTE_ORDINAL = 1, 9
+_CONTEXT_AND_ORDINAL = (c_int * 2)(1, 9)  # as attributes of a pointer
+_Pair = c_void_p * 2
+
+# The primary context that each GPU had last. One that is current needs no further check.
+_primaries: dict[int, int] = {}
 
 
 @functools.cache
@@ -18,30 +22,38 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def current() -> int | None:
+    context = c_void_p()
+    _driver().cuCtxGetCurrent(byref(context))
+    return context.value
+
+
 def of_device(ordinal: int) -> int | None:
     """Returns a GPU's primary context, if the application has started it."""
+    if (known := _primaries.get(ordinal)) and known == current():
+        return known
     cuda, device, active, context = _driver(), c_int(), c_int(), c_void_p()
     if cuda.cuDeviceGet(byref(device), ordinal):
         return None
     cuda.cuDevicePrimaryCtxGetState(device, byref(c_uint()), byref(active))
     if active.value and not cuda.cuDevicePrimaryCtxRetain(byref(context), device):
         cuda.cuDevicePrimaryCtxRelease_v2(device)
+        _primaries[ordinal] = context.value or 0
     return context.value
 
 
 def of_address(address: int) -> int | None:
     """Returns the context that device memory belongs to."""
     context, ordinal = c_void_p(), c_int(-1)
-    names = (c_int * 2)(_ATTRIBUTE_CONTEXT, _ATTRIBUTE_ORDINAL)
-    values = (c_void_p * 2)(ctypes.addressof(context), ctypes.addressof(ordinal))
-    _driver().cuPointerGetAttributes(2, names, values, c_void_p(address))
+    values = _Pair(ctypes.addressof(context), ctypes.addressof(ordinal))
+    _driver().cuPointerGetAttributes(2, _CONTEXT_AND_ORDINAL, values, c_void_p(address))
     return context.value or of_device(ordinal.value)
 
 
 @contextlib.contextmanager
-def current(context: int | None) -> Iterator[None]:
-    """Makes a context current for a while. With None it does nothing."""
-    pushed = context is not None and not _driver().cuCtxPushCurrent_v2(c_void_p(context))
+def entered(context: int) -> Iterator[None]:
+    """Makes a context current for a while."""
+    pushed = not _driver().cuCtxPushCurrent_v2(c_void_p(context))
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ._arrays import View
 from ._errors import ArgumentError
-from ._keepalive import KeepAlive
+from ._keepalive import KeepAlive, holding
 from ._library import call
 
 
@@ -20,10 +20,7 @@ class Group:
         self.spoiled = False
 
     def end(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for keep, owners in self.lasting.items():
-                stack.enter_context(keep.during(owners))
-            call("group_end")
+        holding(self.lasting, call, "group_end")
 
 
 class Recording(Group):

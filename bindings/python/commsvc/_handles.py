@@ -65,6 +65,7 @@ def operator(op: object) -> int | Handle:
 
 
 def built_in(op: object) -> int:
-    if not isinstance(op, str) or op.lower() not in _abi.OPS:
+    code = _abi.OPS.get(op.lower()) if isinstance(op, str) else None
+    if code is None:
         raise ArgumentError(f"op {op!r} is not one of {', '.join(_abi.OPS)}, or a PreMulSum")
-    return _abi.OPS[op.lower()]
+    return code

@@ -4,7 +4,8 @@ import ctypes
 from typing import Final
 
 from . import _abi, _arguments, _group, _streams
-from ._arguments import Buffer, Operand
+from ._arguments import READ, WRITTEN
+from ._arrays import View
 from ._errors import TruncateError
 from ._library import c_int, call
 from ._rank import Operation, Rank, forms
@@ -22,14 +23,16 @@ class Messages(Rank):
         self, buf: object, dest: int, tag: int = 0, stream: object = None, *, dtype: object = None
     ) -> Operation:
         """Sends `buf` to rank `dest`. A small message does not wait for its receive."""
-        (buffer,), target = _arguments.inspect([Operand("buf", buf)], stream, dtype)
-        return _outgoing(buffer, c_int("dest", dest), c_int("tag", tag), target)
+        (view,), target = _arguments.inspect([("buf", buf, READ)], stream, dtype)
+        return _outgoing(view, c_int("dest", dest), c_int("tag", tag), target)
 
     def _ssend(
         self, buf: object, dest: int, tag: int = 0, stream: object = None, *, dtype: object = None
     ) -> Operation:
         """A `send` that finishes only once its receive has started."""
-        return self._send(buf, dest, tag, stream, dtype=dtype)._replace(name="ssend")
+        operation = self._send(buf, dest, tag, stream, dtype=dtype)
+        operation.name = "ssend"
+        return operation
 
     send, isend = forms(_send)
     ssend, issend = forms(_ssend)
@@ -124,21 +127,21 @@ class Messages(Rank):
         return status if found.value else None
 
 
-def _outgoing(buffer: Buffer, dest: int, tag: int, target: _streams.Target) -> Operation:
-    arguments = (buffer.view.address, *buffer.typed(), dest, tag)
-    return Operation("send", arguments, target, [buffer.view])
+def _outgoing(view: View, dest: int, tag: int, target: _streams.Target) -> Operation:
+    arguments = (view.address, *_arguments.typed(view), dest, tag)
+    return Operation("send", arguments, target, [view])
 
 
-def _incoming(buffer: Buffer, source: int, tag: int, target: _streams.Target) -> Operation:
+def _incoming(view: View, source: int, tag: int, target: _streams.Target) -> Operation:
     status = Status()
-    status._itemsize = buffer.itemsize
-    arguments = (buffer.view.address, *buffer.typed(), source, tag)
-    return Operation("recv", arguments, target, [buffer.view], status)
+    status._itemsize = view.itemsize
+    arguments = (view.address, *_arguments.typed(view), source, tag)
+    return Operation("recv", arguments, target, [view], status)
 
 
 def _recv(buf: object, source: int, tag: int, stream: object, dtype: object) -> Operation:
-    (buffer,), target = _arguments.inspect([Operand("buf", buf, written=True)], stream, dtype)
-    return _incoming(buffer, c_int("source", source), c_int("tag", tag), target)
+    (view,), target = _arguments.inspect([("buf", buf, WRITTEN)], stream, dtype)
+    return _incoming(view, c_int("source", source), c_int("tag", tag), target)
 
 
 def _sendrecv(
@@ -152,14 +155,15 @@ def _sendrecv(
     dtype: object,
 ) -> list[Operation]:
     """Returns a sendrecv; or, since that has one datatype, a receive and a send to be grouped."""
-    operands = [Operand("send_buf", send_buf), Operand("recv_buf", recv_buf, written=True)]
-    (out, into), target = _arguments.inspect(operands, stream, dtype)
+    operands = [("send_buf", send_buf, READ), ("recv_buf", recv_buf, WRITTEN)]
+    views, target = _arguments.inspect(operands, stream, dtype)
+    out, into = views
     send = _outgoing(out, c_int("dest", dest), c_int("send_tag", send_tag), target)
     recv = _incoming(into, c_int("source", source), c_int("recv_tag", recv_tag), target)
-    views = [out.view, into.view]
-    if (out.datatype, out.view.layout) != (into.datatype, into.view.layout):
+    if _arguments.datatype_of(out) != _arguments.datatype_of(into) or out.layout != into.layout:
         # Each has both views, so that a default stream means that of the same GPU for both.
-        return [recv._replace(views=views), send._replace(views=views)]
+        recv.views = send.views = views
+        return [recv, send]
     address, count, _, *envelope = send.arguments
     arguments = (address, count, *envelope, *recv.arguments)
     return [Operation("sendrecv", arguments, target, views, recv.status)]

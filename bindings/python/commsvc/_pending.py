@@ -89,9 +89,13 @@ class Ledger:
         else:
             pending.forget()
 
+    @property
+    def has_dropped(self) -> bool:
+        return bool(self._dropped)
+
     def sweep_a_little(self) -> None:
         """Keeps pace with a caller that drops every request."""
-        if self._dropped and self._lock.acquire(blocking=False):
+        if self._lock.acquire(blocking=False):
             try:
                 self._sweep(finished=2, unfinished=1)
             finally:

@@ -4,10 +4,10 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-from . import _abi, _contexts, _disposal, _exit, _group, _streams
+from . import _abi, _disposal, _exit, _group, _streams
 from ._arrays import View
 from ._errors import ArgumentError, Error
-from ._keepalive import KeepAlive
+from ._keepalive import KeepAlive, holding
 from ._library import c_size, call
 
 
@@ -90,19 +90,15 @@ class Persistent:
         """Starts a run after the stream's earlier work. It needs a wait before the next start."""
         recorded = self._live()
         target = _streams.target_for(stream, recorded.samples)
-        with _contexts.current(target.context(recorded.samples)):
-            call("persistent_start", recorded.handle, target.handle)
+        target.call(recorded.samples, "persistent_start", (recorded.handle, target.handle))
 
     def wait(self, stream: object = None) -> None:
         """Holds back the stream until the run is over. With None and no device array, blocks."""
         recorded = self._live()
         target = _streams.target_for(stream, recorded.samples)
-        with contextlib.ExitStack() as stack:
-            if target.handle != _abi.BLOCKING and not target.is_capturing:
-                for keep, views in recorded.views.items():
-                    stack.enter_context(keep.during([views]))
-            stack.enter_context(_contexts.current(target.context(recorded.samples)))
-            call("persistent_wait", recorded.handle, target.handle)
+        lasts = target.handle != _abi.BLOCKING and not target.is_capturing
+        owners, arguments = recorded.views if lasts else {}, (recorded.handle, target.handle)
+        holding(owners, target.call, recorded.samples, "persistent_wait", arguments)
 
     def test(self) -> bool:
         """Says whether the run is over, which then counts as its wait."""

@@ -2,19 +2,22 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol, TypeVar
 
-from . import _abi, _contexts, _exit, _group, _streams
+from . import _abi, _exit, _group, _streams
 from ._arrays import View
 from ._errors import AbortedError, ArgumentError
-from ._keepalive import KeepAlive
+from ._keepalive import KeepAlive, holding
 from ._library import c_int, call
 from ._pending import Ledger, Pending
 from ._requests import Request
 from ._status import Status
+
+_STATS_BYTES = ctypes.sizeof(_abi.Stats)
 
 
 class Stats(NamedTuple):
@@ -28,7 +31,8 @@ class Stats(NamedTuple):
     reason: str
 
 
-class Operation(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Operation:
     """A checked call, which can be made in its plain form or its `i` form."""
 
     name: str
@@ -36,7 +40,6 @@ class Operation(NamedTuple):
     target: _streams.Target
     views: list[View]
     status: Status | None = None  # of a receive
-    window: ctypes.c_void_p | None = None  # of a one-sided operation
 
 
 class Rank:
@@ -45,7 +48,7 @@ class Rank:
         self._opened: tuple[int, int, int] | None = None  # handle, rank and size
         self._unusable = "the communicator is not made until its group ends"
         self._closed = self._aborted = False
-        self._keep = KeepAlive(lambda: self.stats()[:2])
+        self._keep = KeepAlive(self._read_stats)
         self._ledger = Ledger(self._keep)
         # What lets go of its windows and registered arrays, once it has left.
         self._on_leaving: dict[object, Callable[[], None]] = {}
@@ -62,22 +65,20 @@ class Rank:
         family.add(self)
         _exit.communicators.add(self)
 
-    def _facts(self) -> tuple[int, int, int]:
-        if self._opened is None:
-            raise ArgumentError(self._unusable)
-        return self._opened
+    def _refuse(self) -> NoReturn:
+        raise ArgumentError(self._unusable)
 
     @property
     def _handle(self) -> int:
-        return self._facts()[0]
+        return (self._opened or self._refuse())[0]
 
     @property
     def rank(self) -> int:
-        return self._facts()[1]
+        return (self._opened or self._refuse())[1]
 
     @property
     def size(self) -> int:
-        return self._facts()[2]
+        return (self._opened or self._refuse())[2]
 
     def __reduce__(self) -> str:
         raise TypeError("a commsvc.Communicator cannot be copied or pickled")
@@ -89,43 +90,44 @@ class Rank:
 
     # ---- Issuing ----
 
-    def _run(self, operation: Operation) -> None:
-        name, first, target, views, status, window = operation
+    def _run(self, operation: Operation, window: ctypes.c_void_p | None = None) -> None:
+        name, target, views = operation.name, operation.target, operation.views
         group = _group.current()
-        blocks = target.handle == _abi.BLOCKING
+        stream = target.handle
+        blocks = stream == _abi.BLOCKING
         if isinstance(group, _group.Recording):
             group.views[self._keep] += views
-            target, blocks = _streams.Target(_abi.BLOCKING), False
-        arguments = [*first, self._handle if window is None else window, target.handle]
-        if status is not None:
-            arguments.insert(-1, ctypes.byref(status._raw) if blocks else None)
+            stream, blocks = _abi.BLOCKING, False
+        arguments = [*operation.arguments, self._handle if window is None else window, stream]
+        if operation.status is not None:
+            arguments.insert(-1, operation.status._raw if blocks else None)
         # A graph's arrays are its owner's to keep, as are those of its kernels.
-        lasts = target.handle != _abi.BLOCKING and not target.is_capturing
+        lasts = stream != _abi.BLOCKING and not target.is_capturing
         if group:
             (group.lasting[self._keep] if lasts else group.held).append(operation)
-        if target.handle == _abi.BLOCKING:
+        if stream == _abi.BLOCKING:
             call(name, *arguments)
         elif lasts and not group:
-            with self._keep.during(views), _contexts.current(target.context(views)):
-                call(name, *arguments)
+            holding({self._keep: views}, target.call, views, name, arguments)
         else:
-            with _contexts.current(target.context(views)):
-                call(name, *arguments)
+            target.call(views, name, arguments)
 
-    def _start(self, *operations: Operation) -> Request:
-        if isinstance(_group.current(), _group.Recording):
+    def _start(self, *operations: Operation, window: ctypes.c_void_p | None = None) -> Request:
+        group = _group.current()
+        if isinstance(group, _group.Recording):
             raise ArgumentError("an `i` form cannot be recorded: use the plain one")
+        on = self._handle if window is None else window
         receives = operations[-1].name == "recv"
         parts = [Pending(self._ledger, o.views, o.status or Status(), receives) for o in operations]
         request = Request(*parts)
-        if group := _group.current():
+        if group:
             group.held.append((request, operations))
-        elif not operations[0].target.is_capturing:  # which copying or freeing could break
+        # Copying or freeing could break a capture.
+        elif self._ledger.has_dropped and not operations[0].target.is_capturing:
             self._ledger.sweep_a_little()
-        for (name, first, target, views, _, window), part in zip(operations, parts, strict=True):
-            on = self._handle if window is None else window
-            with _contexts.current(target.context(views)):
-                call(_abi.i_form(name), *first, on, target.handle, ctypes.byref(part.handle))
+        for o, part in zip(operations, parts, strict=True):
+            arguments = (*o.arguments, on, o.target.handle, part.handle)
+            o.target.call(o.views, _abi.i_form(o.name), arguments)
         return request
 
     # ---- Waiting, failure and the end ----
@@ -135,7 +137,7 @@ class Rank:
         try:
             call("comm_synchronize", self._handle)
         finally:
-            self._keep.release(self.stats().retired)
+            self._keep.release()
             self._ledger.sweep()
         self._ledger.check()
 
@@ -149,16 +151,20 @@ class Rank:
         self._aborted = True
         call("comm_abort", self._handle)
 
+    def _read_stats(self) -> _abi.Stats:
+        stats = _abi.Stats(_STATS_BYTES)
+        call("comm_stats", self._handle, stats)
+        return stats
+
     def stats(self) -> Stats:
-        s = _abi.Stats(size=ctypes.sizeof(_abi.Stats))
-        call("comm_stats", self._handle, ctypes.byref(s))
+        s = self._read_stats()
         reason = s.reason.decode(errors="replace")
         return Stats(s.issued, s.retired, s.on_gpu, s.on_cpu, s.staged, reason)
 
     def _wind_down(self) -> bool:
         """Cancels the receives that nobody waits for, and says whether arrays may be in use."""
         self._ledger.cancel_receives()
-        self._keep.release(self.stats().retired)
+        self._keep.release()
         return self._keep.busy or bool(self._ledger.live)
 
     def close(self) -> None:

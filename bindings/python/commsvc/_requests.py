@@ -1,14 +1,13 @@
 """Requests, and the ways to wait for them."""
 
-import collections
-import contextlib
 import ctypes
 from collections.abc import Iterable
+from typing import Any
 
-from . import _abi, _contexts, _streams
+from . import _abi, _streams
 from ._arrays import View
 from ._errors import ArgumentError, Error, TruncateError
-from ._keepalive import KeepAlive
+from ._keepalive import KeepAlive, holding
 from ._library import call
 from ._pending import Pending
 from ._status import Status
@@ -42,7 +41,8 @@ class Request:
 
     def wait(self, stream: object = None) -> Status:
         """Blocks until the operation is over; or, given a stream, holds that back instead."""
-        return waitall([self], stream)[0]
+        _wait([self], stream)
+        return self.status
 
     def test(self) -> bool:
         """Says whether the operation is over, and if so completes the request."""
@@ -80,16 +80,24 @@ class Request:
 def waitall(requests: Iterable[Request], stream: object = None) -> list[Status]:
     """`Request.wait` for each. It completes all even if some fail, and raises the first error."""
     listed = _listed(requests)
-    for request in listed:
+    _wait(listed, stream)
+    return [request.status for request in listed]
+
+
+def _wait(requests: list[Request], stream: object) -> None:
+    unfinished, parts = [], []
+    for request in requests:
         request._check_usable()
+        if live := request._live():
+            unfinished.append(request)
+            parts += live
     target = _streams.target_of(_streams.BLOCKING if stream is None else stream)
     if target.handle == _abi.BLOCKING:
-        _wait_on_host([part for request in listed for part in request._live()])
+        _wait_on_host(parts)
     else:
-        _wait_on_stream([request for request in listed if request._live()], target)
-    for request in listed:
+        _wait_on_stream(unfinished, parts, target)
+    for request in requests:
         request._check_result()
-    return [request.status for request in listed]
 
 
 def waitany(requests: Iterable[Request]) -> int | None:
@@ -118,12 +126,12 @@ def _listed(requests: Iterable[Request]) -> list[Request]:
     return listed
 
 
-def _handles(parts: list[Pending]) -> "ctypes.Array[ctypes.c_void_p]":
-    return (ctypes.c_void_p * len(parts))(*(part.handle.value for part in parts))
+def _handles(parts: list[Pending]) -> Any:
+    return _abi.array_type(ctypes.c_void_p, len(parts))(*[part.handle for part in parts])
 
 
 def _wait_on_host(parts: list[Pending]) -> None:
-    handles, statuses, error = _handles(parts), (_abi.Status * len(parts))(), None
+    handles, statuses, error = _handles(parts), _abi.array_type(_abi.Status, len(parts))(), None
     try:
         call("waitall", len(parts), handles, statuses, _abi.BLOCKING)
     except Error as raised:
@@ -131,9 +139,9 @@ def _wait_on_host(parts: list[Pending]) -> None:
             raise
         error = raised
     finally:
-        for part, handle, status in zip(parts, handles, statuses, strict=True):
-            if not handle:
-                part.complete(status, error)
+        for i, part in enumerate(parts):
+            if not handles[i]:
+                part.complete(status := statuses[i], error)
                 if status.error == TruncateError.code:
                     error = None  # its text is about that one message
         del error
@@ -159,23 +167,19 @@ def _wait_for_one(parts: list[Pending]) -> int:
     return index.value
 
 
-def _wait_on_stream(requests: list[Request], target: _streams.Target) -> None:
-    parts = [part for request in requests for part in request._live()]
+def _wait_on_stream(requests: list[Request], parts: list[Pending], target: _streams.Target) -> None:
+    views: list[View] = []
+    owners: dict[KeepAlive, list[View]] = {}
+    for part in parts:
+        views += part.views
+        owners.setdefault(part.ledger.keep, []).extend(part.views)
     handles = _handles(parts)
-    views: dict[KeepAlive, list[View]] = collections.defaultdict(list)
-    if not target.is_capturing:
-        for part in parts:
-            views[part.ledger.keep] += part.views
-    with contextlib.ExitStack() as stack:
-        for keep, owners in views.items():
-            stack.enter_context(keep.during(owners))
-        context = target.context([view for part in parts for view in part.views])
-        try:
-            with _contexts.current(context):
-                call("waitall", len(parts), handles, None, target.handle)
-        finally:
-            for part, handle in zip(parts, handles, strict=True):
-                if not handle:
-                    part.forget()
-            for request in requests:
-                request._on_stream = not request._live()
+    arguments = (len(parts), handles, None, target.handle)
+    try:
+        holding({} if target.is_capturing else owners, target.call, views, "waitall", arguments)
+    finally:
+        for i, part in enumerate(parts):
+            if not handles[i]:
+                part.forget()
+        for request in requests:
+            request._on_stream = not request._live()

@@ -16,7 +16,7 @@ class Status:
 
     def __init__(self) -> None:
         # The library never writes this source, so it marks a status that is not known yet.
-        self._raw = _abi.Status(source=_abi.UNDEFINED)
+        self._raw = _abi.Status(_abi.UNDEFINED)
         self._itemsize: int | None = None  # of the array that receives
 
     @property

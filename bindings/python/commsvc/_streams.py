@@ -1,11 +1,12 @@
 """Streams: the kinds that a call accepts, and host streams."""
 
 import ctypes
+import dataclasses
 import enum
 import itertools
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _abi, _arrays, _capture, _contexts, _exit
 from ._arrays import LEGACY_STREAM, View
@@ -97,7 +98,8 @@ class HostStream:
             self.close()
 
 
-class Target(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Target:
     """A stream as the C interface takes it."""
 
     handle: int
@@ -110,22 +112,33 @@ class Target(NamedTuple):
     @property
     def is_capturing(self) -> bool:
         """Whether calls on it are recorded in a graph. The legacy stream cannot capture."""
-        return self.is_cuda and self.handle != LEGACY_STREAM and _capture.is_on(self.handle)
+        return self.handle != LEGACY_STREAM and self.is_cuda and _capture.is_on(self.handle)
 
-    def context(self, views: Sequence[View]) -> int | None:
-        """Returns the context whose default stream is meant, if it is one and that is known."""
-        if self.handle > _PER_THREAD_STREAM:
-            return None
+    def call(self, views: Sequence[View], name: str, arguments: Sequence[object]) -> None:
+        """Calls the library, in the context whose default stream is meant if this is one."""
+        context = self._context(views) if self.handle <= _PER_THREAD_STREAM else None
+        if context is None or context == _contexts.current():
+            call(name, *arguments)
+        else:
+            with _contexts.entered(context):
+                call(name, *arguments)
+
+    def _context(self, views: Sequence[View]) -> int | None:
         if self.ordinal is not None and self.ordinal >= 0:
             return _contexts.of_device(self.ordinal)
-        on_gpu = (v.address for v in views if v.stream is not None and v.nbytes)
-        return next(map(_contexts.of_address, on_gpu), None)
+        for view in views:
+            if view.stream is not None and view.nbytes:
+                return _contexts.of_address(view.address)
+        return None
+
+
+_NO_STREAM = Target(_abi.BLOCKING)
 
 
 def target_of(stream: Any) -> Target:
     """Reads a stream argument other than None."""
     if stream is BLOCKING:
-        return Target(_abi.BLOCKING)
+        return _NO_STREAM
     if isinstance(stream, HostStream):
         return Target(stream._live_handle())
     if hasattr(stream, "cuda_stream"):  # PyTorch
@@ -144,10 +157,13 @@ def target_of(stream: Any) -> Target:
 
 def default_for(views: Sequence[View]) -> Target:
     """Returns the arrays' current CUDA stream, or else blocks."""
-    current = {v.stream for v in views if v.stream is not None}
-    if len(current) > 1:
-        raise ArgumentError("the arrays' libraries are on different streams: pass `stream`")
-    return Target(current.pop() if current else _abi.BLOCKING)
+    current = None
+    for view in views:
+        if current is None:
+            current = view.stream
+        elif view.stream not in (current, None):
+            raise ArgumentError("the arrays' libraries are on different streams: pass `stream`")
+    return _NO_STREAM if current is None else Target(current)
 
 
 def target_for(stream: object, earlier: Sequence[View]) -> Target:
@@ -163,5 +179,4 @@ def synchronize(stream: object) -> None:
         stream.synchronize()
         return
     target = target_of(stream)
-    with _contexts.current(target.context([])):
-        call("stream_synchronize", target.handle)
+    target.call([], "stream_synchronize", [target.handle])

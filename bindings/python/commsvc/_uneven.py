@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from . import _abi, _arguments, _handles, _streams
-from ._arguments import IN_PLACE, Blocks, Buffer, Counts, Operand
+from ._arguments import IN_PLACE, READ, WRITTEN, Blocks, Counts
+from ._arrays import View
 from ._errors import ArgumentError
 from ._handles import Op
 from ._rank import Operation, Rank, forms
@@ -13,14 +14,14 @@ class _Sides(NamedTuple):
     """The arrays of a call. One is None if it is in place, or unused on this rank."""
 
     name: str
-    src: Buffer | None
-    dst: Buffer | None
+    src: View | None
+    dst: View | None
     target: _streams.Target
 
     def operation(self, buffers: tuple[object, ...], *rest: object) -> Operation:
-        used = [buffer for buffer in (self.src, self.dst) if buffer]
-        arguments = (*buffers, used[0].datatype.code, *rest)
-        return Operation(self.name, arguments, self.target, [buffer.view for buffer in used])
+        used = [view for view in (self.src, self.dst) if view]
+        arguments = (*buffers, _arguments.datatype_of(used[0]).code, *rest)
+        return Operation(self.name, arguments, self.target, used)
 
 
 class UnevenCollectives(Rank):
@@ -108,11 +109,11 @@ class UnevenCollectives(Rank):
         sides = _sides("reduce_scatterv", src, dst, stream, dtype, reduces=True)
         recv = _needed(sides)
         _, table, _ = self._blocks(sides.src or recv, sides.src and recv, counts, None)
-        buffers = (_block(sides.src)[0], recv.view.address, table)
+        buffers = (_block(sides.src)[0], recv.address, table)
         return sides.operation(buffers, _handles.operator(op))
 
     def _blocks(
-        self, whole: Buffer | None, own: Buffer | None, counts: Counts | None, displs: Counts | None
+        self, whole: View | None, own: View | None, counts: Counts | None, displs: Counts | None
     ) -> tuple[object, object, object]:
         """Returns C's arguments for the array of all blocks. `own` is that of this rank's one."""
         if whole is None:
@@ -132,21 +133,21 @@ class UnevenCollectives(Rank):
 def _sides(
     name: str, src: object, dst: object, stream: object, dtype: object, reduces: bool = False
 ) -> _Sides:
-    given = (Operand("src", src), Operand("dst", dst, written=True))
-    operands = [operand for operand in given if operand.array is not IN_PLACE]
+    given = (("src", src, READ), ("dst", dst, WRITTEN))
+    operands = [operand for operand in given if operand[1] is not IN_PLACE]
     if not operands:
         raise ArgumentError(f"{name} needs an array on this rank, not only IN_PLACE")
-    buffers, target = _arguments.inspect(operands, stream, dtype, reduces)
-    _arguments.check_alike(buffers, name, strided=False)
-    by_name = {buffer.name: buffer for buffer in buffers}
+    views, target = _arguments.inspect(operands, stream, dtype, reduces)
+    _arguments.check_alike(views[0], views[-1], name, strided=False)
+    by_name = {view.name: view for view in views}
     return _Sides(name, by_name.get("src"), by_name.get("dst"), target)
 
 
-def _needed(sides: _Sides) -> Buffer:
+def _needed(sides: _Sides) -> View:
     if sides.dst is None:
         raise ArgumentError(f"{sides.name} takes IN_PLACE as src, not as dst")
     return sides.dst
 
 
-def _block(buffer: Buffer | None) -> tuple[int, int]:
-    return (_abi.IN_PLACE, 0) if buffer is None else (buffer.view.address, buffer.typed()[0])
+def _block(view: View | None) -> tuple[int, int]:
+    return (_abi.IN_PLACE, 0) if view is None else (view.address, _arguments.typed(view)[0])

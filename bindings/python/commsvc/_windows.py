@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Final
 
 from . import _abi, _arguments, _arrays, _exit, _group, _handles, _streams
-from ._arguments import Buffer, Operand
+from ._arguments import READ, WRITTEN, Operand
 from ._arrays import View
 from ._errors import AbortedError, ArgumentError, Error
 from ._library import c_int, c_size, call
@@ -29,7 +29,7 @@ class Window:
         self._comm, self._views = comm, [] if array is None else [_exposable(array)]
         # The library writes it itself, so Ctrl-C cannot lose it.
         self._handle = ctypes.c_void_p()
-        address, nbytes = self._views[0][:2] if self._views else (0, 0)
+        address, nbytes = (self._views[0].address, self._views[0].nbytes) if self._views else (0, 0)
         arguments = (address, nbytes, comm._handle)
         _exit.exposed.add(self)
         comm._on_leaving[self] = self._leave
@@ -73,10 +73,10 @@ class Window:
     # ---- Operations ----
 
     def _run(self, operation: Operation) -> None:
-        self._comm._run(operation._replace(window=self._live_handle()))
+        self._comm._run(operation, self._live_handle())
 
     def _start(self, operation: Operation) -> Request:
-        return self._comm._start(operation._replace(window=self._live_handle()))
+        return self._comm._start(operation, window=self._live_handle())
 
     def _put(
         self,
@@ -88,7 +88,7 @@ class Window:
         dtype: object = None,
     ) -> Operation:
         """Copies `buf` into rank `target`'s array."""
-        return _access("put", Operand("buf", buf), target, offset, stream, dtype)
+        return _access("put", ("buf", buf, READ), target, offset, stream, dtype)
 
     def _get(
         self,
@@ -100,7 +100,7 @@ class Window:
         dtype: object = None,
     ) -> Operation:
         """Fills `buf` from rank `target`'s array."""
-        return _access("get", Operand("buf", buf, written=True), target, offset, stream, dtype)
+        return _access("get", ("buf", buf, WRITTEN), target, offset, stream, dtype)
 
     def _accumulate(
         self,
@@ -115,9 +115,9 @@ class Window:
         """Combines `buf` into rank `target`'s array, atomically for each element."""
         if isinstance(op, _handles.PreMulSum):
             raise ArgumentError("accumulate takes only the built-in operators, not a PreMulSum")
-        (buffer,), on = _arguments.inspect([Operand("buf", buf)], stream, dtype, reduces=True)
-        data = (buffer.view.address, *buffer.typed(), _handles.built_in(op))
-        return Operation("accumulate", (*data, *_place(buffer, target, offset)), on, [buffer.view])
+        (view,), on = _arguments.inspect([("buf", buf, READ)], stream, dtype, reduces=True)
+        data = (view.address, *_arguments.typed(view), _handles.built_in(op))
+        return Operation("accumulate", (*data, *_place(view, target, offset)), on, [view])
 
     def _put_signal(
         self,
@@ -135,7 +135,8 @@ class Window:
             put = self._without_data("put", nothing, stream)
         else:
             put = self._put(buf, target, offset, stream, dtype=dtype)
-        return put._replace(name="put_signal", arguments=(*put.arguments, c_int("signal", signal)))
+        arguments = (*put.arguments, c_int("signal", signal))
+        return Operation("put_signal", arguments, put.target, put.views)
 
     def _wait_signal(
         self, source: int, signal: int = 0, count: int = 1, stream: object = None
@@ -199,13 +200,13 @@ def _exposable(array: object) -> View:
     return view
 
 
-def _place(buffer: Buffer, target: int, offset: int) -> tuple[int, int]:
-    return c_int("target", target), c_size("offset", c_size("offset", offset) * buffer.itemsize)
+def _place(view: View, target: int, offset: int) -> tuple[int, int]:
+    return c_int("target", target), c_size("offset", c_size("offset", offset) * view.itemsize)
 
 
 def _access(
     name: str, operand: Operand, target: int, offset: int, stream: object, dtype: object
 ) -> Operation:
-    (buffer,), on = _arguments.inspect([operand], stream, dtype)
-    arguments = (buffer.view.address, *buffer.typed(), *_place(buffer, target, offset))
-    return Operation(name, arguments, on, [buffer.view])
+    (view,), on = _arguments.inspect([operand], stream, dtype)
+    arguments = (view.address, *_arguments.typed(view), *_place(view, target, offset))
+    return Operation(name, arguments, on, [view])

@@ -55,8 +55,8 @@ def replace(value: Any, kind: type[_T], by: Callable[[_T], object]) -> Any:
 
 
 def size_of(name: str, array: object, written: bool) -> Size:
-    (buffer,), _ = _arguments.inspect([_arguments.Operand(name, array, 1, written)], None, None)
-    return Size(buffer.view.dtype, buffer.elements)
+    (view,), _ = _arguments.inspect([(name, array, written)], None, None)
+    return Size(view.dtype, view.elements)
 
 
 def check_sizes(src: Size | None, dst: Size | None, blocks: tuple[int, int] = (1, 1)) -> None:

@@ -1,7 +1,7 @@
 """One call of a process group, as operations on contiguous tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class Call:
     def _admit(self, tensor: torch.Tensor) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise ArgumentError(f"expected a tensor, not a {type(tensor).__name__}")
-        if tensor.layout != torch.strided:
+        if tensor.layout is not torch.strided:
             raise ArgumentError("a sparse tensor cannot be communicated: pass a dense one")
         if self.device is None:
             self.device = tensor.device
@@ -82,18 +82,17 @@ class Call:
 
     def run(self, comm: Communicator) -> None:
         """Makes the plain forms: they block for the CPU, and take a GPU's current stream."""
-        self._together([functools.partial(getattr(comm, n), *a) for n, a in self._operations])
+        self._issue(comm, "")
 
     def start(self, comm: Communicator) -> list[Request]:
-        calls = [functools.partial(getattr(comm, "i" + n), *a) for n, a in self._operations]
-        return self._together(calls)
+        return self._issue(comm, "i")
 
-    @staticmethod
-    def _together(calls: Sequence[Callable[[], Any]]) -> list[Any]:
-        if len(calls) == 1:
-            return [calls[0]()]
+    def _issue(self, comm: Communicator, prefix: str) -> list[Any]:
+        if len(self._operations) == 1:
+            name, arguments = self._operations[0]
+            return [getattr(comm, prefix + name)(*arguments)]
         with group():
-            return [call() for call in calls]
+            return [getattr(comm, prefix + n)(*arguments) for n, arguments in self._operations]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -130,10 +129,16 @@ _OPS = {"PRODUCT": "prod"} | {
 }
 
 
+@functools.cache
+def _name_of(kind: Any) -> str:
+    """PyTorch searches for it each time."""
+    return str(kind.name)
+
+
 def operator_of(options: Any) -> Op:
     """Takes a call's options, a ReduceOp or None."""
     op = getattr(options, "reduceOp", dist.ReduceOp.SUM if options is None else options)
-    name = getattr(op, "op", op).name
+    name = _name_of(getattr(op, "op", op))
     if name == "PREMUL_SUM":
         # Only newer releases have a property for the factor.
         return PreMulSum(float(op.__getstate__()[1]))

@@ -15,8 +15,8 @@ from ._work import (
     CoalescedWork,
     DeviceWork,
     HostWork,
+    TorchErrors,
     Work,
-    as_torch_errors,
     join_waiters,
     reported,
 )
@@ -44,7 +44,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _issue(self, call: Call, options: Any = None) -> Work:
         asynchronous = getattr(options, "asyncOp", True)
         on_gpu = call.device is not None and call.device.type == "cuda"
-        with as_torch_errors(self.comm):
+        with TorchErrors(self.comm):
             if asynchronous:
                 requests = call.start(self.comm)
             else:
@@ -182,7 +182,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Work:
         """The host waits. Once the group has used a GPU, that includes its current stream."""
         stream = None if self._gpu is None else torch.cuda.current_stream(self._gpu)
-        with as_torch_errors(self.comm):
+        with TorchErrors(self.comm):
             if stream is None and not getattr(opts, "asyncOp", True):
                 self.comm.barrier()
                 return HostWork(self.comm, Call([]), [])
@@ -203,7 +203,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """The host waits even for a GPU, since it must learn the source."""
         call = Call([only(tensors)])
         call.add("recv", call.target(only(tensors), read=True), ANY_SOURCE, tag)
-        with as_torch_errors(self.comm):
+        with TorchErrors(self.comm):
             return HostWork(self.comm, call, call.start(self.comm))
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -219,7 +219,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """Waits for the group's operations. It raises only a failure that nothing else has."""
         join_waiters(self.comm)
         known = [Error] if self.comm in reported else []
-        with as_torch_errors(self.comm), contextlib.suppress(*known):
+        with TorchErrors(self.comm), contextlib.suppress(*known):
             self.comm.close()
 
     def abort(self) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -24,17 +24,20 @@ from ._call import Call
 reported: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 
 
-@contextlib.contextmanager
-def as_torch_errors(comm: Communicator) -> Iterator[None]:
-    """Raises a failure as the exception that PyTorch's programs expect of a backend."""
-    try:
-        yield
-    except ArgumentError:
-        raise
-    except Error as error:
-        if not isinstance(error, TruncateError):
-            reported.add(comm)
-        raise dist.DistBackendError(f"commsvc: {error}") from error
+class TorchErrors:
+    """A block that raises a failure as the exception that PyTorch's programs expect."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error) and not isinstance(error, ArgumentError):
+            if not isinstance(error, TruncateError):
+                reported.add(self._comm)
+            raise dist.DistBackendError(f"commsvc: {error}") from error
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -54,7 +57,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 if time.monotonic() > deadline:
                     raise dist.DistBackendError(f"commsvc: the work has not ended after {timeout}")
                 time.sleep(0.0002)
-        with as_torch_errors(self._comm):
+        with TorchErrors(self._comm):
             self._wait()
         return True
 
@@ -70,7 +73,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def exception(self) -> BaseException | None:
         try:
-            with as_torch_errors(self._comm):
+            with TorchErrors(self._comm):
                 self._test()
         except RuntimeError as error:
             return error
@@ -85,13 +88,15 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         """Returns a future of the list of output tensors."""
         if self._future is None:
-            with as_torch_errors(self._comm):
+            with TorchErrors(self._comm):
                 self._future = self._make_future()
         return self._future
 
     def _copy_out(self) -> None:
+        if not self._call.copies:
+            return
         # In this mode any tensor may be written, whatever the caller's mode was.
-        with torch.inference_mode() if self._call.copies else contextlib.nullcontext():
+        with torch.inference_mode():
             for tensor, stand_in in self._call.copies:
                 tensor.data.copy_(stand_in)
         self._call.copies = []
@@ -180,18 +185,21 @@ class DeviceWork(Work):
     """Work that streams wait for. Without requests, its operations are on the current stream.
 
     A request can be waited for only once, so the first stream that does leaves an event for others.
+    Without requests, hardly any other stream asks, so the event is left only when one does.
     """
 
     def __init__(self, comm: Communicator, call: Call, requests: list[Request]) -> None:
         super().__init__(comm, call, requests)
-        self._origin = torch.cuda.current_stream(call.device)
+        assert call.device is not None
+        self._gpu = call.device.index
+        self._origin = torch.cuda.current_stream(self._gpu)
         self._event: Any = None
         if not requests:
-            self._conclude(self._origin)
+            self._copy_out()
 
     def _conclude(self, stream: Any) -> None:
-        """`stream` is the current one, and is already ordered after the operations."""
-        if stream != self._origin:
+        """`stream` is already ordered after the operations, and is current if there are copies."""
+        if self._call.copies and stream != self._origin:
             for pair in self._call.copies:
                 for tensor in pair:
                     tensor.record_stream(stream)
@@ -199,19 +207,23 @@ class DeviceWork(Work):
         self._event = stream.record_event()
 
     def _wait(self) -> None:
-        stream = torch.cuda.current_stream(self._call.device)
+        stream = torch.cuda.current_stream(self._gpu)
         with self._lock:
-            if self._event is None:
+            if self._requests and self._event is None:
                 waitall(self._requests, stream)
                 self._conclude(stream)
-            else:
+            elif self._requests or stream != self._origin:
+                if self._event is None:
+                    self._conclude(self._origin)
                 stream.wait_event(self._event)
         self._check()
 
     def _test(self) -> bool:
         with self._lock:
-            if self._event is None and all(request.test() for request in self._requests):
-                self._conclude(torch.cuda.current_stream(self._call.device))
+            if self._event is None and not self._requests:
+                self._conclude(self._origin)
+            elif self._event is None and all(request.test() for request in self._requests):
+                self._conclude(torch.cuda.current_stream(self._gpu))
             done = self._event is not None and bool(self._event.query())
         self._check()
         return done
