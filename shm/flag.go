@@ -42,7 +42,7 @@ func (f *Flag) wakeSleepers() {
 // Pause takes the next step of a wait for the value to differ from seen. It lasts at most limit.
 func (f *Flag) Pause(seen uint32, b *Backoff, limit time.Duration) {
 	if nap := b.next(limit); nap > 0 {
-		f.sleep(seen, nap)
+		f.sleep(seen, b, nap)
 	}
 }
 
@@ -77,6 +77,6 @@ func (f *Flag) Await(holds func() bool, b *Backoff, limit time.Duration) bool {
 	if holds() {
 		return true
 	}
-	f.sleep(seen, nap)
+	f.sleep(seen, b, nap)
 	return false
 }

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"runtime"
 	"testing"
 	"time"
 
@@ -74,4 +75,14 @@ func TestBadAddressesAreErrors(t *testing.T) {
 	assert.Error(t, Probe(s.Addr(), uint64(page)+1))
 	assert.Error(t, Probe(8, 1))
 	assert.Error(t, Copy(s.Addr()+uintptr(page), s.Addr(), 1))
+}
+
+func TestDozersLeaveAProcessor(t *testing.T) {
+	taken := 0
+	for takeSpareProcessor() {
+		taken++
+	}
+	dozers.Add(int32(-taken))
+	assert.Equal(t, runtime.GOMAXPROCS(0)-1, taken)
+	assert.Zero(t, dozers.Load())
 }

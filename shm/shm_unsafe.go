@@ -53,13 +53,19 @@ func (f *Flag) Addr() uintptr { return uintptr(unsafe.Pointer(&f.value)) }
 
 // Wake ends the sleep of all that wait on f, in every process.
 func (f *Flag) Wake() {
-	_, _, _ = unix.Syscall(unix.SYS_FUTEX, f.Addr(), futexWake, math.MaxInt32)
+	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, f.Addr(), futexWake, math.MaxInt32)
 }
 
 // sleep returns when the value is not seen, after a Wake, or at the limit; and sometimes earlier.
-func (f *Flag) sleep(seen uint32, limit time.Duration) {
-	timeout := unix.NsecToTimespec(int64(limit))
+func (f *Flag) sleep(seen uint32, b *Backoff, limit time.Duration) {
 	f.sleepers.Add(1)
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, f.Addr(), futexWait, uintptr(seen), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	if b.Pace == Sleepy && b.Waited() < longestDoze && takeSpareProcessor() {
+		timeout := unix.NsecToTimespec(int64(min(limit, longestDoze)))
+		_, _, _ = unix.RawSyscall6(unix.SYS_FUTEX, f.Addr(), futexWait, uintptr(seen), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+		dozers.Add(-1)
+	} else {
+		timeout := unix.NsecToTimespec(int64(limit))
+		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, f.Addr(), futexWait, uintptr(seen), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	}
 	f.sleepers.Add(math.MaxUint32)
 }
