@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 
@@ -66,9 +67,10 @@ type spread struct {
 	// failure is found where the communicator cannot be stopped at once.
 	failure *fault.Error
 	// finished is the last collective that any node is known to have finished.
-	finished  uint64
-	reprieve  reprieve
-	inquiries inquiries
+	finished    uint64
+	reprieve    reprieve
+	inquiries   inquiries
+	rescheduled time.Time
 	overseas
 }
 
@@ -150,6 +152,15 @@ func (s *spread) post(node int, to fabric.ID, letter *wire.Post) *fault.Error {
 	return nil
 }
 
+// reschedule comes before Go's runtime would preempt the goroutine, after 10 ms. If that finds it in UCX or in a
+// system call, the runtime's monitor wakes 50 times in a row, on a core that may be the only one.
+func (s *spread) reschedule() {
+	if time.Since(s.rescheduled) > 5*time.Millisecond {
+		runtime.Gosched()
+		s.rescheduled = time.Now()
+	}
+}
+
 // hear acts on the news from other nodes. It goes on after a failure, for the sake of shrinks and of leaving.
 func (c *communicator) hear() (progress bool) {
 	s := c.spread
@@ -158,6 +169,7 @@ func (c *communicator) hear() (progress bool) {
 	}
 	defer c.outliveBug()
 	clear(s.news)
+	s.reschedule()
 	s.news, progress = s.port.Poll(s.news[:0])
 	for _, e := range s.news {
 		node, known := s.numbers[e.Node]

@@ -173,7 +173,7 @@ func (n *Net) callLocked(f func()) {
 }
 
 // standBy is how long the pump leaves the worker to those who poll it.
-const standBy = time.Millisecond
+const standBy = 4 * time.Millisecond
 
 // pump makes progress while nobody polls, and keeps the links' time.
 func (n *Net) pump() {
