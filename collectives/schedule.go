@@ -1,5 +1,7 @@
 package collectives
 
+import "slices"
+
 // Form says what the steps of a Stage read and write. A partial is an element as it is accumulated:
 // nodes exchange those, so that a result is rounded, or divided by the number of ranks, only once.
 type Form uint8
@@ -43,6 +45,26 @@ type Schedule struct {
 	Cells        []Span
 	Load, Unload []Stage
 	Rounds       []Round
+}
+
+// CellsOf returns those that a rank could load or unload by itself, for a buffer of one block: the cell to which
+// its input is copied; or that from which its output is copied, or the two of which that is the plain reduction.
+func (s *Schedule) CellsOf(place int, side Side) []Block {
+	stages, own := s.Load, Block{place, side, 0}
+	if side == Recv {
+		stages = s.Unload
+	}
+	for _, stage := range stages {
+		for _, step := range stage.Steps {
+			switch {
+			case side == Send && step.Action == Copy && step.From[0] == own:
+				return step.To
+			case side == Recv && slices.Contains(step.To, own):
+				return step.From
+			}
+		}
+	}
+	return nil
 }
 
 // Chunk is what a Schedule depends on, besides the call and the nodes.

@@ -9,6 +9,11 @@ func (b *builder) begin(ranks []int, index int, into Span) {
 		return
 	}
 	step := Step{Combine, b.blocks(ranks, Send, index), b.cells(into)}
+	// One rank's element can serve as its partial, which is combined later.
+	if len(ranks) == 1 && b.PartialSize() == b.Type.Size() && b.Op != PremulSum {
+		b.built.Load = add(b.built.Load, Moves, 0, Step{Copy, step.From, step.To})
+		return
+	}
 	// The steps of a stage start with the same rank, since factors go by position.
 	if n := len(b.built.Load); n > 0 && b.built.Load[n-1].Steps[0].From[0].Rank != step.From[0].Rank {
 		b.built.Load = append(b.built.Load, Stage{Form: Begins})

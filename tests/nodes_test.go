@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"net"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/client"
@@ -32,21 +34,56 @@ func TestRandomProgramsOnSevenNodes(t *testing.T) {
 	})
 }
 
+// With host memory on a CUDA stream, the couriers finish them.
 func TestEveryReductionAcrossNodes(t *testing.T) {
 	t.Parallel()
-	for _, memory := range []scratch.Memory{scratch.Host, scratch.Device} {
-		t.Run(string(memory), func(t *testing.T) {
+	for _, p := range []path{{scratch.Host, scratch.Blocking}, {scratch.Host, scratch.CUDAStream}, {scratch.Device, scratch.Blocking}} {
+		t.Run(fmt.Sprint(p.memory, "_", p.order), func(t *testing.T) {
 			needGPU(t)
 			newSite(t, viaSidecar).on(2).runRanks(3, func(r *rank) {
-				c := r.join("reductions")
+				c, stream := r.join("reductions"), r.stream(p.order)
 				for _, datatype := range collectives.Datatypes() {
 					for _, op := range datatype.Ops() {
-						x := r.prepare(collectives.Call{Kind: collectives.Allreduce, Type: datatype, Op: op, Count: 301}, memory, 1)
-						r.ok(x.finish(c, streams.Blocking{}))
+						x := r.prepare(collectives.Call{Kind: collectives.Allreduce, Type: datatype, Op: op, Count: 301}, p.memory, 1)
+						r.ok(x.finish(c, stream))
 						x.check()
 						x.free()
 					}
 				}
+			})
+		})
+	}
+}
+
+func TestCouriersApplyFactorsOnce(t *testing.T) {
+	const count = 1 << 20
+	newSite(t).on(2).runRanks(3, func(r *rank) {
+		b := r.alloc(scratch.Host, bytes.Repeat([]byte{1}, count))
+		call := collectives.Call{Kind: collectives.Allreduce, Type: collectives.Uint8, Op: collectives.PremulSum, Count: count}
+		arguments := collectives.Arguments{Addrs: [2]uintptr{b.Addr, b.Addr}, Factor: float64(2 + r.me)}
+		w, err := r.join("factors").Collective(call, arguments, streams.Blocking{})
+		r.ok(err)
+		r.ok(w.Run())
+		r.same(bytes.Repeat([]byte{2 + 3 + 4}, count), r.read(b, count), call)
+	})
+}
+
+// The hole is in the middle, where only a courier finds it.
+func TestBadMemoryAcrossNodesIsAnError(t *testing.T) {
+	const length = 2 << 20
+	for name, protection := range map[string]int{"input": unix.PROT_NONE, "output": unix.PROT_READ} {
+		t.Run(name, func(t *testing.T) {
+			newSite(t).on(2).runRanks(2, func(r *rank) {
+				c, b := r.join("hole"), r.alloc(scratch.Host, make([]byte, length))
+				if r.me == 0 {
+					_, _, errno := unix.Syscall(unix.SYS_MPROTECT, b.Addr+length/2, uintptr(os.Getpagesize()), uintptr(protection))
+					require.Zero(r, errno)
+				}
+				err := c.Issue(sumOf(length/4), b.Addr, b.Addr, streams.Blocking{})
+				if r.me == 1 && err == nil {
+					err = c.Issue(barrier, 0, 0, streams.Blocking{})
+				}
+				r.fails(err, []fault.Code{fault.Arg, fault.Aborted}[r.me], "cannot be accessed")
 			})
 		})
 	}

@@ -2,6 +2,7 @@ package client
 
 import (
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
@@ -76,9 +77,14 @@ func (c *Comm) copyTray(tray collectives.Side, job wire.Copy) bool {
 	c.courier.inside = o.handoff
 	c.p.mu.Unlock()
 
-	q := &streams.Inline{}
-	o.copyPiece(q, tray, job.Piece, job.ToTray)
-	err := q.Flush()
+	var err error
+	if job.Cells[0] != 0 {
+		err = shm.Guard(func() { c.carryToOrFromCells(o, &o.buffers[tray], job) })
+	} else {
+		q := &streams.Inline{}
+		o.copyPiece(q, tray, job.Piece, job.ToTray)
+		err = q.Flush()
+	}
 
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
@@ -87,4 +93,25 @@ func (c *Comm) copyTray(tray collectives.Side, job wire.Copy) bool {
 		c.failLocked(copyFailure(err))
 	}
 	return err == nil
+}
+
+// carryToOrFromCells loads or unloads a workspace, and needs a shm.Guard.
+func (c *Comm) carryToOrFromCells(o *operation, b *buffer, job wire.Copy) {
+	piece := b.Blocks.At(0).Within(job.Piece)
+	own := []uintptr{b.Addr + uintptr(piece.Offset)}
+	cells := []uintptr{c.board.Addr() + uintptr(job.Cells[0]), c.board.Addr() + uintptr(job.Cells[1])}
+	switch {
+	case job.ToTray:
+		shm.Move(cells[0], own[0], piece.Bytes)
+	case job.Cells[1] == 0:
+		shm.Move(own[0], cells[0], piece.Bytes)
+	default:
+		call := o.Call
+		if call.Op == collectives.PremulSum {
+			call.Op = collectives.Sum
+		}
+		shm.Touch(own[0], piece.Bytes, true)
+		combiner := engine.CombinerOf(call)
+		combiner.Combine(cells, own, piece.Bytes)
+	}
 }

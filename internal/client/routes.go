@@ -58,6 +58,9 @@ func (o *operation) share(c *Comm) error {
 				o.Layout = b.Layout
 			}
 		}
+		if b := &o.buffers[side]; b.whyStaged != "" && b.OnHost() && b.Layout.Dense() {
+			o.Places[side].Region = wire.Plain
+		}
 	}
 	return nil
 }

@@ -58,7 +58,10 @@ func (c *communicator) unpark() {
 // ask sends the couriers of one side for the current piece, and enters the phase that waits for them.
 func (o *operation) ask(side collectives.Side, next phase) {
 	o.phase = next
-	for p := range o.present {
+	for place, p := range o.parts {
+		if p == nil {
+			continue
+		}
 		tray, ok := p.tray(side)
 		piece := o.pieces.Span(o.piece)
 		if x := o.crossing; x != nil {
@@ -71,7 +74,10 @@ func (o *operation) ask(side collectives.Side, next phase) {
 		if p.window != nil {
 			piece.Offset += p.Access.Offset
 		}
-		p.member.courier.errand[tray] = wire.Copy{Piece: piece, Slot: p.index, ToTray: side == collectives.Send}
+		errand := &p.member.courier.errand[tray]
+		if *errand = (wire.Copy{Piece: piece, Slot: p.index, ToTray: side == collectives.Send}); o.crossing != nil {
+			errand.Cells = o.crossing.cellsFor(place)
+		}
 	}
 	// Both ends of an access can be one member's, and then share an errand.
 	for p := range o.present {

@@ -48,6 +48,8 @@ type crossing struct {
 // route is what differs between collectives, messages and accesses.
 type route interface {
 	schedule(k *chunk) *collectives.Schedule
+	// cellsOf is collectives.Schedule's, for the chunk's next leg.
+	cellsOf(k *chunk, place int) []collectives.Block
 	// start gives the executor a leg. Its buffers are those of the operation's parts.
 	start(k *chunk, buffers [][2]engine.Buffer, workspace engine.Buffer) error
 	// end comes while the parts are claimed, and must finish them.
@@ -150,6 +152,8 @@ func (c *communicator) beginChunk(x *crossing) *chunk {
 	k.Schedule = x.schedule(k)
 	if ctx := x.operation.soleContext(); ctx != 0 && k.span.Bytes > unpacedBytes {
 		k.space = s.net.DeviceSpace(ctx, k.Bytes)
+	} else if x.operation.suitsCommons() {
+		k.space = s.port.SharedSpace(c.board, wire.Commons(len(c.members)), k.Bytes)
 	}
 	if k.space == nil {
 		var err error
@@ -275,10 +279,13 @@ func (c *communicator) startLeg(o *operation) error {
 	k, job := x.leg, c.emptyJob(o.call)
 	var ctx cuda.Context
 	onHost := false
-	for _, p := range o.parts {
+	for place, p := range o.parts {
 		var buffers [2]engine.Buffer
 		if p != nil {
 			buffers, job.Factors = p.pieceOfBuffers(x.chunks.Pieces.Span(o.piece), k.span), append(job.Factors, p.Factor)
+			if cells := x.cellsFor(place); cells[0] != 0 {
+				buffers[k.side()] = k.leftByCourier(buffers[k.side()], cells[0])
+			}
 			if b := buffers[k.side()]; b.Addr != 0 {
 				ctx, onHost = b.Context, onHost || b.Context == 0
 			}
@@ -368,6 +375,10 @@ func (h *hop) schedule(k *chunk) *collectives.Schedule {
 	}
 	return s
 }
+
+func (h *hop) cellsOf(*chunk, int) []collectives.Block { return firstCell }
+
+var firstCell = make([]collectives.Block, 1)
 
 func (h *hop) start(k *chunk, buffers [][2]engine.Buffer, workspace engine.Buffer) error {
 	if h.sends == k.loaded || k.Bytes == 0 {

@@ -144,6 +144,10 @@ func (r collective) schedule(k *chunk) *collectives.Schedule {
 	return s.schedules[key]
 }
 
+func (r collective) cellsOf(k *chunk, place int) []collectives.Block {
+	return k.CellsOf(place, k.side())
+}
+
 func (r collective) start(k *chunk, buffers [][2]engine.Buffer, workspace engine.Buffer) error {
 	stages := k.Load
 	if k.loaded {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
 )
 
 const patience = time.Minute
@@ -89,4 +90,24 @@ func TestLettersKeepTheirOrderAndWaitForTheirPort(t *testing.T) {
 	for i, e := range await(t, openPort(t, nets[0]), len(lengths)) {
 		assert.Len(t, e.Letter, lengths[i])
 	}
+}
+
+func TestSharedSpacesAreBoundedAndOutliveTheirPort(t *testing.T) {
+	const half = 1 << 20
+	area := collectives.Span{Offset: half, Bytes: 2 * half}
+	segment, err := shm.Create("test", int(area.End()))
+	require.NoError(t, err)
+	p := openNets(t, "key", "key")[0].Port(7, func() {})
+	first, second := p.SharedSpace(segment, area, half), p.SharedSpace(segment, area, half-1)
+	assert.Nil(t, p.SharedSpace(segment, area, 1))
+	first.Release()
+	assert.Same(t, first, p.SharedSpace(segment, area, half))
+	first.Release()
+
+	segment.Bytes()[second.Offset] = 7
+	segment.Close()
+	p.Close()
+	assert.Equal(t, []byte{7}, hostBytes(second.Addr, 1))
+	second.Release()
+	assert.Zero(t, p.commons.addr)
 }

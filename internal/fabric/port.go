@@ -17,6 +17,7 @@ type Port struct {
 	id  ID
 	// pending says that the queue is not empty.
 	pending atomic.Bool
+	commons commons
 
 	// Guarded by net.mu.
 	queue  []Event
@@ -107,6 +108,7 @@ func (p *Port) Close() {
 		delete(n.ports, p.id)
 	})
 	n.rest()
+	p.commons.close()
 	n.Release()
 }
 

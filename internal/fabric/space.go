@@ -22,7 +22,10 @@ type Space struct {
 	Addr uintptr
 	spaceClass
 
-	home  *spaces
+	// Offset is where it lies in its segment if it is shared, and otherwise 0.
+	Offset uint64
+
+	home  interface{ takeBack(*Space) }
 	users atomic.Int32
 	// A host space has this address on every GPU once a context has pinned it.
 	mapped   uintptr
@@ -32,6 +35,10 @@ type Space struct {
 type spaceClass struct {
 	Context cuda.Context // 0 for host memory
 	bytes   uint64
+}
+
+func classOf(ctx cuda.Context, bytes uint64) spaceClass {
+	return spaceClass{ctx, 1 << bits.Len64(max(bytes, leastSpace)-1)}
 }
 
 type spaces struct {
@@ -62,7 +69,7 @@ func (n *Net) DeviceSpace(ctx cuda.Context, bytes uint64) *Space {
 }
 
 func (h *spaces) take(ctx cuda.Context, bytes uint64) (s *Space, err error) {
-	class := spaceClass{ctx, 1 << bits.Len64(max(bytes, leastSpace)-1)}
+	class := classOf(ctx, bytes)
 	h.mu.Lock()
 	if last := len(h.spare[class]) - 1; last >= 0 {
 		s, h.spare[class], h.kept = h.spare[class][last], h.spare[class][:last], h.kept-class.bytes
@@ -86,10 +93,12 @@ func (s *Space) hold() { s.users.Add(1) }
 
 // Release gives it up.
 func (s *Space) Release() {
-	if s.users.Add(-1) > 0 {
-		return
+	if s.users.Add(-1) == 0 {
+		s.home.takeBack(s)
 	}
-	h := s.home
+}
+
+func (h *spaces) takeBack(s *Space) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.closed || h.kept+s.bytes > mostSpare {

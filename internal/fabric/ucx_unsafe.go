@@ -3,6 +3,7 @@ package fabric
 // #cgo CFLAGS: -std=c11
 // #cgo LDFLAGS: -ldl
 // #include <stdlib.h>
+// #include <sys/mman.h>
 // #include "ucx.h"
 // static void *pointer(uintptr_t address) { return (void *)address; }
 import "C"
@@ -12,6 +13,8 @@ import (
 	"os"
 	"runtime"
 	"unsafe"
+
+	"github.com/commsvc/commsvc/collectives"
 )
 
 // MostUnpaced is the length of the longest letter, or parcel that is not paced.
@@ -153,6 +156,17 @@ func freeHost(addr uintptr) {
 		C.free(C.pointer(C.uintptr_t(addr)))
 	}
 }
+
+// mapShared returns 0 if it fails. It goes through the C library, for the same reason as allocHost.
+func mapShared(fd int, area collectives.Span) uintptr {
+	addr := uintptr(C.mmap(nil, C.size_t(area.Bytes), C.PROT_READ|C.PROT_WRITE, C.MAP_SHARED, C.int(fd), C.off_t(area.Offset)))
+	if addr == ^uintptr(0) {
+		return 0
+	}
+	return addr
+}
+
+func unmapShared(addr uintptr, bytes uint64) { C.munmap(C.pointer(C.uintptr_t(addr)), C.size_t(bytes)) }
 
 func hostBytes(addr uintptr, length uint64) []byte {
 	if length == 0 {

@@ -9,8 +9,8 @@ import (
 )
 
 // Board is the start of the segment that the sidecar shares with all ranks of a communicator. The
-// segment has a panel for this, one for the Counters of each window, and then its Desks. Only the
-// pages in use take memory.
+// segment has a panel for this, one for the Counters of each window, its Commons, and then its Desks.
+// Only the pages in use take memory.
 type Board struct {
 	// Bell is rung by a rank whose CPU has changed its Mailbox.
 	Bell shm.Flag
@@ -41,9 +41,12 @@ func PanelBytes(ranks int) int {
 }
 
 // BoardBytes returns the size of the segment.
-func BoardBytes(ranks int) int { return panelsBytes(ranks) + desksBytes(ranks) }
+func BoardBytes(ranks int) int { return int(Commons(ranks).End()) + desksBytes(ranks) }
 
-func panelsBytes(ranks int) int { return (1 + collectives.MaxWindows) * PanelBytes(ranks) }
+// Commons returns the part of the segment that holds workspaces which couriers load and unload themselves.
+func Commons(ranks int) collectives.Span {
+	return collectives.Span{Offset: uint64((1 + collectives.MaxWindows) * PanelBytes(ranks)), Bytes: 64 << 20}
+}
 
 // Counters returns those that a target has in the window with this index, by source and signal. The
 // targets' follow one another.

@@ -31,7 +31,7 @@ func desksBytes(ranks int) int {
 
 // DesksOf returns those of a board.
 func DesksOf(board *shm.Segment, ranks int) (d Desks) {
-	if rest := board.Bytes()[panelsBytes(ranks):]; len(rest) > 0 {
+	if rest := board.Bytes()[Commons(ranks).End():]; len(rest) > 0 {
 		d.Pads, rest = shm.Elements[[2][PadBytes]byte](rest)[:ranks], rest[ranks*2*PadBytes:]
 		d.Desks, rest = shm.Elements[Desk](rest)[:ranks], rest[ranks*shm.SizeOf[Desk]():]
 		d.chutes = shm.Elements[Chute](rest)

@@ -97,6 +97,9 @@ type Copy struct {
 	Piece  collectives.Span
 	Slot   uint32
 	ToTray bool
+	// Cells are offsets in the board's Commons that take the tray's place for a Plain buffer, or else 0. With
+	// two, the output is their reduction.
+	Cells [2]uint64
 }
 
 // FailureNote is how a rank says that it has given up on the communicator.

@@ -136,6 +136,9 @@ const (
 	Carried               // the current piece in a tray, copied by the courier on request
 )
 
+// Plain is the Region of a staged buffer that is dense host memory.
+const Plain = 1
+
 // Place says where the sidecar finds one of a rank's buffers.
 type Place struct {
 	Route  Route
