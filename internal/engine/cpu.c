@@ -132,13 +132,32 @@ static void spread(uintptr_t from, const uintptr_t *to, int destinations, size_t
     for (int d = 0; d < destinations; d++) memmove((void *)(to[d] + offset), (const void *)from, bytes);
 }
 
+/* A rank's thread may have been set to flush to zero, or to round in another way. */
+#if defined(__x86_64__)
+enum { USUAL_MODE = 0x1f80, MODE_BITS = 0xffc0 };
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#else
+enum { USUAL_MODE = 0, MODE_BITS = 0x7ffffff };
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#endif
+
 void cpu_combine(int format, int op, const double *factors, const uintptr_t *from, int sources,
                  const uintptr_t *to, int destinations, size_t bytes) {
+    uint64_t mode = float_mode();
+    int unusual = (mode & MODE_BITS) != USUAL_MODE;
+    if (unusual) set_float_mode(USUAL_MODE);
     for (size_t offset = 0; offset < bytes; offset += TILE) {
         size_t length = at_most(TILE, bytes - offset);
         formats[format].kernel(op, factors, from, sources, offset, length, (void *)(to[0] + offset));
         spread(to[0] + offset, to + 1, destinations - 1, offset, length);
     }
+    if (unusual) set_float_mode(mode);
 }
 
 void cpu_copy(uintptr_t from, const uintptr_t *to, int destinations, size_t bytes) {

@@ -37,6 +37,20 @@ static void collectives(commsvc_stream_t s) {
     EXPECT(best.value == 2.0 && best.index == 1);
 }
 
+/* As after -ffast-math, or torch.set_flush_denormal. */
+static void flushing_to_zero(void) {
+#ifdef __x86_64__
+    enum { COUNT = 100000, FLUSHES = 0x8040 };
+    static uint32_t least[COUNT];
+    for (int i = 0; i < COUNT; i++) least[i] = 1;
+    unsigned before = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(before | FLUSHES);
+    OK(commsvc_allreduce(COMMSVC_IN_PLACE, least, COUNT, COMMSVC_FLOAT32, COMMSVC_SUM, world, COMMSVC_BLOCKING));
+    EXPECT((__builtin_ia32_stmxcsr() & FLUSHES) == FLUSHES && least[0] == N && least[COUNT - 1] == N);
+    __builtin_ia32_ldmxcsr(before);
+#endif
+}
+
 static commsvc_stream_t queue;
 
 static void twice(void *value) {
@@ -203,6 +217,7 @@ int main(void) {
     EXPECT(again == world && size == N);
 
     collectives(COMMSVC_BLOCKING);
+    flushing_to_zero();
     host_streams();
     wrong_arguments();
     joins();
