@@ -31,9 +31,9 @@ func (p *Port) SharedSpace(segment *shm.Segment, area collectives.Span, bytes ui
 	switch last := len(c.spare[class]) - 1; {
 	case last >= 0:
 		s, c.spare[class] = c.spare[class][last], c.spare[class][:last]
-	case c.addr != 0 && class.bytes <= c.area.Bytes-c.used:
-		s = &Space{Addr: c.addr + uintptr(c.used), spaceClass: class, Offset: c.area.Offset + c.used, home: c}
-		c.used += class.bytes
+	case c.addr != 0 && class.withMargins() <= c.area.Bytes-c.used:
+		s = &Space{Addr: c.addr + uintptr(c.used+skew), spaceClass: class, Offset: c.area.Offset + c.used + skew, home: c}
+		c.used += class.withMargins()
 	default:
 		return nil
 	}

@@ -94,7 +94,7 @@ func TestLettersKeepTheirOrderAndWaitForTheirPort(t *testing.T) {
 
 func TestSharedSpacesAreBoundedAndOutliveTheirPort(t *testing.T) {
 	const half = 1 << 20
-	area := collectives.Span{Offset: half, Bytes: 2 * half}
+	area := collectives.Span{Offset: half, Bytes: 2 * classOf(0, half).withMargins()}
 	segment, err := shm.Create("test", int(area.End()))
 	require.NoError(t, err)
 	p := openNets(t, "key", "key")[0].Port(7, func() {})

@@ -15,6 +15,9 @@ const (
 	leastSpace = 4 << 10
 	// mostSpare bounds the memory that a job keeps for later, which saves pinning and registering it again.
 	mostSpare = 256 << 20
+	// A host space starts this far into a page. TCP copies a parcel to just past the start of one, behind its header,
+	// and AMD's Zen 3 takes five times as long over a copy whose target is just ahead of its source in the page.
+	skew = 2 << 10
 )
 
 // Space is memory that parcels go from and to. It lasts until its Release, and the end of its transfers.
@@ -40,6 +43,9 @@ type spaceClass struct {
 func classOf(ctx cuda.Context, bytes uint64) spaceClass {
 	return spaceClass{ctx, 1 << bits.Len64(max(bytes, leastSpace)-1)}
 }
+
+// withMargins returns how much host memory a space takes.
+func (c spaceClass) withMargins() uint64 { return c.bytes + 2*skew }
 
 type spaces struct {
 	mu     sync.Mutex
@@ -77,7 +83,9 @@ func (h *spaces) take(ctx cuda.Context, bytes uint64) (s *Space, err error) {
 	h.mu.Unlock()
 	if s == nil {
 		if s = (&Space{spaceClass: class, home: h}); ctx == 0 {
-			s.Addr = allocHost(class.bytes)
+			if pages := allocHost(class.withMargins()); pages != 0 {
+				s.Addr = pages + skew
+			}
 		} else {
 			_ = ctx.Do(func() error { s.Addr, err = cuda.Alloc(class.bytes); return nil })
 		}
@@ -118,9 +126,9 @@ func (s *Space) free() {
 		return
 	}
 	if s.pinnedBy != 0 {
-		_ = s.pinnedBy.Do(func() error { return cuda.Unpin(s.Addr) })
+		_ = s.pinnedBy.Do(func() error { return cuda.Unpin(s.Addr - skew) })
 	}
-	freeHost(s.Addr)
+	freeHost(s.Addr - skew)
 }
 
 func (h *spaces) close() {
@@ -140,9 +148,10 @@ func (s *Space) Pin(ctx cuda.Context) (uintptr, error) {
 	if s.pinnedBy != 0 {
 		return s.mapped, nil
 	}
-	err := ctx.Do(func() (err error) {
-		if s.mapped, err = cuda.Pin(s.Addr, int(s.bytes)); err == nil {
-			s.pinnedBy = ctx
+	err := ctx.Do(func() error {
+		pages, err := cuda.Pin(s.Addr-skew, int(s.withMargins()))
+		if err == nil {
+			s.mapped, s.pinnedBy = pages+skew, ctx
 		}
 		return err
 	})
