@@ -18,8 +18,11 @@ const (
 	// Beyond spaceBudget for a communicator, each operation has only one. Without that one, two nodes
 	// could each wait for an operation that the other has no room to begin.
 	spaceBudget = 256 << 20
-	// unpacedBytes is the longest parcel that is sent before its receiver asks.
+	// unpacedBytes is the longest parcel that any chunk may send before its receiver asks.
 	unpacedBytes = 64 << 10
+	// unpacedSpace is how much of workspaces a communicator can have and still send longer ones so. A parcel
+	// lies in one of them, so it cannot be too long for that.
+	unpacedSpace = fabric.MostUnpaced
 )
 
 // crossing is this node's side of an operation whose data goes between nodes. It goes in chunks. Each is
@@ -131,14 +134,20 @@ func (c *communicator) nextLeg(x *crossing) {
 	if x.holds > 0 || x.leg != nil || s.failure != nil {
 		return
 	}
-	switch count := x.chunks.Count(); {
-	// A relayed piece is ready only when the one before has been unloaded.
-	case x.begun < count && (len(x.flying) == 0 || len(x.flying) < mostChunks && s.spaceBytes < spaceBudget && o.readyFor(x.chunks.Piece(x.begun))):
-		if x.leg = c.beginChunk(x); x.leg == nil {
+	// Chunks begin ahead of their loading, so that a node which is ahead of this one finds their places.
+	count := x.chunks.Count()
+	for x.begun < count && (len(x.flying) == 0 || len(x.flying) < mostChunks && s.spaceBytes < spaceBudget) {
+		if c.beginChunk(x); s.failure != nil {
 			return
 		}
+	}
+	switch next := slices.IndexFunc(x.flying, func(k *chunk) bool { return !k.loaded }); {
+	// Unloading comes first, while the workspace is in the cache.
 	case len(x.flying) > 0 && x.flying[0].arrived() && (x.flying[0].number+1 < count || !x.unconfirmed):
 		x.leg = x.flying[0]
+	// A relayed piece is ready only when the one before has been unloaded.
+	case next == 0 || next > 0 && o.readyFor(x.chunks.Piece(x.flying[next].number)):
+		x.leg = x.flying[next]
 	default:
 		return
 	}
@@ -146,7 +155,7 @@ func (c *communicator) nextLeg(x *crossing) {
 	c.active = append(c.active, o)
 }
 
-func (c *communicator) beginChunk(x *crossing) *chunk {
+func (c *communicator) beginChunk(x *crossing) {
 	s := c.spread
 	k := &chunk{crossing: x, number: x.begun, span: x.chunks.Span(x.begun)}
 	k.Schedule = x.schedule(k)
@@ -159,7 +168,7 @@ func (c *communicator) beginChunk(x *crossing) *chunk {
 		var err error
 		if k.space, err = s.net.HostSpace(k.Bytes); err != nil {
 			s.fail(fault.From(err, fault.System))
-			return nil
+			return
 		}
 	}
 	k.awaited = make([]transfer, len(k.Rounds)+1)
@@ -174,7 +183,6 @@ func (c *communicator) beginChunk(x *crossing) *chunk {
 		}
 		return a.Chunk == k.number
 	})
-	return k
 }
 
 // soleContext returns the one that has all the operation's buffers, or 0.
@@ -193,37 +201,60 @@ func (o *operation) soleContext() (ctx cuda.Context) {
 	return ctx
 }
 
+// inFlight returns a chunk, or nil.
+func (x *crossing) inFlight(number uint64) *chunk {
+	if len(x.flying) == 0 || number-x.flying[0].number >= uint64(len(x.flying)) {
+		return nil
+	}
+	return x.flying[number-x.flying[0].number]
+}
+
+// placeFor finds one only if the schedule has a place of the parcel's very length.
+func (k *chunk) placeFor(node int, label uint32, bytes uint64) (round int, offset uint64, ok bool) {
+	for round, r := range k.Rounds {
+		for i := 0; i < len(r.Receives) && r.Label == label; i++ {
+			if t := r.Receives[i]; t.Node == node && t.Bytes == bytes {
+				return round, t.Offset, true
+			}
+		}
+	}
+	return 0, 0, false
+}
+
+// landing is that of the fabric.Port.
+func (s *spread) landing(inCluster int, label *wire.Label, bytes uint64) (*fabric.Space, uint64) {
+	if node, known := s.numbers[inCluster]; known && s.crossings[label.Flow] != nil {
+		if k := s.crossings[label.Flow].inFlight(label.Chunk); k != nil {
+			if _, offset, ok := k.placeFor(node, label.Round, bytes); ok {
+				return k.space, offset
+			}
+		}
+	}
+	return nil, 0
+}
+
 func (c *communicator) takeParcel(node int, parcel *fabric.Parcel) {
 	x, a := c.spread.crossing(parcel.Flow), arrival{node, parcel}
-	i := slices.IndexFunc(x.flying, func(k *chunk) bool { return k.number == parcel.Chunk })
-	if c.spread.fail(x.agree(parcel.Label)); i < 0 || c.spread.failure != nil {
+	k := x.inFlight(parcel.Chunk)
+	if c.spread.fail(x.agree(parcel.Label)); k == nil || c.spread.failure != nil {
 		x.parcels = append(x.parcels, a)
 		return
 	}
-	c.fetch(x.flying[i], a)
-	c.proceed(x.flying[i])
+	c.fetch(k, a)
+	c.proceed(k)
 }
 
-// fetch takes a parcel only if the schedule has a place of its very length.
 func (c *communicator) fetch(k *chunk, a arrival) {
 	s := c.spread
-	for i, r := range k.Rounds {
-		if r.Label != a.Round {
-			continue
-		}
-		at := slices.IndexFunc(r.Receives, func(t collectives.Transfer) bool { return t.Node == a.node && t.Bytes == a.Bytes })
-		if at < 0 {
-			break
-		}
-		if later, err := s.port.Fetch(a.Parcel, k.space, r.Receives[at].Offset, &k.awaited[i]); err != nil {
-			s.fail(fault.New(fault.CUDA, "the sidecar could not copy what has come from another node: %v", err))
-		} else if !later {
-			k.awaited[i].count--
-		}
-		return
+	round, offset, ok := k.placeFor(a.node, a.Round, a.Bytes)
+	if !ok {
+		s.port.Drop(a.Parcel)
+		s.fail(s.garbled(a.node, fmt.Errorf("round %d has no place for %d bytes", a.Round, a.Bytes)))
+	} else if later, err := s.port.Fetch(a.Parcel, k.space, offset, &k.awaited[round]); err != nil {
+		s.fail(fault.New(fault.CUDA, "the sidecar could not copy what has come from another node: %v", err))
+	} else if !later {
+		k.awaited[round].count--
 	}
-	s.port.Drop(a.Parcel)
-	s.fail(s.garbled(a.node, fmt.Errorf("round %d has no place for %d bytes", a.Round, a.Bytes)))
 }
 
 func (c *communicator) transferred(t *transfer) {
@@ -250,11 +281,21 @@ func (c *communicator) proceed(k *chunk) {
 		label.Chunk, label.Round = k.number, r.Label
 		for _, t := range r.Sends {
 			k.sends().count++
-			// Pacing keeps a node that only sends from running ahead through a long operation.
-			s.port.Send(s.inCluster(t.Node), label, k.space, t.Span, t.Bytes > unpacedBytes || x.chunks.Count() > mostChunks, k.sends())
+			s.port.Send(s.inCluster(t.Node), label, k.space, t.Span, s.paces(k, r, t), k.sends())
 		}
 	}
 	c.nextLeg(x)
+}
+
+// paces reports whether a parcel waits until its receiver asks for it. That bounds what a node must keep for chunks
+// which it has not begun, and lets RDMA write in place. But it takes a round trip, which over TCP queues behind data.
+func (s *spread) paces(k *chunk, r *collectives.Round, t collectives.Transfer) bool {
+	if t.Bytes <= unpacedBytes && k.crossing.chunks.Count() <= mostChunks {
+		return false
+	}
+	// A chunk that gets a parcel in return cannot end before the receiver has begun it.
+	return !s.net.OverTCP() || s.spaceBytes > unpacedSpace ||
+		!slices.ContainsFunc(r.Receives, func(back collectives.Transfer) bool { return back.Node == t.Node })
 }
 
 // pinned is the engine.Mapper of memory that has one address on every GPU.

@@ -1,7 +1,10 @@
 package fabric
 
 import (
+	"bytes"
+	"crypto/rand"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -66,12 +69,48 @@ func TestNothingWithoutTheSealIsActedOn(t *testing.T) {
 	defer space.Release()
 	post(t, stranger, []byte("forged"))
 	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 8}, false, nil)
+	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 64 << 10}, false, nil)
 	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 1 << 20}, true, nil)
 	// The last ends only when the other side has dropped it.
-	await(t, stranger, 2)
+	await(t, stranger, 3)
+	assert.Empty(t, nets[0].spaces.spare)
 
 	post(t, friend, []byte("true"))
 	assert.Equal(t, []Event{{Kind: Letter, Node: 1, Letter: []byte("true")}}, await(t, home, 1))
+}
+
+func TestParcelsReachTheirPlaceByEveryWay(t *testing.T) {
+	nets := openNets(t, "key", "key")
+	home, from := openPort(t, nets[0]), openPort(t, nets[1])
+	source, err := nets[1].HostSpace(MostUnpaced)
+	require.NoError(t, err)
+	defer source.Release()
+	const offset = 64
+	target, err := nets[0].HostSpace(offset + MostUnpaced + 1)
+	require.NoError(t, err)
+	defer target.Release()
+	sent := hostBytes(source.Addr, MostUnpaced)
+	_, _ = rand.Read(sent)
+
+	for _, way := range []string{"paced", "expected", "early"} {
+		home.Landing = func(_ int, label *wire.Label, length uint64) (*Space, uint64) {
+			if assert.Equal(t, label.Chunk, length); way == "early" {
+				return nil, 0
+			}
+			return target, offset
+		}
+		for _, length := range []uint64{1, 4 << 10, 512 << 10, MostUnpaced} {
+			got := hostBytes(target.Addr, offset+length+1)
+			clear(got)
+			from.Send(0, wire.Label{Chunk: length}, source, collectives.Span{Bytes: length}, way == "paced", nil)
+			later, err := home.Fetch(await(t, home, 1)[0].Parcel, target, offset, nil)
+			if require.NoError(t, err); later {
+				await(t, home, 1)
+			}
+			await(t, from, 1)
+			assert.True(t, bytes.Equal(slices.Concat(make([]byte, offset), sent[:length], []byte{0}), got), "%s, %d bytes", way, length)
+		}
+	}
 }
 
 func TestLettersKeepTheirOrderAndWaitForTheirPort(t *testing.T) {

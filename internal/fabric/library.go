@@ -27,8 +27,8 @@ var (
 		"UCX_TCP_CONN_NB": "y",
 		// With this on, a TCP peer names the address that is written to.
 		"UCX_TCP_PUT_ENABLE": "n",
-		// The default of 8 KiB moves a third as much.
-		"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K",
+		// This holds a chunk between two nodes and its header. UCX copies a longer message once more, to join its parts.
+		"UCX_TCP_TX_SEG_SIZE": "520K", "UCX_TCP_RX_SEG_SIZE": "520K",
 		"UCX_TCP_MAX_NUM_EPS": "65536", "UCX_TCP_BRIDGE_ENABLE": "y", "UCX_WARN_UNUSED_ENV_VARS": "n",
 	}
 	// With neither RDMA nor device memory, UCX need not patch the C library's and the driver's functions to

@@ -7,6 +7,7 @@ import (
 	"crypto/subtle"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/wire"
@@ -140,24 +141,73 @@ func (n *Net) sender(h *header) *link {
 		return nil
 	}
 	l := &n.links[h.from]
-	if subtle.ConstantTimeCompare(h.seal[:], l.sealIn[:]) == 0 || !n.use(l) {
+	if subtle.ConstantTimeCompare(h.seal[:], l.sealIn[:]) == 0 || l.lost != nil {
 		return nil
 	}
 	return l
 }
 
-func (n *Net) arrived(h *header, data []byte, offer uintptr, length uint64) {
-	l := n.sender(h)
-	if l != nil {
-		l.silent = 0
+// landing gives a parcel that bears the seal the place where it is wanted, or else a Space of its own.
+func (n *Net) landing(h *header, length uint64) uintptr {
+	if h.kind != isParcel || n.sender(h) == nil {
+		return 0
 	}
-	switch {
-	case l != nil && h.kind == isParcel && n.port(h.port) != nil:
-		n.port(h.port).push(Event{Kind: Arrived, Node: l.node, Parcel: &Parcel{h.label, length, l.node, bytes.Clone(data), offer}})
-	case offer != 0:
-		n.worker.drop(offer)
-	case l != nil && h.kind == isLetter:
+	if p := n.polling; p != nil && p.Landing != nil && h.port == p.id {
+		if space, offset := p.Landing(int(h.from), &h.label, length); space != nil && space.Context == 0 {
+			n.landings = append(n.landings, nil)
+			return space.Addr + uintptr(offset)
+		}
+	}
+	space, err := n.HostSpace(length)
+	if err != nil {
+		return 0
+	}
+	n.landings = append(n.landings, space)
+	return space.Addr
+}
+
+func (n *Net) landed(h *header, length uint64) {
+	space := n.landings[0]
+	n.landings = slices.Delete(n.landings, 0, 1)
+	n.deliver(h, &Parcel{Bytes: length, space: space})
+}
+
+func (n *Net) offered(h *header, offer uintptr, length uint64) {
+	n.deliver(h, &Parcel{Bytes: length, offer: offer})
+}
+
+func (n *Net) arrived(h *header, data []byte) {
+	if h.kind == isParcel {
+		n.deliver(h, &Parcel{Bytes: uint64(len(data)), data: bytes.Clone(data)})
+	} else if l := n.hear(h); l != nil && h.kind == isLetter {
 		n.sort(l, h.number, letter{h.port, bytes.Clone(data)})
+	}
+}
+
+// hear is sender for a message that is acted on.
+func (n *Net) hear(h *header) *link {
+	l := n.sender(h)
+	if l == nil || !n.use(l) {
+		return nil
+	}
+	l.silent = 0
+	return l
+}
+
+func (n *Net) deliver(h *header, parcel *Parcel) {
+	if l := n.hear(h); l != nil && h.kind == isParcel && n.port(h.port) != nil {
+		parcel.Label, parcel.Node = h.label, l.node
+		n.port(h.port).push(Event{Kind: Arrived, Node: l.node, Parcel: parcel})
+	} else {
+		n.drop(parcel)
+	}
+}
+
+func (n *Net) drop(parcel *Parcel) {
+	if parcel.offer != 0 {
+		n.worker.drop(parcel.offer)
+	} else if parcel.space != nil {
+		parcel.space.Release()
 	}
 }
 

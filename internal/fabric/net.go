@@ -39,9 +39,12 @@ type Net struct {
 	closed    map[ID]time.Time
 	transfers map[uint64]transfer
 	cookie    uint64
+	polling   *Port    // whose Poll holds mu, if any
+	landings  []*Space // of the parcels that have landed and not been told, in order; nil if that is their place
 	// gpu, once set, is the one context whose memory UCX gets. It is current in every call of the worker.
 	gpu         cuda.Context
 	takesDevice bool
+	overTCP     bool
 }
 
 // Open starts to listen on a network interface, and on the machine's RDMA ports. The caller holds the Net.
@@ -57,7 +60,7 @@ func Open(networkInterface string) (*Net, *fault.Error) {
 		holders: 1, resting: make(chan struct{}, 1), ports: map[ID]*Port{}, closed: map[ID]time.Time{}, transfers: map[uint64]transfer{},
 	}
 	var err error
-	if n.worker, err = openWorker(devicesFor(networkInterface)); err == nil {
+	if n.worker, err = openWorker(devicesFor(networkInterface), n); err == nil {
 		if n.address, err = n.worker.address(); err == nil {
 			n.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
 		}
@@ -68,7 +71,7 @@ func Open(networkInterface string) (*Net, *fault.Error) {
 	if err != nil {
 		return nil, fault.New(fault.System, "UCX cannot start on %s (%v): check COMMSVC_INTERFACE, and any UCX_ variables", networkInterface, err)
 	}
-	n.takesDevice = wantsDevice && n.worker.takesDevice()
+	n.takesDevice, n.overTCP = wantsDevice && n.worker.takesDevice(), len(rdmaPorts()) == 0
 	return n, nil
 }
 
@@ -77,6 +80,9 @@ func (n *Net) Address() []byte { return n.address }
 
 // TakesDevice reports whether UCX is handed device memory.
 func (n *Net) TakesDevice() bool { return n.takesDevice }
+
+// OverTCP reports whether the node has no RDMA, so that UCX copies what arrives even if it is fetched.
+func (n *Net) OverTCP() bool { return n.overTCP }
 
 // Start must come before any Port. It takes every node's address, the key that they share, and how soon a
 // node that has fallen silent must be told as lost.
@@ -127,6 +133,9 @@ func (n *Net) Release() {
 	_ = unix.Close(n.bell)
 	for _, t := range n.transfers {
 		t.space.Release()
+	}
+	for _, space := range n.landings {
+		n.drop(&Parcel{space: space})
 	}
 	n.spaces.close()
 }
@@ -194,7 +203,8 @@ func (n *Net) pump() {
 				beat = time.Now()
 				n.beat()
 			}
-			armed = !n.worker.progress() && !n.attended.Load() && n.worker.arm()
+			// Only a Port's own Poll can land its parcels in their places.
+			armed = !n.attended.Load() && !n.worker.progress() && !n.attended.Load() && n.worker.arm()
 		})
 		if armed && open {
 			_, _ = unix.Poll(fds, int(max(n.limit/beatsPerLimit-time.Since(beat), 0).Milliseconds())+1)

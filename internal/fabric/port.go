@@ -13,6 +13,10 @@ type ID uint64
 
 // Port is one communicator's end of the links. What comes for it before it is opened is kept.
 type Port struct {
+	// Landing, if set, may be asked during Poll where a Parcel is going to be fetched to, and returns nil if it
+	// cannot tell. That saves keeping a copy. It must not call the Port.
+	Landing func(node int, label *wire.Label, bytes uint64) (_ *Space, offset uint64)
+
 	net *Net
 	id  ID
 	// pending says that the queue is not empty.
@@ -52,7 +56,9 @@ type Parcel struct {
 	Bytes uint64
 	Node  int
 
+	// It has one of these, unless it is empty or has gone straight to its Landing.
 	data  []byte
+	space *Space
 	offer uintptr
 }
 
@@ -92,8 +98,8 @@ func (p *Port) push(e Event) {
 
 func (p *Port) dropQueue() {
 	for _, e := range p.queue {
-		if e.Kind == Arrived && e.Parcel.offer != 0 {
-			p.net.worker.drop(e.Parcel.offer)
+		if e.Kind == Arrived {
+			p.net.drop(e.Parcel)
 		}
 	}
 	p.queue = nil
@@ -125,6 +131,8 @@ func (p *Port) Poll(empty []Event) (news []Event, moved bool) {
 		return empty, false
 	}
 	defer n.mu.Unlock()
+	n.polling = p
+	defer func() { n.polling = nil }()
 	n.callLocked(func() { moved = n.worker.progress() })
 	news, p.queue = p.queue, empty
 	p.pending.Store(false)
@@ -179,6 +187,10 @@ func (p *Port) Send(node int, label wire.Label, from *Space, span collectives.Sp
 // Fetch moves a parcel's data to an offset in a space, which must have room. If that takes a while, it
 // reports so, and an Event follows.
 func (p *Port) Fetch(parcel *Parcel, to *Space, offset uint64, token any) (later bool, _ error) {
+	if own := parcel.space; own != nil {
+		defer own.Release()
+		return false, to.write(offset, hostBytes(own.Addr, parcel.Bytes))
+	}
 	if parcel.offer == 0 {
 		return false, to.write(offset, parcel.data)
 	}
@@ -196,7 +208,5 @@ func (p *Port) Fetch(parcel *Parcel, to *Space, offset uint64, token any) (later
 
 // Drop lets the sender of a parcel that nobody wants go on.
 func (p *Port) Drop(parcel *Parcel) {
-	if parcel.offer != 0 {
-		p.net.call(func() { p.net.worker.drop(parcel.offer) })
-	}
+	p.net.call(func() { p.net.drop(parcel) })
 }

@@ -10,7 +10,7 @@
 /* The longest message that comes without being fetched. */
 #define UCX_UNPACED_BYTES (4 << 20)
 
-enum { UCX_ARRIVED, UCX_OFFERED, UCX_DONE, UCX_BROKEN };
+enum { UCX_ARRIVED, UCX_LANDED, UCX_OFFERED, UCX_DONE, UCX_BROKEN };
 
 typedef struct {
     uint64_t header[UCX_HEADER_BYTES / 8];
@@ -25,6 +25,7 @@ typedef struct {
     void *context, *worker;
     int fd;           /* readable when there may be news, after ucx_arm */
     int takes_device; /* whether it can move CUDA memory */
+    uintptr_t owner;  /* for ucxLanding */
     /* The news. The caller sets `count` to 0 when it has read them. */
     ucx_event *events;
     size_t count, capacity;
@@ -32,6 +33,10 @@ typedef struct {
 } ucx_worker;
 
 typedef struct ucx_link ucx_link;
+
+/* The caller provides this. It is asked about a long message as that arrives, and returns 0 or where its data is to
+ * go. It must not call the worker. */
+extern uintptr_t ucxLanding(uintptr_t owner, uint64_t *header, size_t length);
 
 /* Returns NULL, or why it has failed. */
 const char *ucx_load(const char *path, unsigned *major, unsigned *minor);

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"os"
 	"runtime"
+	"runtime/cgo"
 	"unsafe"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -45,14 +46,16 @@ func statusError(status C.int) error {
 
 // worker is a UCX context with one worker. Its methods are those of ucx.h.
 type worker struct {
-	c     *C.ucx_worker
-	links []*C.ucx_link
+	c      *C.ucx_worker
+	links  []*C.ucx_link
+	header header // that is being told, since the events may move
 }
 
 type endpoint struct{ c *C.ucx_link }
 
-func openWorker(devices string) (*worker, error) {
+func openWorker(devices string, owner listener) (*worker, error) {
 	w := &worker{c: (*C.ucx_worker)(C.calloc(1, C.sizeof_ucx_worker))}
+	w.c.owner = C.uintptr_t(cgo.NewHandle(owner))
 	var list *C.char
 	if devices != "" {
 		list = C.CString(devices)
@@ -67,6 +70,7 @@ func openWorker(devices string) (*worker, error) {
 
 func (w *worker) close() {
 	C.ucx_close(w.c)
+	cgo.Handle(w.c.owner).Delete()
 	for _, link := range w.links {
 		C.free(unsafe.Pointer(link))
 	}
@@ -114,10 +118,14 @@ func (w *worker) fetch(offer, data uintptr, length, cookie uint64) {
 
 func (w *worker) drop(offer uintptr) { C.ucx_drop(w.c, C.uintptr_t(offer)) }
 
-// listener is told the news of a worker. It may call the worker.
+// listener is told the news of a worker. It may call the worker, except in landing.
 type listener interface {
-	// arrived gets data that lasts until it returns, or else an offer.
-	arrived(h *header, data []byte, offer uintptr, length uint64)
+	// landing is ucxLanding.
+	landing(h *header, length uint64) uintptr
+	landed(h *header, length uint64)
+	offered(h *header, offer uintptr, length uint64)
+	// arrived gets data that lasts until it returns.
+	arrived(h *header, data []byte)
 	done(cookie uint64, err error)
 	broken(cookie uint64, err error)
 }
@@ -126,14 +134,14 @@ type listener interface {
 func (w *worker) tell(l listener) bool {
 	for i := C.size_t(0); i < w.c.count; i++ {
 		e := unsafe.Slice(w.c.events, w.c.count)[i]
-		switch e.kind {
+		switch w.header = *(*header)(unsafe.Pointer(&e.header)); e.kind {
 		case C.UCX_ARRIVED:
-			h := *(*header)(unsafe.Pointer(&e.header))
-			l.arrived(&h, hostBytes(uintptr(e.data), uint64(e.length)), 0, uint64(e.length))
+			l.arrived(&w.header, hostBytes(uintptr(e.data), uint64(e.length)))
 			freeHost(uintptr(e.data))
+		case C.UCX_LANDED:
+			l.landed(&w.header, uint64(e.length))
 		case C.UCX_OFFERED:
-			h := *(*header)(unsafe.Pointer(&e.header))
-			l.arrived(&h, nil, uintptr(e.data), uint64(e.length))
+			l.offered(&w.header, uintptr(e.data), uint64(e.length))
 		case C.UCX_DONE:
 			l.done(uint64(e.cookie), statusError(e.status))
 		case C.UCX_BROKEN:
