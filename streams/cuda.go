@@ -77,14 +77,11 @@ func (q *Enqueued) Copy(_ cuda.Context, packed, strided uintptr, box cuda.Box, p
 // Post implements Queue.
 func (q *Enqueued) Post(f *shm.Flag, value uint32) { q.add(cuda.Write(f.Addr()+q.Shift, value)) }
 
-// Note is Post for a flag that publishes no write of the stream's, or follows a Post that has. It is quicker.
-func (q *Enqueued) Note(f *shm.Flag, value uint32) { q.add(cuda.Note(f.Addr()+q.Shift, value)) }
-
 // Wait implements Queue.
 func (q *Enqueued) Wait(f *shm.Flag, value uint32) { q.add(cuda.WaitAtLeast(f.Addr()+q.Shift, value)) }
 
 func (q *Enqueued) add(op cuda.MemOp) {
-	if q.err == nil && (q.load.Empty() || q.Flush() == nil) {
+	if q.err == nil && (q.load.Empty() && len(q.batch) < cuda.MostInBatch || q.Flush() == nil) {
 		q.batch = append(q.batch, op)
 	}
 }

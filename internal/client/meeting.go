@@ -221,13 +221,13 @@ func (m *meeting) enqueue(k *kit) (err error) {
 	}
 	for _, h := range others {
 		if h.on != leader.on {
-			on(h, func(q *streams.Enqueued) { q.Note(&h.flags.Ready, wire.All) })
+			on(h, func(q *streams.Enqueued) { q.Post(&h.flags.Ready, wire.All) })
 		}
 	}
 	on(leader, func(q *streams.Enqueued) {
 		for _, h := range others {
 			if h.on == leader.on {
-				q.Note(&h.flags.Ready, wire.All)
+				q.Post(&h.flags.Ready, wire.All)
 			}
 		}
 		q.Post(&leader.flags.Ready, wire.All)
@@ -237,14 +237,12 @@ func (m *meeting) enqueue(k *kit) (err error) {
 		q.Launch(func(s cuda.Stream) error {
 			return m.executor.Enqueue(m.jobs, k.context, s, k.plans, leader.halt().Addr())
 		})
-		post := q.Post
 		for _, h := range slices.Backward(m.handoffs) {
-			post(&h.flags.Done, wire.All)
-			post = q.Note
+			q.Post(&h.flags.Done, wire.All)
 		}
 		for _, h := range m.handoffs {
 			if h.on == leader.on {
-				q.Note(&h.flags.Passed, 1)
+				q.Post(&h.flags.Passed, 1)
 			}
 		}
 	})
@@ -252,7 +250,7 @@ func (m *meeting) enqueue(k *kit) (err error) {
 		if h.on != leader.on {
 			on(h, func(q *streams.Enqueued) {
 				q.Wait(&h.flags.Done, wire.All)
-				q.Note(&h.flags.Passed, 1)
+				q.Post(&h.flags.Passed, 1)
 			})
 		}
 	}

@@ -109,20 +109,15 @@ func Write(addr uintptr, value uint32) MemOp {
 	return MemOp{operation: write32, address: C.uint64_t(addr), value: C.uint64_t(value)}
 }
 
-// Note is Write without the fence, for a value that publishes nothing.
-func Note(addr uintptr, value uint32) MemOp {
-	const noMemoryBarrier = 1
-	op := Write(addr, value)
-	op.flags = noMemoryBarrier
-	return op
-}
-
 // WaitAtLeast holds the stream until the 32 bits at a device address reach value. The comparison is
 // cyclic, so both must stay below 1<<31.
 func WaitAtLeast(addr uintptr, value uint32) MemOp {
 	const wait32 = 1
 	return MemOp{operation: wait32, address: C.uint64_t(addr), value: C.uint64_t(value)}
 }
+
+// MostInBatch is the driver's limit.
+const MostInBatch = 255
 
 // Batch enqueues one or more MemOps, which take effect in order.
 func (s Stream) Batch(ops ...MemOp) error {

@@ -94,8 +94,7 @@ API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsi
     for (unsigned i = 0; i < count; i++) {
         MemOp op = ops[i];
         End word = {op.address, 4};
-        constexpr uint32_t NO_BARRIER = 1;
-        bool valid = op.operation == WAIT ? op.flags <= ANY_BIT : op.operation == WRITE && op.flags <= NO_BARRIER;
+        bool valid = op.operation == WAIT ? op.flags <= ANY_BIT : op.operation == WRITE && !op.flags;
         if (!valid || !word.at_first.bytes || op.address % 4) return INVALID_VALUE;
         Result refused = enqueue(stream, [=] {
             auto *flag = (std::atomic<uint32_t> *)word.reach();
