@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -232,7 +233,17 @@ func TestWarmCallsAllocateNothing(t *testing.T) {
 		send, receive := note.to(0, 0), note.from(0, 0)
 		small, large, host := r.prepare(sumOf(100), scratch.Device, 1), r.prepare(sumOf(100_000), scratch.Device, 1), r.prepare(sumOf(100), scratch.Host, 1)
 		longHost := r.prepare(sumOf(100_000), scratch.Host, 1)
+		var group client.Group
 		for name, call := range map[string]func() error{
+			"group": func() error {
+				for _, x := range []*exchange{small, large} {
+					w, err := v.c.Collective(x.call, collectives.Arguments{Addrs: [2]uintptr{x.send.Addr, x.recv.Addr}}, s)
+					if err != nil || group.Add(w) != nil {
+						return assert.AnError
+					}
+				}
+				return group.End()
+			},
 			"small": func() error { return small.issue(v.c, s) }, "large": func() error { return large.issue(v.c, s) },
 			"host": func() error { return host.issue(v.c, blocking) }, "long host": func() error { return longHost.issue(v.c, blocking) },
 			"message": func() (err error) {

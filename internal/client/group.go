@@ -13,28 +13,39 @@ import (
 
 // Group is work that starts together. The zero value is empty. It belongs to one thread.
 type Group struct {
-	works  []*Work
-	counts map[*Comm]int
+	works []*Work
+	// operations counts them all, and counts those of each communicator once that matters.
+	operations int
+	counts     map[*Comm]int
 }
 
 // Add notes work for End.
 func (g *Group) Add(w *Work) error {
-	if g.counts == nil {
-		g.counts = map[*Comm]int{}
+	if g.operations += len(w.ops); g.operations > wire.Slots {
+		if g.counts == nil {
+			g.counts = map[*Comm]int{}
+			for _, earlier := range g.works {
+				g.counts[earlier.comm] += len(earlier.ops)
+			}
+		}
+		if g.counts[w.comm]+len(w.ops) > wire.Slots {
+			return w.comm.refuse("group", fmt.Errorf("it has more than %d operations on one communicator", wire.Slots))
+		}
+		g.counts[w.comm] += len(w.ops)
 	}
-	if g.counts[w.comm]+len(w.ops) > wire.Slots {
-		return w.comm.refuse("group", fmt.Errorf("it has more than %d operations on one communicator", wire.Slots))
-	}
-	g.counts[w.comm] += len(w.ops)
 	g.works = append(g.works, w)
 	return nil
 }
 
-// End starts all the work, waits for that which blocks, and returns the first error.
+// End starts all the work, waits for that which blocks, and returns the first error. The group is then empty.
 func (g *Group) End() error {
-	works := g.works
-	*g = Group{}
-	return run(works)
+	defer g.empty()
+	return run(g.works)
+}
+
+func (g *Group) empty() {
+	clear(g.works)
+	*g = Group{works: g.works[:0]}
 }
 
 // Discard drops the work. Its requests count as cancelled.
@@ -45,6 +56,7 @@ func (g *Group) Discard() {
 			w.request.started.Store(true)
 		}
 	}
+	g.empty()
 }
 
 // run announces every hand-off before it waits for any, so that none can hold back another.
@@ -103,21 +115,26 @@ func run(works []*Work) (first error) {
 // own, since it is waited for on its own.
 func fuse(works []*Work, handoffs []*handoff) []*handoff {
 	var last *handoff
+	var first, before *Work
 	for _, w := range works {
 		switch {
 		case len(w.ops) == 0:
 			continue
 		case last == nil || w.request != nil || last.isRequest || last.comm != w.comm || last.on != w.on:
-			last = &w.own
+			first, last = w, &w.own
 			last.comm, last.ops, last.on, last.isRequest = w.comm, slices.Clip(w.ops), w.on, w.request != nil
 			if w.on.capture.Active() {
 				last.recording = &recording{}
 			}
 			handoffs = append(handoffs, last)
 		default:
-			last.ops = append(last.ops, w.ops...)
+			if before == first {
+				first.fused = append(first.fused[:0], first.ops...)
+			}
+			first.fused = append(first.fused, w.ops...)
+			last.ops, before.next = first.fused, w
 		}
-		w.handoff = last
+		w.handoff, before = last, w
 	}
 	return handoffs
 }
@@ -131,7 +148,7 @@ func finish(works []*Work, started []*handoff) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, w := range works {
-		if h := &w.own; w.handoff == h && len(h.ops) == len(w.ops) && h.on.onCUDA() && !h.isRequest && h.recording == nil {
+		if h := &w.own; w.handoff == h && h.on.onCUDA() && !h.isRequest && h.recording == nil {
 			h.spent = w
 			h.recycleLocked()
 		}

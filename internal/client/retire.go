@@ -114,10 +114,12 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 // mostSpare is about as many calls as a stream's queue holds.
 const mostSpare = 1024
 
-// recycleLocked keeps a lone call's memory for another, if both its caller and its stream are done with it.
+// recycleLocked keeps the memory of its calls for others, if both their caller and their stream are done with it.
 func (h *handoff) recycleLocked() {
-	if c := h.comm; h.retired && h.spent != nil && !h.kept && c.failure == nil && c.spare.length < mostSpare {
-		c.spare.push(h)
+	c := h.comm
+	for w := h.spent; w != nil && h.retired && !h.kept && c.failure == nil && c.spare.length < mostSpare; w = w.next {
+		w.own.spent = w
+		c.spare.push(&w.own)
 	}
 }
 
@@ -125,14 +127,14 @@ func (h *handoff) recycleLocked() {
 func (c *Comm) blankWork() *Work {
 	c.p.mu.Lock()
 	h := c.spare.first
-	if h == nil || slices.Contains(h.ops, c.last) {
+	if h == nil || c.last != nil && c.last.handoff == h.spent.handoff {
 		c.p.mu.Unlock()
 		return &Work{comm: c, status: EmptyStatus()}
 	}
 	h.unlist()
 	c.p.mu.Unlock()
 	w := h.spent
-	*w = Work{comm: c, status: EmptyStatus(), second: w.second}
+	*w = Work{comm: c, status: EmptyStatus(), second: w.second, fused: w.fused}
 	return w
 }
 

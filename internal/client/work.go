@@ -36,6 +36,9 @@ type Work struct {
 	first    operation
 	second   *operation
 	pointers [2]*operation
+	// If later work shares its hand-off, fused has the operations of all, and next is the following one.
+	fused []*operation
+	next  *Work
 }
 
 // add gives the work another operation, which is blank.
