@@ -42,6 +42,8 @@ func (m Module) Kernel(name string) (Kernel, error) {
 type Program struct {
 	c       C.program
 	longest uint64
+	sources uint64 // of all steps
+	narrow  bool
 }
 
 // Task returns what a partial kernel takes in place of an operator.
@@ -57,7 +59,7 @@ func (p *Program) Reset(op int32, factors []float64) {
 		p.c.words[i] = C.uint64_t(math.Float64bits(factor))
 	}
 	p.c.op, p.c.factors, p.c.length, p.longest = C.int32_t(op), C.uint32_t(len(factors)), C.uint32_t(len(factors)), 0
-	p.c.beacons, p.c.patience, p.c.gate, p.c.report = 0, 0, 0, 0
+	p.c.beacons, p.c.patience, p.c.gate, p.c.report, p.sources, p.narrow = 0, 0, 0, 0, 0, false
 }
 
 // Add appends a step on blocks of at least one byte, or reports that there is no room for it.
@@ -71,7 +73,7 @@ func (p *Program) Add(from, to []uintptr, bytes uint64) bool {
 			words = append(words, C.uint64_t(addr))
 		}
 	}
-	p.c.length, p.longest = C.uint32_t(len(words)), max(p.longest, bytes)
+	p.c.length, p.longest, p.sources = C.uint32_t(len(words)), max(p.longest, bytes), p.sources+uint64(len(from))
 	return true
 }
 
@@ -81,9 +83,12 @@ func (p *Program) Append(other *Program) bool {
 		return false
 	}
 	copy(p.c.words[p.c.length:], other.c.words[:other.c.length])
-	p.c.length, p.longest = p.c.length+other.c.length, max(p.longest, other.longest)
+	p.c.length, p.longest, p.sources = p.c.length+other.c.length, max(p.longest, other.longest), p.sources+other.sources
 	return true
 }
+
+// Narrow gives the launch so few blocks that they leave most of a GPU to others. The partial kernels cannot have that.
+func (p *Program) Narrow() { p.narrow = true }
 
 // Longest returns the bytes of the longest block.
 func (p *Program) Longest() uint64 { return p.longest }
@@ -130,9 +135,23 @@ func (p *Program) Enclose(g Gate, beacons []Beacon) bool {
 	return true
 }
 
+const (
+	prefetchBytes = 2 << 20 // more in the cache pushes out what has been prefetched
+	narrowBlocks  = 256
+)
+
 // Launch enqueues k with a copy of p. cgo demands that the object around p holds no Go pointer.
 func (s Stream) Launch(k Kernel, p *Program) error {
-	return s.launch(k, (p.longest+C.PROGRAM_CHUNK-1)/C.PROGRAM_CHUNK, unsafe.Pointer(&p.c))
+	tiles := (p.longest + C.PROGRAM_TILE - 1) / C.PROGRAM_TILE
+	blocks, ahead := tiles, prefetchBytes/max(p.sources, 1)/C.PROGRAM_TILE
+	if p.narrow {
+		blocks, ahead = min(tiles, narrowBlocks), narrowBlocks
+	}
+	if tiles <= narrowBlocks {
+		ahead = 0
+	}
+	p.c.tiles, p.c.ahead = C.uint32_t(tiles), C.uint32_t(ahead*C.PROGRAM_TILE)
+	return s.launch(k, blocks*C.PROGRAM_THREADS, unsafe.Pointer(&p.c))
 }
 
 // StridedSide is one end of a StridedCopy.

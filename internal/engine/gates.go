@@ -18,6 +18,9 @@ const (
 	// A kernel that faults leaves no report, so its stream is asked this often.
 	askEvery = 10 * time.Millisecond
 
+	// Beyond this, a kernel gains more from all its blocks than it loses by two more launches.
+	enclosedBytes = 32 << 20
+
 	gateCount  = 32
 	gateStride = 128 // a line of the GPU's cache
 )
@@ -61,10 +64,10 @@ func (e *Executor) StartGated(jobs iter.Seq[Job], pass Pass) (_ Gated, started b
 	if len(e.launches) == 0 {
 		e.newLaunch(l, reduction{kernel: mover})
 	}
-	if only := e.launches[0].program; len(e.launches) > 1 || only.Longest() > shortBytes || !only.Enclose(gate, pass.Beacons) {
-		if l.kind = bulk; !e.surround(gate, pass.Beacons) {
-			return 0, false, nil
-		}
+	if only := e.launches[0].program; len(e.launches) == 1 && only.Longest() <= enclosedBytes && only.Enclose(gate, pass.Beacons) {
+		only.Narrow()
+	} else if l.kind = bulk; !e.surround(gate, pass.Beacons) {
+		return 0, false, nil
 	}
 	s.taken |= 1 << index
 	s.reports[index].Store(uint32(cuda.Pending))

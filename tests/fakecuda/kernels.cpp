@@ -22,6 +22,7 @@ static thread_local struct {
 #define KERNEL(name, Argument) static void name(const Argument &p)
 // A block's first thread runs last, so each finds out for itself.
 #define BLOCK_FINDS(condition) (condition)
+#define PREFETCH(address) (void)(address)
 static void __syncthreads() {}
 static void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 static void __threadfence_system() { __threadfence(); }

@@ -13,12 +13,27 @@ INLINE void store_all(const program &p, Step step, Share share, Chunk c) {
     for (uint32_t i = step.to; i < step.end; i++) store(p.words[i], share, c);
 }
 
+// Asks early for bytes that a later thread will load. A thread's own loads are too few to keep the memory busy.
+INLINE void prefetch_sources(const program &p, Step step, uint64_t offset) {
+#pragma unroll 1
+    for (uint32_t i = step.from; offset < step.bytes && i < step.to; i++) PREFETCH(p.words[i] + offset);
+}
+
+// Calls run(step, share) for each of this thread's shares. A launch may have fewer blocks than tiles.
+template <class Run> INLINE void run_program(const program &p, Run run) {
+    for (uint32_t tile = enter(p) ? blockIdx.x : p.tiles; tile < p.tiles; tile += gridDim.x)
+        for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
+            step = step_at(p, step.end);
+            Share share = share_of((uint64_t)tile * PROGRAM_THREADS + threadIdx.x, step.bytes);
+            if (p.ahead && threadIdx.x % 2 == 0) prefetch_sources(p, step, share.offset + p.ahead);
+            if (share.bytes) run(step, share);
+        }
+    leave(p);
+}
+
 // Steps with one source are copies, and those with two are exchanges.
 KERNEL(move, program) {
-    for (Step step = {0, 0, enter(p) ? p.factors : p.length, 0}; step.end < p.length;) {
-        step = step_at(p, step.end);
-        Share share = my_share(step.bytes);
-        if (!share.bytes) continue;
+    run_program(p, [&](Step step, Share share) {
         Chunk first = load(p.words[step.from], share);
         if (step.to - step.from == 1) {
             store_all(p, step, share, first);
@@ -26,8 +41,7 @@ KERNEL(move, program) {
             store(p.words[step.to + 1], share, load(p.words[step.from + 1], share));
             store(p.words[step.to], share, first);
         }
-    }
-    leave(p);
+    });
 }
 
 // Returns the address of the byte that is `at` bytes into a copy.
@@ -88,10 +102,7 @@ template <class F> struct Lanes {
 };
 
 template <class F> INLINE void reduce(const program &p) {
-    for (Step step = {0, 0, enter(p) ? p.factors : p.length, 0}; step.end < p.length;) {
-        step = step_at(p, step.end);
-        Share share = my_share(step.bytes);
-        if (!share.bytes) continue;
+    run_program(p, [&](Step step, Share share) {
         // Each load is issued before the previous one is used, so that two are always in flight.
         Chunk current = load(p.words[step.from], share), next = current;
         if (step.from + 1 < step.to) next = load(p.words[step.from + 1], share);
@@ -102,9 +113,10 @@ template <class F> INLINE void reduce(const program &p) {
             if (i < step.to) next = load(p.words[i], share);
             F::fold(p.op, total, Lanes<F>(p, i - 1 - step.from, current));
         }
-        store_all(p, step, share, total.result(p.op, (int)(step.to - step.from)));
-    }
-    leave(p);
+        // A sum has nothing to finish, and that is known once a chunk.
+        int ranks = (int)(step.to - step.from);
+        store_all(p, step, share, p.op == COMMSVC_SUM ? total.result(COMMSVC_SUM, ranks) : total.result(p.op, ranks));
+    });
 }
 
 // The operator is chosen once a chunk, outside the loop over its elements.

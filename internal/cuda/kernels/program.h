@@ -7,6 +7,7 @@
 /* A launch has blocks of this many threads, and each thread takes this many bytes of every block. */
 #define PROGRAM_THREADS 256
 #define PROGRAM_CHUNK 16
+#define PROGRAM_TILE (PROGRAM_THREADS * PROGRAM_CHUNK)
 
 /* With the fields before them, this many words fit the 4 KiB that a launch can pass. */
 #define PROGRAM_WORDS 500
@@ -38,6 +39,8 @@ typedef struct {
     /* With beacons, an address and a ticket for each follow those words. See gate.h. */
     uint32_t beacons;
     uint32_t patience; /* the nanoseconds to wait for them; 0 if the ranks are known to be ready */
+    uint32_t tiles;    /* in the longest of the steps' blocks */
+    uint32_t ahead;    /* how many bytes ahead to prefetch, or 0 */
     uint64_t gate;     /* 0 unless there may be a verdict to follow or to give */
     uint64_t report;   /* 0 unless this program lights the beacons */
     /* Each step is a word `sources | destinations << 32`, the length of its blocks, and then the

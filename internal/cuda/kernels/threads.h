@@ -9,6 +9,8 @@
 #define KERNEL(name, Argument) \
     extern "C" __global__ void __launch_bounds__(PROGRAM_THREADS) name(const __grid_constant__ Argument p)
 
+#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
+
 // One thread finds out, for its whole block.
 #define BLOCK_FINDS(condition) __syncthreads_or(threadIdx.x == 0 && (condition))
 
