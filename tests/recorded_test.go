@@ -98,13 +98,14 @@ func TestSidecarKernelsStayInBounds(t *testing.T) {
 	newSite(t, viaSidecar).passChecks(2, "formats")
 }
 
-func TestComputeSanitizerFindsNothing(t *testing.T) {
-	needRealGPU(t)
-	sanitizer := needTool(t, "/usr/local/cuda/bin/compute-sanitizer", "compute-sanitizer")
-	s := newSite(t, "CUDA_MODULE_LOADING=EAGER")
+const sanitizerIsContent = "ERROR SUMMARY: 0 errors"
+
+// sanitizeSidecar starts the site's sidecar under compute-sanitizer. It returns what runs two ranks under that too.
+func (s *site) sanitizeSidecar() (launch func(program ...string) string) {
+	t, sanitizer := s.t, needTool(s.t, "/usr/local/cuda/bin/compute-sanitizer", "compute-sanitizer")
+	s.env = append(s.env, "CUDA_MODULE_LOADING=EAGER")
 	// The library asks the driver questions to which an error is an answer.
 	memcheck := []string{"--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "9"}
-	const clean = "ERROR SUMMARY: 0 errors"
 
 	var report strings.Builder
 	sidecar := s.command(sanitizer, append(memcheck, command(), "serve")...)
@@ -118,19 +119,32 @@ func TestComputeSanitizerFindsNothing(t *testing.T) {
 		return err == nil
 	})
 	pid := s.sidecarPID()
-	defer func() {
+	t.Cleanup(func() {
 		assert.NoError(t, syscall.Kill(pid, syscall.SIGTERM))
 		assert.NoError(t, sidecar.Wait())
-		assert.Contains(t, report.String(), clean)
-	}()
+		assert.Contains(t, report.String(), sanitizerIsContent)
+	})
+	return func(program ...string) string {
+		output := s.launch(2, sanitizer, slices.Concat(memcheck, program)...)
+		assert.Equal(t, 2, strings.Count(output, sanitizerIsContent), output)
+		return output
+	}
+}
 
+func TestComputeSanitizerFindsNothing(t *testing.T) {
+	needRealGPU(t)
+	s := newSite(t)
+	sanitized := s.sanitizeSidecar()
 	s.env = append(s.env, viaSidecar)
 	s.passChecks(2, "formats")
 	s.env = append(s.env, withShortcuts)
-	ferried := s.launch(2, sanitizer, append(memcheck, s.compile(languages["c99"], "tests/programs/device.c"))...)
-	assert.Equal(t, 2, strings.Count(ferried, clean), ferried)
+	sanitized(s.compile(languages["c99"], "tests/programs/device.c"))
 	// The sanitizer may run a process's kernels one at a time, so endpoints could not wait for each other.
-	output := s.launch(2, sanitizer, append(memcheck, s.compileCUDA("tests/programs/kernels.cu"), "processes")...)
-	assertEachRank(t, output, 2, "rank %d passed")
-	assert.Equal(t, 2, strings.Count(output, clean), output)
+	assertEachRank(t, sanitized(s.compileCUDA("tests/programs/kernels.cu"), "processes"), 2, "rank %d passed")
+}
+
+func TestComputeSanitizerFindsNothingUnderMPS(t *testing.T) {
+	needRealGPU(t)
+	s := underMPS(t)
+	s.sanitizeSidecar()(s.compile(languages["c99"], "tests/programs/device.c"))
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -109,6 +110,7 @@ func (s *site) install(folder string, libraries ...string) (program, lib string)
 
 func TestRunWithMPIRunsItsCommandOnceAndInPlace(t *testing.T) {
 	s, asked := newMPSSite(t, "LD_PRELOAD=libm.so.6")
+	s.env = slices.DeleteFunc(s.env, func(setting string) bool { return strings.HasPrefix(setting, "CUDA_DEVICE_MAX_CONNECTIONS=") })
 	program, lib := s.install("full", "libcommsvc_mpi.so")
 	const show = `echo "$LD_PRELOAD ${RANK-no} ${WORLD_SIZE-no} ${CUDA_DEVICE_MAX_CONNECTIONS:+queues}"`
 	want := "libm.so.6:" + lib + "/libcommsvc_mpi.so no no queues\n"

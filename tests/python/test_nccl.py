@@ -10,11 +10,16 @@ from harness import COMMAND, HERE, PATIENCE, need, uses_gpu
 
 
 class InNCCLsPlace(unittest.TestCase):
-    def check(self, n, script, lines, *arguments):
+    def check(self, n, script, lines, *arguments, torchrun=False):
+        launch, env = ["-n", str(n), sys.executable], {}
+        if torchrun:
+            launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+            launch += ["--local-addr=127.0.0.1", "--virtual-local-rank", f"--nproc-per-node={n}"]
+            env = {"CUDA_VISIBLE_DEVICES": ",".join("0" * n)}
         with tempfile.TemporaryDirectory() as events:
             job = subprocess.run(
-                [COMMAND, "run", "--nccl", "-n", str(n), sys.executable, HERE / script, *arguments],
-                env=os.environ | {"TEST_EVENTS": events, "NCCL_DEBUG": "WARN"},
+                [COMMAND, "run", "--nccl", *launch, HERE / script, *arguments],
+                env=os.environ | env | {"TEST_EVENTS": events, "NCCL_DEBUG": "WARN"},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -25,19 +30,20 @@ class InNCCLsPlace(unittest.TestCase):
             for line in lines:
                 self.assertIn(f"rank {rank}{line}", job.stdout)
 
-    def train(self, n, *arguments):
+    def train(self, n, *arguments, torchrun=False):
         need("real gpu", "torch")
         ways = ("ddp", "fsdp2", "tensor_parallel", "pipeline_parallel")
         lines = [f" on nccl: {way} matches" for way in ways]
-        self.check(n, "nccl_training.py", [*lines, ": only_on_nccl passed"], *arguments)
+        lines.append(": only_on_nccl passed")
+        self.check(n, "nccl_training.py", lines, *arguments, torchrun=torchrun)
 
     @uses_gpu
     def test_pytorch_trains_with_two_ranks(self):
         self.train(2)
 
     @uses_gpu
-    def test_pytorch_trains_with_four_ranks(self):
-        self.train(4, "--eager")
+    def test_pytorch_trains_with_four_ranks_under_torchrun(self):
+        self.train(4, "--eager", torchrun=True)
 
     @uses_gpu
     def test_cupy(self):
