@@ -57,11 +57,12 @@ type timeline struct {
 	threads int
 	lanes   map[track][]lane
 	pids    map[track]int
+	names   map[uint64]string // of communicators
 }
 
 func newTimeline(out io.Writer) *timeline {
-	t := &timeline{out: bufio.NewWriterSize(out, 1<<16), lanes: map[track][]lane{}, pids: map[track]int{}}
-	_, t.err = t.out.WriteString(`{"displayTimeUnit":"ns","traceEvents":[`)
+	t := &timeline{out: bufio.NewWriterSize(out, 1<<16), lanes: map[track][]lane{}, pids: map[track]int{}, names: map[uint64]string{}}
+	_, t.err = t.out.WriteString(`{"traceEvents":[`)
 	return t
 }
 
@@ -77,7 +78,7 @@ func (t *timeline) write(r record) {
 }
 
 func (t *timeline) close() error {
-	_, _ = fmt.Fprintf(t.out, "\n],\"otherData\":{\"dropped_events\":%d}}\n", t.Dropped)
+	_, _ = fmt.Fprintf(t.out, "\n],\"metadata\":{\"dropped_events\":%d}}\n", t.Dropped)
 	return cmp.Or(t.err, t.out.Flush())
 }
 
@@ -86,8 +87,11 @@ func microseconds(d time.Duration) float64 { return float64(d) / 1e3 }
 func (t *timeline) add(e observe.Event) {
 	switch e.Kind {
 	case observe.Member:
-		if t.pids[track{e.Communicator, e.Rank, false}] = e.PID; e.Rank == 0 {
-			t.write(record{Phase: "M", Name: "process_name", Process: e.Communicator, Args: map[string]string{"name": e.Name}})
+		t.pids[track{e.Communicator, e.Rank, false}] = e.PID
+		// Perfetto takes an empty name for an error.
+		if name := cmp.Or(e.Name, "communicator"); name != t.names[e.Communicator] {
+			t.names[e.Communicator] = name
+			t.write(record{Phase: "M", Name: "process_name", Process: e.Communicator, Args: map[string]string{"name": name}})
 		}
 	case observe.Failure:
 		t.write(record{Phase: "i", Scope: "p", Name: "failed", Process: e.Communicator, Time: microseconds(e.End), Args: map[string]string{"error": e.Detail}})
