@@ -94,6 +94,24 @@ func TestInstallHasEveryFile(t *testing.T) {
 		u.do(needTool(t, "bash"), "-c", `. "$0" && complete -p commsvc`, prefix+"/share/bash-completion/completions/commsvc"))
 }
 
+func TestShellsAreOfferedWhatFits(t *testing.T) {
+	u := newNewcomer(t)
+	const paths, noPaths = ":0", ":4"
+	for line, want := range map[string]string{
+		"bench --memory ":         "host device managed " + noPaths,
+		"serve --log-format ":     "text json " + noPaths,
+		"top ":                    noPaths,
+		"run -n ":                 noPaths,
+		"run -n 4 printen":        "printenv " + paths,
+		"run -n 4 python printen": paths,
+		"trace -o ":               paths,
+	} {
+		offers, _, _ := strings.Cut(u.do(append([]string{command(), "__complete"}, strings.Split(line, " ")...)...), "Completion ended")
+		assert.Equal(t, want, strings.Join(strings.Fields(offers), " "), line)
+	}
+	assert.Contains(t, u.do(command(), "__complete", "doctor", "--skip", "mps,p"), "mps,peers\n")
+}
+
 func TestInstallTakesTheMPILayerIfItIsBuilt(t *testing.T) {
 	skipUnlessPlainBuild(t)
 	s := mpis["Open MPI"].site(t)

@@ -35,7 +35,7 @@ func benchCommand() *cobra.Command {
 				return err
 			}
 			if !asRank {
-				exitStatus, err = run.Ranks(ranks, append([]string{self, "bench", "--as-rank"}, argumentsAfter("bench")...))
+				exitStatus, err = run.Job(run.Options{Ranks: ranks}, append([]string{self, "bench", "--as-rank"}, argumentsAfter("bench")...))
 				return err
 			}
 			report, err := bench.Rank(client.NewProcess(client.GoEnv(self)), options)
@@ -51,12 +51,12 @@ func benchCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.IntVarP(&ranks, "ranks", "n", 2, "the number of ranks, each a process")
-	addChoice(flags, "collective", &options.Call.Kind, collectives.Kinds(), "")
-	addChoice(flags, "type", &options.Call.Type, collectives.Datatypes(), "")
-	addChoice(flags, "op", &options.Call.Op, collectives.Ops(), "")
-	addChoice(flags, "memory", &options.Memory, []scratch.Memory{scratch.Host, scratch.Device, scratch.Managed},
+	addChoice(cmd, "collective", &options.Call.Kind, collectives.Kinds(), "")
+	addChoice(cmd, "type", &options.Call.Type, collectives.Datatypes(), "")
+	addChoice(cmd, "op", &options.Call.Op, collectives.Ops(), "")
+	addChoice(cmd, "memory", &options.Memory, []scratch.Memory{scratch.Host, scratch.Device, scratch.Managed},
 		" (default device if there is a GPU, else host)")
-	addChoice(flags, "stream", &options.Order, []scratch.Order{scratch.Blocking, scratch.HostStream, scratch.CUDAStream},
+	addChoice(cmd, "stream", &options.Order, []scratch.Order{scratch.Blocking, scratch.HostStream, scratch.CUDAStream},
 		" (default blocking for host memory, else cuda)")
 	flags.IntVar(&options.GPU, "gpu", 0, "the ordinal of the GPU that the ranks share")
 	flags.Var((*byteSize)(&options.MinBytes), "min-bytes", "the first size of a rank's largest buffer, such as 4096 or 4KiB")

@@ -54,5 +54,6 @@ func doctorCommand() *cobra.Command {
 	flags.StringSliceVar(&skip, "skip", nil, "checks to leave out: "+names)
 	flags.BoolVar(&assistant, "assistant", false, "this is a process that the checks start")
 	_ = flags.MarkHidden("assistant")
+	completeWords(cmd, "skip", doctor.Checks()...)
 	return cmd
 }

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 )
 
 // choice is a flag that takes one of some values, by the names that they print as.
@@ -16,14 +16,20 @@ type choice[T any] struct {
 	options []T
 }
 
-func addChoice[T any](flags *pflag.FlagSet, name string, value *T, options []T, note string) {
+func addChoice[T any](cmd *cobra.Command, name string, value *T, options []T, note string) {
 	c := choice[T]{value, options}
-	flags.Var(c, name, c.names()+note)
+	cmd.Flags().Var(c, name, c.oneOf()+note)
+	completeWords(cmd, name, c.names()...)
 }
 
-func (c choice[T]) names() string {
-	return "one of " + strings.ReplaceAll(strings.Trim(fmt.Sprint(c.options), "[]"), " ", ", ")
+func (c choice[T]) names() (names []string) {
+	for _, option := range c.options {
+		names = append(names, fmt.Sprint(option))
+	}
+	return names
 }
+
+func (c choice[T]) oneOf() string { return "one of " + strings.Join(c.names(), ", ") }
 
 func (c choice[T]) String() string { return fmt.Sprint(*c.value) }
 func (c choice[T]) Type() string   { return "name" }
@@ -35,7 +41,7 @@ func (c choice[T]) Set(name string) error {
 			return nil
 		}
 	}
-	return errors.New("it takes " + c.names())
+	return errors.New("it takes " + c.oneOf())
 }
 
 // byteSize is a flag such as 4096, 4K or 256MiB. Units are powers of 1024, however they are spelt.

@@ -24,6 +24,9 @@ func main() {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
+	// Cobra's own would take -v too.
+	root.Flags().Bool("version", false, "print the version")
+	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 	root.AddCommand(runCommand(), serveCommand(), benchCommand(), topCommand(), traceCommand(), doctorCommand())
 	if cmd, err := root.ExecuteC(); err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %v\n", cmd.CommandPath(), err)

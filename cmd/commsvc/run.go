@@ -17,7 +17,7 @@ import (
 func runCommand() *cobra.Command {
 	var o run.Options
 	cmd := &cobra.Command{
-		Use:   "run [-n N] PROGRAM [ARGUMENT...]",
+		Use:   "run [flags] PROGRAM [ARGUMENT...]",
 		Short: "Start N ranks of a program on this node",
 		Long: "Start N ranks of a program on this node, with torchrun's variables set. Their output and the\n" +
 			"signals sent to this command are forwarded. When a rank fails, the rest are stopped and its\n" +
@@ -44,6 +44,7 @@ func runCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&o.MPS, "mps", false, "run under a private MPS server, so that ranks share a GPU without taking turns")
 	cmd.Flags().BoolVar(&o.NCCL, "nccl", false, "put commsvc in NCCL's place, and give LOCAL_RANK modulo the number of GPUs")
 	cmd.Flags().BoolVar(&o.MPI, "mpi", false, "take over the collectives of an MPI job: commsvc run --mpi mpirun -n 4 ./app")
+	cmd.ValidArgsFunction = completeProgram
 	return cmd
 }
 

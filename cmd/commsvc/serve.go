@@ -16,7 +16,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/commsvc/commsvc/internal/daemon"
-	"github.com/commsvc/commsvc/internal/wire"
 )
 
 const (
@@ -53,7 +52,7 @@ func serveCommand() *cobra.Command {
 			if f.drain < 0 {
 				return fmt.Errorf("--drain and COMMSVC_DRAIN take a time of 0 or more, not %v", f.drain)
 			}
-			if f.socket, err = wire.SocketPath(cmp.Or(f.socket, os.Getenv("COMMSVC_SOCKET")), os.Getenv); err != nil {
+			if f.socket, err = findSocket(f.socket); err != nil {
 				return err
 			}
 			if f.log = cmp.Or(f.log, os.Getenv("COMMSVC_LOG")); f.log != "" {
@@ -83,6 +82,8 @@ func serveCommand() *cobra.Command {
 	flags.BoolVar(&f.detached, "detached", false, "this is the process that --detach starts")
 	f.addFlags(flags)
 	_ = flags.MarkHidden("detached")
+	completeFiles(cmd, "socket", "log")
+	completeWords(cmd, "log-format", "text", "json")
 	return cmd
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/run"
 	"github.com/commsvc/commsvc/internal/trace"
 )
 
@@ -45,6 +46,8 @@ func traceCommand() *cobra.Command {
 	flags.StringVar(&f.socket, "socket", "", socketUsage)
 	flags.StringVarP(&f.output, "output", "o", "commsvc-trace.json", "the file to write")
 	flags.DurationVarP(&f.duration, "duration", "d", 0, "stop recording after this long")
+	completeFiles(cmd, "socket", "output")
+	cmd.ValidArgsFunction = completeProgram
 	return cmd
 }
 
@@ -125,10 +128,6 @@ func runTraced(program []string, socket string) error {
 	if err := cmd.Wait(); cmd.ProcessState == nil {
 		return err
 	}
-	if status := cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
-		exitStatus = 128 + int(status.Signal())
-	} else {
-		exitStatus = status.ExitStatus()
-	}
+	exitStatus = run.StatusOf(cmd.ProcessState.Sys().(syscall.WaitStatus))
 	return nil
 }

@@ -141,7 +141,10 @@ func (e *exam) peers() {
 				good = append(good, pair)
 			} else {
 				// Where the mapping is refused the sidecar goes through the host, but it cannot see wrong bytes.
-				verdict := map[bool]Verdict{true: Fail, false: Warn}[strings.Contains(err.Error(), wrongBytes)]
+				verdict := Warn
+				if strings.Contains(err.Error(), wrongBytes) {
+					verdict = Fail
+				}
 				e.say(verdict, "turn off PCIe ACS and IOMMU translation for these GPUs, or set COMMSVC_STAGING=always",
 					"GPUs %s: the driver offers peer access, but %v", pair, err)
 			}

@@ -94,16 +94,9 @@ func (p *place) meet(o Options, variables []string, offers []offer) error {
 	return err
 }
 
-func (p *place) rankOf(local int) int {
-	if p == nil {
-		return local
-	}
-	return p.first + local
-}
-
 // failures gives an error once another node's part has failed or is lost. On one node it is nil.
 func (p *place) failures() <-chan error {
-	if p == nil || p.peers == nil {
+	if p.peers == nil {
 		return nil
 	}
 	failed := make(chan error, 1)
@@ -118,13 +111,13 @@ func (p *place) failures() <-chan error {
 
 // abort tells the other nodes that this one's part has failed.
 func (p *place) abort() {
-	if p != nil && p.peers != nil {
+	if p.peers != nil {
 		p.peers.Abort()
 	}
 }
 
 func (p *place) leave() {
-	if p != nil && p.peers != nil {
+	if p.peers != nil {
 		_ = p.peers.Free()
 	}
 }

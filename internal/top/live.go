@@ -40,8 +40,11 @@ func Live(ctx context.Context, o Options) error {
 			calls = !calls
 			draw()
 		case key.Rune() == ' ':
-			paused = !paused
-			footer.SetText(keys + map[bool]string{true: "   PAUSED"}[paused])
+			if paused = !paused; paused {
+				footer.SetText(keys + "   PAUSED")
+			} else {
+				footer.SetText(keys)
+			}
 		}
 		return key
 	})
