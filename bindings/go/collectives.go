@@ -84,6 +84,7 @@ func (c *Comm) Alltoall(send, recv Buffer) Call {
 type collective struct {
 	kind    collectives.Kind
 	buffers [2]Buffer // by side
+	blocks  [2]Blocks // by side, if the kind varies
 	op      Op
 	root    int
 }
@@ -94,11 +95,17 @@ func (c *Comm) call(a collective) Call {
 		if a.root < 0 || a.root >= c.Size() {
 			return nil, fault.New(fault.Arg, "%v, %v: root %d is not one of the ranks 0 to %d", c.client, a.kind, a.root, c.Size()-1)
 		}
-		if err := c.measure(&call, a.buffers); err != nil {
+		arguments := collectives.Arguments{Addrs: [2]uintptr{a.buffers[0].address(), a.buffers[1].address()}}
+		var err error
+		if a.kind.Varies() {
+			err = c.measureVarying(&call, &arguments, a)
+		} else {
+			err = c.measure(&call, a.buffers)
+		}
+		if err != nil {
 			return nil, fault.New(fault.Arg, "%v, %v: %v", c.client, a.kind, err)
 		}
-		addrs := [2]uintptr{a.buffers[0].address(), a.buffers[1].address()}
-		return c.client.Collective(call, collectives.Arguments{Addrs: addrs}, stream)
+		return c.client.Collective(call, arguments, stream)
 	}}
 }
 
@@ -115,20 +122,34 @@ func (c *Comm) measure(call *collectives.Call, buffers [2]Buffer) error {
 		if blocks[side] == 0 || b == InPlace {
 			continue
 		}
-		name, count := call.BufferName(collectives.Side(side)), uint64(b.length/blocks[side])
-		switch {
-		case !b.given():
-			return fmt.Errorf("%s needs a buffer from Slice or At", name)
+		name, count, isFirst := call.BufferName(collectives.Side(side)), uint64(b.length/blocks[side]), call.Type == 0
+		switch err := takeType(call, name, b); {
+		case err != nil:
+			return err
 		case b.length%blocks[side] != 0:
 			return fmt.Errorf("%s has %d elements, which do not divide among %d ranks", name, b.length, blocks[side])
-		case call.Type == 0:
-			call.Type, call.Count = b.datatype, count
-		case call.Type != b.datatype:
-			return fmt.Errorf("send is %v, but recv is %v", call.Type, b.datatype)
+		case isFirst:
+			call.Count = count
 		case call.Count != count:
 			return fmt.Errorf("recv has %d elements, but needs %d", b.length, int(call.Count)*blocks[side])
 		}
 	}
+	return c.checkTyped(call)
+}
+
+// takeType gives a call the type of its first buffer, and checks that of its second.
+func takeType(call *collectives.Call, name string, b Buffer) error {
+	switch {
+	case !b.given():
+		return fmt.Errorf("%s needs a buffer from Slice or At", name)
+	case call.Type != 0 && call.Type != b.datatype:
+		return fmt.Errorf("send is %v, but recv is %v", call.Type, b.datatype)
+	}
+	call.Type = b.datatype
+	return nil
+}
+
+func (c *Comm) checkTyped(call *collectives.Call) error {
 	if call.Type == 0 && !call.Kind.Bare() {
 		return fmt.Errorf("rank %d needs a buffer, not only InPlace", c.Rank())
 	}

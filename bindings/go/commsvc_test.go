@@ -49,7 +49,7 @@ func together(t *testing.T, body func(c *commsvc.Comm, rank int)) {
 	var all sync.WaitGroup
 	for rank := range ranks {
 		all.Go(func() {
-			c, err := commsvc.Join(t.Name(), rank, ranks, patience)
+			c, err := commsvc.Join(t.Name(), rank, ranks, commsvc.WithTimeout(patience))
 			if assert.NoError(t, err) {
 				defer func() { assert.NoError(t, c.Close()) }()
 				assert.Equal(t, []int{rank, ranks}, []int{c.Rank(), c.Size()})
@@ -94,6 +94,38 @@ func TestCollectives(t *testing.T) {
 	})
 }
 
+func TestVaryingCollectives(t *testing.T) {
+	together(t, func(c *commsvc.Comm, rank int) {
+		type buffer = commsvc.Buffer
+		n := func(values ...int) []int { return values }
+		// `want` has each rank's result, whose buffer starts as -1.
+		gives := func(call func(recv buffer) commsvc.Call, want ...[]int) {
+			got := slices.Repeat([]int{-1}, len(want[rank]))
+			assert.NoError(t, call(commsvc.Slice(got)).Run(now))
+			assert.Equal(t, want[rank], got)
+		}
+		own, all, inPlace := commsvc.Slice(slices.Repeat([]int{rank}, rank)), commsvc.Slice(n(1, 2, 3, 4)), commsvc.InPlace
+		packed, spread := commsvc.Blocks{Counts: n(0, 1, 2)}, commsvc.Blocks{Counts: n(0, 1, 2), Displs: n(9, 3, 0)}
+		// Each rank sends 1 element to rank 1 and 2 to rank 2.
+		arriving := commsvc.Blocks{Counts: n(rank, rank, rank)}
+		gives(func(r buffer) commsvc.Call { return c.Gatherv(own, r, spread, 1) }, []int{}, n(2, 2, -1, 1), n(-1))
+		gives(func(r buffer) commsvc.Call {
+			return c.Gatherv([]buffer{own, inPlace, own}[rank], r, []commsvc.Blocks{{}, packed, {}}[rank], 1)
+		}, []int{}, n(-1, 2, 2), []int{})
+		gives(func(r buffer) commsvc.Call { return c.Scatterv(all, spread, r, 2) }, []int{}, n(4), n(1, 2))
+		gives(func(r buffer) commsvc.Call { return c.Scatterv(all, packed, []buffer{r, r, inPlace}[rank], 2) }, []int{}, n(1), n(-1))
+		gives(func(r buffer) commsvc.Call { return c.Allgatherv(own, r, packed) }, n(1, 2, 2), n(1, 2, 2), n(1, 2, 2))
+		gives(func(r buffer) commsvc.Call { return c.Alltoallv(all, spread, r, arriving) }, []int{}, n(4, 4, 4), n(1, 2, 1, 2, 1, 2))
+		gives(func(r buffer) commsvc.Call { return c.ReduceScatterv(all, r, packed.Counts, commsvc.Sum) }, []int{}, n(3), n(6, 9))
+		gives(func(r buffer) commsvc.Call { return c.ReduceScatterv(inPlace, r, packed.Counts, commsvc.Sum) }, n(-1, -1, -1), n(-3, -1, -1), n(-3, -3, -1))
+
+		gathered, swapped := n(rank, rank, rank), n(rank, rank, rank)
+		assert.NoError(t, commsvc.Run(now, c.Allgatherv(inPlace, commsvc.Slice(gathered), packed),
+			c.Alltoallv(inPlace, commsvc.Blocks{}, commsvc.Slice(swapped), commsvc.Blocks{Counts: n(1, 1, 1)})))
+		assert.Equal(t, [][]int{{1, 2, 2}, {0, 1, 2}}, [][]int{gathered, swapped})
+	})
+}
+
 func sumsTo[T commsvc.Element](t *testing.T, c *commsvc.Comm, value, want T) {
 	values := []T{value, value}
 	assert.NoError(t, c.Allreduce(commsvc.InPlace, commsvc.Slice(values), commsvc.Sum).Run(now))
@@ -135,8 +167,15 @@ func TestMessages(t *testing.T) {
 		_, err = request.Wait()
 		assert.ErrorIs(t, err, commsvc.ErrArg)
 
-		request, _ = c.Recv(commsvc.Slice(in), left, 8).Start(now)
+		request, _ = c.Ssend(commsvc.Slice(out[:1]), rank, 9).Start(now)
 		done, _, err := request.Test()
+		assert.True(t, !done && err == nil)
+		assert.NoError(t, c.Recv(commsvc.Slice(in), rank, 9).Run(now))
+		_, err = request.Wait()
+		assert.NoError(t, err)
+
+		request, _ = c.Recv(commsvc.Slice(in), left, 8).Start(now)
+		done, _, err = request.Test()
 		assert.True(t, !done && err == nil)
 		assert.NoError(t, request.Cancel())
 		assert.Eventually(t, func() bool { done, status, err = request.Test(); return done }, patience, time.Millisecond)
@@ -181,7 +220,7 @@ func TestCommunicators(t *testing.T) {
 			assert.NoError(t, pair.Close())
 		}
 
-		endpoints, err := c.Endpoints(rank)
+		endpoints, err := c.CreateEndpoints(rank)
 		assert.NoError(t, err)
 		var calls []commsvc.Call
 		sums := slices.Repeat([]int{1}, rank)
@@ -213,27 +252,39 @@ func TestFailures(t *testing.T) {
 		assert.NoError(t, c.Barrier().Run(now))
 		assert.NoError(t, doomed.Close())
 	})
-	_, err := commsvc.Join("lonely", 0, 2, 50*time.Millisecond)
+	_, err := commsvc.Join("lonely", 0, 2, commsvc.WithTimeout(50*time.Millisecond))
 	assert.ErrorIs(t, err, commsvc.ErrTimeout)
+	for _, wrong := range []commsvc.JoinOption{commsvc.WithTimeout(-2), commsvc.WithDevice(-2), commsvc.WithRendezvous("@")} {
+		_, err = commsvc.Join("wrong", 0, 2, wrong)
+		assert.ErrorIs(t, err, commsvc.ErrArg)
+	}
 }
 
 func TestWrongArguments(t *testing.T) {
 	together(t, func(c *commsvc.Comm, _ int) {
 		two, three := commsvc.Slice(make([]int, 2)), commsvc.Slice(make([]int, 3))
+		ones := []int{1, 1, 1}
 		for complaint, call := range map[string]commsvc.Call{
-			"the call is empty":          {},
-			"but needs 2":                c.Allreduce(two, three, commsvc.Sum),
-			"but needs 6":                c.Allgather(two, three),
-			"do not divide":              c.Alltoall(two, two),
-			"recv is float64":            c.Scan(two, commsvc.Slice(make([]float64, 2)), commsvc.Sum),
-			"recv needs a buffer":        c.Allreduce(two, commsvc.Buffer{}, commsvc.Sum),
-			"not only InPlace":           c.Bcast(commsvc.InPlace, 0),
-			"root 3":                     c.Bcast(two, 3),
-			"not an operator":            c.Allreduce(commsvc.InPlace, two, 0),
-			"length is -1":               c.Bcast(commsvc.At[int](uintptr(4096), -1), 0),
-			"live host or device memory": c.Bcast(commsvc.At[int](uintptr(4096), 1), 0),
-			"send needs a buffer":        c.Send(commsvc.InPlace, 0, 0),
-			"out of range":               c.Recv(two, 0, 1<<32),
+			"the call is empty":            {},
+			"but needs 2":                  c.Allreduce(two, three, commsvc.Sum),
+			"but needs 6":                  c.Allgather(two, three),
+			"do not divide":                c.Alltoall(two, two),
+			"recv is float64":              c.Scan(two, commsvc.Slice(make([]float64, 2)), commsvc.Sum),
+			"recv needs a buffer":          c.Allreduce(two, commsvc.Buffer{}, commsvc.Sum),
+			"not only InPlace":             c.Bcast(commsvc.InPlace, 0),
+			"root 3":                       c.Bcast(two, 3),
+			"not an operator":              c.Allreduce(commsvc.InPlace, two, 0),
+			"length is -1":                 c.Bcast(commsvc.At[int](uintptr(4096), -1), 0),
+			"live host or device memory":   c.Bcast(commsvc.At[int](uintptr(4096), 1), 0),
+			"send needs a buffer":          c.Send(commsvc.InPlace, 0, 0),
+			"recv has 2 counts":            c.Allgatherv(two, three, commsvc.Blocks{Counts: ones[:2]}),
+			"has 1 displacements":          c.Allgatherv(two, three, commsvc.Blocks{Counts: ones, Displs: ones[:1]}),
+			"negative count":               c.ReduceScatterv(three, two, []int{1, -1, 1}, commsvc.Sum),
+			"but its count is 1":           c.ReduceScatterv(three, two, ones, commsvc.Sum),
+			"block 2 has 1 from element 2": c.ReduceScatterv(commsvc.InPlace, two, ones, commsvc.Sum),
+			"block 0 has 1 from element 3": c.Allgatherv(commsvc.InPlace, three, commsvc.Blocks{Counts: ones, Displs: []int{3, 0, 1}}),
+			"recv cannot be InPlace":       c.Alltoallv(three, commsvc.Blocks{Counts: ones}, commsvc.InPlace, commsvc.Blocks{}),
+			"out of range":                 c.Recv(two, 0, 1<<32),
 		} {
 			err := commsvc.Run(now, c.Barrier(), call)
 			assert.ErrorIs(t, err, commsvc.ErrArg)
@@ -246,7 +297,7 @@ func TestWrongArguments(t *testing.T) {
 }
 
 func TestClosedCommunicator(t *testing.T) {
-	c, err := commsvc.Join(t.Name(), 0, 1, commsvc.NoTimeout)
+	c, err := commsvc.Join(t.Name(), 0, 1, commsvc.WithTimeout(commsvc.NoTimeout), commsvc.JoinOption{})
 	require.NoError(t, err)
 	require.NoError(t, c.Close())
 	assert.ErrorIs(t, c.Barrier().Run(now), commsvc.ErrArg)

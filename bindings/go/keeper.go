@@ -1,25 +1,24 @@
 package commsvc
 
-import (
-	"slices"
-	"sync"
-)
+import "sync"
 
 // keeper holds the slices of one communicator's operations, which the client knows only by address.
 type keeper struct {
-	mu   sync.Mutex
-	held []*hold
+	mu sync.Mutex
+	// open has those of calls under way and of requests, and issued those that streams have yet to pass.
+	open   map[*hold]bool
+	issued []*hold
 }
 
 type hold struct {
 	buffers [2]Buffer
-	// It lasts until so many operations have retired. That is not known while its call or request is open.
-	until uint64
-	known bool
+	until   uint64 // once issued, it lasts until so many operations have retired
 }
 
 // keepers has those that hold something. A closed communicator's stays if a stream never passed its operation.
 var keepers sync.Map
+
+func (k *keeper) emptyLocked() bool { return len(k.open)+len(k.issued) == 0 }
 
 // hold returns nil if the buffers are not Go's.
 func (c *Comm) hold(buffers [2]Buffer) *hold {
@@ -29,9 +28,13 @@ func (c *Comm) hold(buffers [2]Buffer) *hold {
 	k, h := &c.keeper, &hold{buffers: buffers}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.held = append(k.held, h); len(k.held) == 1 {
+	if k.emptyLocked() {
 		keepers.Store(k, nil)
 	}
+	if k.open == nil {
+		k.open = map[*hold]bool{}
+	}
+	k.open[h] = true
 	return h
 }
 
@@ -40,13 +43,14 @@ func (c *Comm) release(h *hold, onStream bool) {
 	if h == nil {
 		return
 	}
-	stats := c.client.Stats()
-	c.keeper.mu.Lock()
-	if h.known = true; onStream {
-		h.until = stats.Issued
+	k, stats := &c.keeper, c.client.Stats()
+	k.mu.Lock()
+	if k.open[h] && onStream {
+		h.until, k.issued = stats.Issued, append(k.issued, h)
 	}
-	c.keeper.mu.Unlock()
-	c.keeper.drop(stats.Retired)
+	delete(k.open, h)
+	k.mu.Unlock()
+	k.drop(stats.Retired)
 }
 
 func (c *Comm) tidy() { c.keeper.drop(c.client.Stats().Retired) }
@@ -54,7 +58,11 @@ func (c *Comm) tidy() { c.keeper.drop(c.client.Stats().Retired) }
 func (k *keeper) drop(retired uint64) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.held = slices.DeleteFunc(k.held, func(h *hold) bool { return h.known && h.until <= retired }); len(k.held) == 0 {
+	for len(k.issued) > 0 && k.issued[0].until <= retired {
+		k.issued[0] = nil
+		k.issued = k.issued[1:]
+	}
+	if k.emptyLocked() {
 		keepers.Delete(k)
 	}
 }

@@ -7,16 +7,21 @@ import (
 	"github.com/commsvc/commsvc/streams"
 )
 
-// The peers and the tag that are not numbers. With NoPeer a call does nothing.
+// The peers and the tag that are not numbers. With ProcNull a call does nothing.
 const (
 	AnySource = collectives.AnySource
-	NoPeer    = collectives.ProcNull
+	ProcNull  = collectives.ProcNull
 	AnyTag    = collectives.AnyTag
 )
 
 // Send sends a buffer. Up to 64 KiB need no receiver to finish.
 func (c *Comm) Send(buf Buffer, dest, tag int) Call {
 	return c.message(collectives.Sends, buf, dest, tag)
+}
+
+// Ssend is a Send that finishes only once its receive has started.
+func (c *Comm) Ssend(buf Buffer, dest, tag int) Call {
+	return c.message(collectives.SendsSynchronously, buf, dest, tag)
 }
 
 // Recv receives a message of the same element type into the start of a buffer. For its Status, use
