@@ -13,6 +13,7 @@ _CHECKS = (
     "messages",
     "objects",
     "subgroups",
+    "split_groups",
     "overlap",
     "ddp",
     "fsdp2",

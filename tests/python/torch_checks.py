@@ -7,6 +7,7 @@ import contextlib
 import copy
 import os
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -206,6 +207,41 @@ def subgroups(test, device):
         dist.all_reduce(x, group=ends)
         test.assertEqual(x.item(), 2 * size)
         dist.destroy_process_group(ends)
+    dist.barrier()
+
+
+def split_groups(test, device):
+    """PyTorch splits only a group that is bound to an accelerator, so the CPU pretends."""
+    (rank, size), gpu = place(), torch.device("cuda", 0)
+    store = dist.PrefixStore("bound", dist.group.WORLD.get_group_store())
+    dist.destroy_process_group()
+    pretence = mock.patch.multiple(
+        torch.accelerator,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_accelerator=lambda **_: torch.device("cuda"),
+    )
+
+    def sum_of_ranks(group):
+        dist.all_reduce(x := torch.tensor([rank], device=device), group=group)
+        return x.item()
+
+    with pretence if device == "cpu" else contextlib.nullcontext():
+        dist.init_process_group("commsvc", store=store, rank=rank, world_size=size, device_id=gpu)
+        mesh = init_device_mesh(device, (1, size), mesh_dim_names=("one", "all"))
+        sums = [sum_of_ranks(mesh.get_group(name)) for name in ("one", "all")]
+        test.assertEqual(sums, [rank, sum(range(size))])
+        test.assertIn("mesh_one", mesh.get_group("one").group_desc)
+        ends = dist.split_group(split_ranks=[[0, size - 1]], timeout=timedelta(seconds=99))
+        if rank in (0, size - 1):
+            test.assertEqual((sum_of_ranks(ends), ends.comm.timeout), (size - 1, 99))
+            test.assertEqual(dist.get_process_group_ranks(ends), [0, size - 1])
+            test.assertEqual(sum_of_ranks(dist.split_group(ends, [[0], [1]])), rank)
+            dist.destroy_process_group(ends)
+        else:
+            test.assertIsNone(ends)
+        pair = dist.new_group([0, 1])
+        test.assertEqual(sum_of_ranks(pair) if rank < 2 else 1, 1)
     dist.barrier()
 
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._join import join, new_rendezvous
-from ._process_group import NAME, ProcessGroup
+from ._process_group import NAME, ProcessGroup, seconds_of
 
 __all__ = ["ProcessGroup"]
 
@@ -25,9 +25,8 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Proc
     # The first proposal wins. A store may still hold that of an earlier group, which is free again.
     proposal = f"torch-{uuid.uuid4().hex} {'' if _on_one_node() else new_rendezvous()}"
     name, _, rendezvous = store.compare_set(NAME, "", proposal).decode().partition(" ")
-    by_setting = timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT")
-    seconds = None if by_setting else timeout.total_seconds()
-    return ProcessGroup(join(name, rank, size, timeout=seconds, rendezvous=rendezvous or None))
+    comm = join(name, rank, size, timeout=seconds_of(timeout), rendezvous=rendezvous or None)
+    return ProcessGroup(comm, store)
 
 
 dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])

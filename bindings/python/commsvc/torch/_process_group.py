@@ -1,7 +1,9 @@
 """PyTorch's process group, on a communicator."""
 
 import contextlib
+import os
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -24,6 +26,12 @@ from ._work import (
 NAME = "commsvc"
 
 
+def seconds_of(timeout: timedelta) -> float | None:
+    """$COMMSVC_TIMEOUT replaces PyTorch's default."""
+    by_setting = timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT")
+    return None if by_setting else timeout.total_seconds()
+
+
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """What torch.distributed makes for the backend "commsvc". `comm` is its communicator.
 
@@ -31,12 +39,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     Lists and splits always take a `v` collective, since a rank cannot see if others' are even.
     """
 
-    supports_splitting = False
+    supports_splitting = True
     supports_coalescing = False
+    options = None  # a split copies them
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, store: dist.Store) -> None:
         super().__init__(comm.rank, comm.size)
-        self.comm = comm
+        self.comm, self._store = comm, store
         self._name = self._description = ""
         self._gpu: torch.device | None = None  # that of the latest call on one
         self._coalescing: list[Work] | None = None
@@ -212,6 +221,45 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalescing = self._coalescing or [], None
         return CoalescedWork(self.comm, works)
+
+    # ---- Splitting ----
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "ProcessGroup | None":
+        """Every rank calls it, with the ranks of its new group. One that they lack gets None."""
+        ranks, own = list(ranks), self.comm.rank
+        with TorchErrors(self.comm):
+            color, key = (min(ranks), ranks.index(own)) if own in ranks else (None, 0)
+            comm = self.comm.split(color, key)
+            if comm is None:
+                return None
+            if timeout is not None:
+                comm.timeout = seconds_of(timeout)
+        name = group_name or f"{self._name}:split:{ranks}"
+        group = ProcessGroup(comm, dist.PrefixStore(f"{name}/", self._store))
+        group._set_group_name(name)
+        group._set_group_desc(group_desc or f"{self._description}:split")
+        return group
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """Only this tells a Python backend its `device_id`, which PyTorch needs for a split."""
+        self.bound_device_id = device
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """`new_group` joins its members without the other ranks."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
 
     # ---- The end ----
 
