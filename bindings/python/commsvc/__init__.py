@@ -25,6 +25,7 @@ from ._errors import (
 )
 from ._group import group
 from ._handles import PreMulSum
+from ._host_streams import HostStream
 from ._join import abort_join, finalize, init, join, new_rendezvous
 from ._library import include_dir
 from ._memory import DeviceMemory, alloc, trim
@@ -37,7 +38,7 @@ from ._session.controller import Session
 from ._session.refs import Ref
 from ._session.worker import Worker, current_worker
 from ._status import Status
-from ._streams import BLOCKING, HostStream, synchronize
+from ._streams import BLOCKING, synchronize
 from ._windows import SIGNALS, Window
 
 __all__ = [

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable
 from typing import SupportsIndex
 
-from . import _abi, _arrays, _handles, _streams
+from . import _abi, _arrays, _handles, _streams, _types
 from ._arrays import View
 from ._errors import ArgumentError
 from ._layouts import PASS_A_COPY
@@ -51,9 +51,7 @@ def inspect(
 
 
 def _read_as(view: View, dtype: object) -> None:
-    kind = dtype if isinstance(dtype, str) else _arrays.type_name(dtype)
-    if kind not in _abi.DATATYPES:
-        raise ArgumentError(f"dtype {dtype!r} is not one of {', '.join(_abi.DATATYPES)}")
+    kind = _types.of_argument(dtype)
     size = _abi.DATATYPES[kind].size
     adjacent = view.layout.run if view.layout else view.nbytes
     if adjacent % size:

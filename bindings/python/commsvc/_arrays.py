@@ -2,14 +2,12 @@
 
 import ctypes
 import dataclasses
-import functools
 import math
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from . import _dlpack
-from ._abi import DATATYPES
+from . import _dlpack, _types
 from ._errors import ArgumentError
 from ._layouts import Layout, layout_of
 
@@ -69,16 +67,6 @@ def _from_protocols(array: Any, stream: int) -> View:
     return _from_buffer(memory)
 
 
-def type_name(dtype: object) -> str:
-    """Translates the name of a NumPy, PyTorch or ml_dtypes type."""
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    # What those libraries call float8_e4m3 has infinities, and is another type.
-    return {"float8_e4m3fn": "float8_e4m3", "float8_e4m3": "IEEE float8_e4m3"}.get(name, name)
-
-
-_torch_type_name = functools.cache(type_name)
-
-
 def _from_torch(torch: Any, tensor: Any) -> View:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ArgumentError("is a sparse, quantized or nested tensor: pass a dense one")
@@ -92,7 +80,7 @@ def _from_torch(torch: Any, tensor: Any) -> View:
     itemsize, layout = tensor.element_size(), None
     if not tensor.is_contiguous():
         layout = layout_of(tensor.shape, [s * itemsize for s in tensor.stride()], itemsize)
-    nbytes, name = tensor.numel() * itemsize, _torch_type_name(tensor.dtype)
+    nbytes, name = tensor.numel() * itemsize, _types.of_torch(tensor.dtype)
     # The storage, because a tensor can be given another one.
     owner = tensor.untyped_storage()
     return View(tensor.data_ptr(), nbytes, itemsize, layout, name, False, stream, owner)
@@ -109,17 +97,10 @@ def _torch_stream(torch: Any, device: int) -> int:
 
 def _from_numpy(numpy: Any, array: Any) -> View:
     # Most arrays can do without their interface, which NumPy is slow to build.
-    name = _numpy_type_name(array.dtype) if type(array) is numpy.ndarray else None
+    name = _types.of_plain_numpy(array.dtype) if type(array) is numpy.ndarray else None
     if name and (address := _plain_address(array)):
         return View(address, array.nbytes, array.itemsize, None, name, False, None, array)
     return _from_interface(array, array.__array_interface__, None)
-
-
-@functools.lru_cache(maxsize=256)
-def _numpy_type_name(dtype: Any) -> str | None:
-    """Names a type that NumPy and commsvc both have built in."""
-    name = _typestr_name(dtype.str)
-    return name if name in DATATYPES and not dtype.names else None
 
 
 def _plain_address(buffer: Any) -> int | None:
@@ -149,41 +130,13 @@ def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
     return int(interface.get("stream") or LEGACY_STREAM)
 
 
-_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
-
-
-@functools.lru_cache(maxsize=256)
-def _typestr_name(typestr: str) -> str:
-    order, kind, size = typestr[0], typestr[1], typestr[2:]
-    if kind == "b":
-        return "bool"
-    if kind in _KINDS and (order != ">" or size == "1"):
-        return f"{_KINDS[kind]}{8 * int(size)}"
-    return typestr
-
-
-def _pair_name(dtype: Any) -> str | None:
-    """Recognises a structured type that is laid out as `struct { T value; int32_t index; }`."""
-    if len(dtype.names) != 2:
-        return None
-    (value, first), (index, second) = (dtype.fields[name][:2] for name in dtype.names)
-    name = f"{_typestr_name(value.str)}_{_typestr_name(index.str)}"
-    fits = name in DATATYPES and (first, second) == (0, value.itemsize)
-    return name if fits and dtype.itemsize == DATATYPES[name].size else None
-
-
 def _from_interface(array: Any, interface: Mapping[str, Any], stream: int | None) -> View:
     typestr, shape, dtype = interface["typestr"], interface["shape"], getattr(array, "dtype", None)
     if typestr[1] == "O" or getattr(dtype, "hasobject", False):
         raise ArgumentError("holds Python objects, which mean nothing in another process")
     if interface.get("mask") is not None or type(array).__name__ == "MaskedArray":
         raise ArgumentError("has a mask, which would be lost")
-    name = _typestr_name(typestr)
-    if dtype is not None and getattr(dtype, "names", None):
-        name = _pair_name(dtype) or str(dtype)
-    elif dtype is not None and name not in DATATYPES:
-        # A typestr cannot spell bfloat16 or an 8-bit float.
-        name = type_name(dtype)
+    name = _types.of_interface(typestr, dtype)
     itemsize = getattr(dtype, "itemsize", None) or int(typestr[2:])
     nbytes = math.prod(shape) * itemsize
     layout = layout_of(shape, interface.get("strides"), itemsize)
@@ -212,15 +165,6 @@ _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p,
 )
 _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
 
-# The kind, as a typestr has it, of each format of the struct module.
-_FORMATS = (
-    dict.fromkeys("bhilqn", "i")
-    | dict.fromkeys("BHILQNc", "u")
-    | dict.fromkeys("efd", "f")
-    | dict.fromkeys(("Zf", "Zd", "F", "D"), "c")
-    | {"?": "b"}
-)
-
 
 def _any_address(memory: memoryview) -> int:
     buffer = _PyBuffer()
@@ -239,7 +183,7 @@ def _from_buffer(memory: memoryview) -> View:
     code = memory.format.lstrip("@=<")
     if code == "O":
         raise ArgumentError("holds Python objects, which mean nothing in another process")
-    name = _typestr_name(f"<{_FORMATS[code]}{memory.itemsize}") if code in _FORMATS else code
+    name = _types.of_format(code, memory.itemsize)
     address = _plain_address(memory) or _any_address(memory)
     # While the memoryview lives, its object cannot be resized or closed.
     return View(

@@ -3,18 +3,14 @@
 import importlib
 from typing import Any
 
-from .. import _abi, _arrays
-from .._errors import ArgumentError
+from .. import _abi, _types
 
 NAMES = ("numpy", "torch", "cupy")
 _DTYPES = [name for name in _abi.DATATYPES if name != "byte" and not name.endswith("_int32")]
 
 
 def dtype_name(dtype: object) -> str:
-    name = dtype if isinstance(dtype, str) else _arrays.type_name(dtype)
-    if name not in _DTYPES:
-        raise ArgumentError(f"dtype {dtype!r} is not one of {', '.join(_DTYPES)}")
-    return name
+    return _types.of_argument(dtype, _DTYPES)
 
 
 def enter_device(library: str, device: int) -> Any:

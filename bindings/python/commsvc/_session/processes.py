@@ -158,15 +158,12 @@ def _main(number: int, commands: Connection, answers: Connection) -> None:
 def _read_commands(state: State, commands: Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
-            state.inbox.put(_decode(commands.recv_bytes()))
+            data = commands.recv_bytes()
+            state.inbox.put(None if data == _STOP else Pickled(data))
     state.halt()
     state.inbox.put(None)
     time.sleep(GRACE)
     os._exit(1)
-
-
-def _decode(data: bytes) -> Pickled | None:
-    return None if data == _STOP else Pickled(data)
 
 
 def _answer(number: int, answers: Connection, event: Reply | Failure) -> None:
