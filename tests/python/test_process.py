@@ -8,7 +8,7 @@ import warnings
 from array import array
 
 import commsvc
-from harness import announce, eventually, interrupt, launch, ranks, wait_for
+from harness import ROOT, announce, eventually, interrupt, launch, ranks, wait_for
 
 
 def join_and_sum(rank):
@@ -178,6 +178,12 @@ class Exits(unittest.TestCase):
         job = launch(2, "-c", script, COMMSVC_TIMEOUT="off")
         self.assertEqual(job.returncode, 1)
         self.assertIn("KeyError: 'boom'", job.stdout)
+
+    def test_shares_the_library_that_the_process_has_loaded(self):
+        library = ROOT / "build/lib/libcommsvc.so.1"
+        script = f"import ctypes, commsvc; ctypes.CDLL('{library}'); print(commsvc.init().size)"
+        job = launch(1, "-c", script, COMMSVC_LIBRARY="/nonexistent.so")
+        self.assertEqual(job.stdout, "1\n")
 
     def test_missing_library_says_what_to_do(self):
         job = launch(1, "-c", "import commsvc; commsvc.init()", COMMSVC_LIBRARY="/nonexistent.so")

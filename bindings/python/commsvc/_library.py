@@ -42,10 +42,18 @@ def include_dir() -> str:
     )
 
 
+def _already_loaded() -> ctypes.CDLL | None:
+    """C code in the process may have its copy, and a second would bring a second Go runtime."""
+    try:
+        return ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
 @functools.cache
 def _load() -> dict[str, Any]:
     try:
-        library = ctypes.CDLL(_find())
+        library = _already_loaded() or ctypes.CDLL(_find())
     except OSError as error:
         raise _errors.Error(
             f"cannot load the library ({error}): run make, or set COMMSVC_LIBRARY to its path"
