@@ -44,6 +44,14 @@ func TestNCCLSaysWhatItCannotLoad(t *testing.T) {
 	assert.Contains(t, output, "commsvc as NCCL: cannot load commsvc: /nowhere/libcommsvc.so")
 }
 
+func TestNCCLSharesALoadedLibrary(t *testing.T) {
+	needFakeGPU(t)
+	skipUnlessPlainBuild(t)
+	s := newSite(t, "COMMSVC_LIBRARY=/nowhere/libcommsvc.so")
+	script := "import ctypes, sys; *_, nccl = map(ctypes.CDLL, sys.argv[1:]); sys.exit(nccl.ncclMemAlloc(ctypes.byref(ctypes.c_void_p()), 8))"
+	s.mustRun(needTool(t, "python3"), "-c", script, root+"/build/lib/libcommsvc.so.1", ncclLibrary)
+}
+
 // One missing name stops `import torch`. These are what PyTorch, CuPy, vLLM, TVM and nccl-tests import.
 const ncclImports = `AllGather AllReduce AlltoAll Bcast Broadcast CommAbort CommCount CommCuDevice CommDeregister
 	CommDestroy CommFinalize CommGetAsyncError CommInitAll CommInitRank CommInitRankConfig CommInitRankScalable
