@@ -8,6 +8,20 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
+# Only the package makes these, so their constructors are no part of the interface.
+HANDED_OUT = {
+    "Communicator",
+    "DeviceMemory",
+    "Path",
+    "Persistent",
+    "ProcessGroup",
+    "Ref",
+    "Request",
+    "Stats",
+    "Window",
+    "Worker",
+}
+
 
 def parameters(function: Callable[..., object]) -> str:
     """Leaves out the annotations, which each version of Python prints in its own way."""
@@ -64,7 +78,8 @@ def members(name: str, kind: type) -> list[str]:
         for member, value in vars(base).items():
             if is_public(member, value):
                 found[member] = describe(f"{name}.{member}", value)
-    return [found[member] for member in sorted(found)]
+    hidden = {"__init__", "__new__"} if name in HANDED_OUT else set()
+    return [found[member] for member in sorted(found.keys() - hidden)]
 
 
 def facts(module_name: str) -> Iterator[str]:
