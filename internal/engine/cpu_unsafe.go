@@ -10,6 +10,7 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/internal/engine/floatmode"
 )
 
 // cpuFormat returns the number by which cpu.c knows a format, or -1.
@@ -34,16 +35,23 @@ func runOnCPU(action collectives.Action, r reduction, from, to []uintptr, bytes 
 }
 
 // Combiner is the CPU's kernel for one call, for a caller that follows a plan by itself.
-type Combiner struct{ format, op C.int }
+type Combiner struct {
+	format, op C.int
+	short      shortSum
+}
 
 // CombinerOf takes a call that has passed Check, and is no pre-multiplied sum.
 func CombinerOf(call collectives.Call) Combiner {
 	r := reductionOf(Job{Call: call})
-	return Combiner{C.int(r.cpu), C.int(r.op)}
+	return Combiner{C.int(r.cpu), C.int(r.op), shortSumOf(r)}
 }
 
 // Combine runs a step with that Action.
-func (c Combiner) Combine(from, to []uintptr, bytes uint64) {
+func (c *Combiner) Combine(from, to []uintptr, bytes uint64) {
+	if bytes <= shortSumBytes && len(to) == 1 && c.short != nil && floatmode.Usual() {
+		c.short(from, to[0], bytes)
+		return
+	}
 	C.cpu_combine(c.format, c.op, nil, (*C.uintptr_t)(unsafe.Pointer(&from[0])), C.int(len(from)),
 		(*C.uintptr_t)(unsafe.Pointer(&to[0])), C.int(len(to)), C.size_t(bytes))
 }

@@ -42,11 +42,13 @@ static void flushing_to_zero(void) {
 #ifdef __x86_64__
     enum { COUNT = 100000, FLUSHES = 0x8040 };
     static uint32_t least[COUNT];
-    for (int i = 0; i < COUNT; i++) least[i] = 1;
     unsigned before = __builtin_ia32_stmxcsr();
     __builtin_ia32_ldmxcsr(before | FLUSHES);
-    OK(commsvc_allreduce(COMMSVC_IN_PLACE, least, COUNT, COMMSVC_FLOAT32, COMMSVC_SUM, world, COMMSVC_BLOCKING));
-    EXPECT((__builtin_ia32_stmxcsr() & FLUSHES) == FLUSHES && least[0] == N && least[COUNT - 1] == N);
+    for (int count = 1; count <= COUNT; count *= 10) {
+        for (int i = 0; i < count; i++) least[i] = 1;
+        OK(commsvc_allreduce(COMMSVC_IN_PLACE, least, (size_t)count, COMMSVC_FLOAT32, COMMSVC_SUM, world, COMMSVC_BLOCKING));
+        EXPECT((__builtin_ia32_stmxcsr() & FLUSHES) == FLUSHES && least[0] == N && least[count - 1] == N);
+    }
     __builtin_ia32_ldmxcsr(before);
 #endif
 }
