@@ -69,7 +69,7 @@ func goCollective(how C.shim_how, a C.shim_collective) C.int {
 	}
 	if c := blocksAlone(how); c != nil {
 		done := true
-		if code := guard(func() (err error) { done, err = c.Repeat(call, uintptr(a.send), uintptr(a.recv)); return err }); done {
+		if code := guard(func() (err error) { done, err = c.Repeat(&call, uintptr(a.send), uintptr(a.recv)); return err }); done {
 			return code
 		}
 	}

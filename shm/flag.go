@@ -56,6 +56,16 @@ func (f *Flag) Nudge() {
 // spins is how often a condition is tried between two looks at the clock.
 const spins = 128
 
+// Sees reports whether a word has a value, now or after a short spin if the pace allows one.
+func (p Pace) Sees(word *atomic.Uint64, value uint64) bool {
+	for i := 0; word.Load() != value; i++ {
+		if p != Roomy || i == 16*spins {
+			return false
+		}
+	}
+	return true
+}
+
 // Await takes the next step of a wait for a condition on atomic words, whose writers then call Nudge.
 // It lasts at most limit, and reports whether it has seen the condition hold.
 func (f *Flag) Await(holds func() bool, b *Backoff, limit time.Duration) bool {

@@ -6,44 +6,61 @@ import (
 	"unsafe"
 )
 
+// line is the size of a cache line.
+const line = 64
+
 // foreign returns memory that the application owns.
 func foreign(addr uintptr, bytes uint64) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), bytes)
 }
 
-// catchFault turns a memory fault into an error. It takes the goroutine's previous setting.
-func catchFault(previous bool, err *error) {
-	debug.SetPanicOnFault(previous)
-	switch cause := recover().(type) {
-	case nil:
-	case interface{ Addr() uintptr }:
-		*err = fmt.Errorf("the memory at %#x cannot be accessed", cause.Addr())
-	default:
-		*err = fmt.Errorf("the memory cannot be accessed: %v", cause)
+// faultOf turns what has been recovered from a memory fault into an error.
+func faultOf(cause any) error {
+	if fault, ok := cause.(interface{ Addr() uintptr }); ok {
+		return fmt.Errorf("the memory at %#x cannot be accessed", fault.Addr())
 	}
+	return fmt.Errorf("the memory cannot be accessed: %v", cause)
 }
 
 // Copy copies between a segment and the application's memory. A bad address is an error, not a crash.
 func Copy(to, from uintptr, bytes uint64) error { return CopyRows(to, from, bytes, 1, 0, 0) }
 
 // CopyRows is Copy for `rows` rows, which start the given numbers of bytes apart.
-func CopyRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) (err error) {
-	defer catchFault(debug.SetPanicOnFault(true), &err)
-	for row := range rows {
-		copy(foreign(to+uintptr(row*toPitch), bytes), foreign(from+uintptr(row*fromPitch), bytes))
-	}
-	return nil
+func CopyRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) error {
+	return Guard(func() {
+		for row := range rows {
+			Move(to+uintptr(row*toPitch), from+uintptr(row*fromPitch), bytes)
+		}
+	})
 }
 
 // Guard runs f, and returns an error if that meets a bad address in Move or Touch.
 func Guard(f func()) (err error) {
-	defer catchFault(debug.SetPanicOnFault(true), &err)
+	previous, returned := debug.SetPanicOnFault(true), false
+	defer func() {
+		if debug.SetPanicOnFault(previous); !returned {
+			err = faultOf(recover())
+		}
+	}()
 	f()
+	returned = true
 	return nil
 }
 
 // Move is Copy within a Guard.
 func Move(to, from uintptr, bytes uint64) { copy(foreign(to, bytes), foreign(from, bytes)) }
+
+// Put is Move from Go's own memory.
+func Put(to uintptr, data []byte) { copy(foreign(to, uint64(len(data))), data) }
+
+// Spoil writes to each cache line of a range that has just been read and is of no further use. On AMD's
+// processors, another core then overwrites it several times faster than lines that this one has only read.
+func Spoil(addr uintptr, bytes uint64) {
+	data := foreign(addr, bytes)
+	for i := int(-addr % line); i < len(data); i += line {
+		data[i] = 0
+	}
+}
 
 // Touch reads a byte of every page of a range, and if asked writes it back, within a Guard. C code,
 // whose faults cannot be caught, may then use the range.
@@ -71,10 +88,13 @@ func get(b *byte) byte { return *b }
 func put(b *byte, value byte) { *b = value }
 
 // Probe returns an error if either end of a range of the application's memory cannot be read.
-func Probe(addr uintptr, bytes uint64) (err error) {
-	defer catchFault(debug.SetPanicOnFault(true), &err)
+func Probe(addr uintptr, bytes uint64) error {
+	return Guard(func() { TouchEnds(addr, bytes) })
+}
+
+// TouchEnds is Probe within a Guard.
+func TouchEnds(addr uintptr, bytes uint64) {
 	// Earlier work on a stream may still be writing the bytes. Their values do not matter here.
 	get(&foreign(addr, bytes)[0])
 	get(&foreign(addr, bytes)[bytes-1])
-	return nil
 }

@@ -86,3 +86,32 @@ func TestDozersLeaveAProcessor(t *testing.T) {
 	assert.Equal(t, runtime.GOMAXPROCS(0)-1, taken)
 	assert.Zero(t, dozers.Load())
 }
+
+func TestStreamAndSpoilKeepToTheirRanges(t *testing.T) {
+	from, to := make([]byte, 6*line), make([]byte, 6*line)
+	for i := range from {
+		from[i] = byte(i%251 + 1)
+	}
+	for start := range line + 1 {
+		for _, length := range []int{0, 1, line - 1, line, line + 1, 4*line + 7} {
+			clear(to)
+			want := make([]byte, len(to))
+			copy(want[start:], from[3:][:length])
+			Stream(AddressOf(to[start:]), AddressOf(from[3:]), 0, uint64(length))
+			require.Equal(t, want, to)
+
+			copy(to, from)
+			Spoil(AddressOf(to[start:]), uint64(length))
+			require.Equal(t, from[:start], to[:start])
+			require.Equal(t, from[start+length:], to[start+length:])
+		}
+	}
+}
+
+func TestFaultInStreamIsAnError(t *testing.T) {
+	data, err := unix.Mmap(-1, 0, 4*line, unix.PROT_READ, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(t, err)
+	err = Guard(func() { Stream(AddressOf(data), AddressOf(data[2*line:]), 0, 2*line) })
+	require.ErrorContains(t, err, "cannot be accessed")
+	require.NoError(t, unix.Munmap(data))
+}

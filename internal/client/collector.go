@@ -12,11 +12,12 @@ import (
 type collector struct {
 	rounds
 	// recent saves a loop the checks of its calls.
-	recent [4]hostCall
-	oldest int
-	plans  map[collectives.Call][]collectives.Step // by Kind and Root
-	from   []uintptr
-	to     [2]uintptr
+	recent   [4]hostCall
+	oldest   int
+	plans    map[collectives.Call][]collectives.Step // by Kind and Root
+	from, to []uintptr
+
+	path *shortPath // of the latest call
 
 	borrowed map[lender]*shm.Segment
 	buffers  [][2]uintptr // every rank's, by side, once they are borrowed
@@ -28,6 +29,15 @@ type givenCall struct {
 	addrs [2]uintptr
 }
 
+func (g *givenCall) is(call *collectives.Call, send, recv uintptr) bool {
+	return g.addrs[collectives.Send] == send && g.addrs[collectives.Recv] == recv && sameCall(&g.call, call)
+}
+
+// sameCall is ==, but several times quicker on fields that have just been written.
+func sameCall(a, b *collectives.Call) bool {
+	return a.Count == b.Count && a.Kind == b.Kind && a.Type == b.Type && a.Op == b.Op && a.Root == b.Root
+}
+
 // hostCall is a collective on dense host memory that has been checked.
 type hostCall struct {
 	given    givenCall // zero if it is not to be repeated
@@ -37,32 +47,36 @@ type hostCall struct {
 	length   uint64 // of a block
 	piece    uint64 // the bytes of each block that a round takes
 	widest   uint64 // the most blocks in any rank's input
+	inline   bool   // all data fits the cells
 	sliced   bool   // an all-reduce in which each rank reduces a slice
+	spoils   bool   // no other rank reads the blocks that this one does
 	lends    bool
 	loans    [2]wire.Loan
+	frees    uint64 // what Process.frees was before the loans were made
 	steps    []collectives.Step
 	combiner engine.Combiner
-	path     shortPath
+	path     *shortPath
 }
 
-// leastSaving is how many bytes less a rank must have to read, for another round to pay. Where ranks take
-// turns on a core, a round costs more.
-func leastSaving(pace shm.Pace) uint64 {
-	if pace == shm.Roomy {
-		return 8 << 10
+// slicingPays reports whether an all-reduce gains more from slices than their round costs. They save reading
+// all but two ranks' data, and half the lines that go between two cores. On a shared core a round costs more.
+func (c *Comm) slicingPays(length uint64) bool {
+	saving := uint64(max(c.size-2, 0)) * length
+	if c.pace != shm.Roomy {
+		return saving >= 32<<10
 	}
-	return 32 << 10
+	return saving >= 8<<10 || c.size == 2 && length >= 16<<10
 }
 
 // Repeat does a blocking collective, if the same call was made a moment ago and can be done at the
 // desks. Otherwise it has no effect that the caller need know of.
-func (c *Comm) Repeat(call collectives.Call, send, recv uintptr) (done bool, _ error) {
-	given, k := givenCall{call, [2]uintptr{send, recv}}, &c.desks.collector
+func (c *Comm) Repeat(call *collectives.Call, send, recv uintptr) (done bool, _ error) {
+	k := &c.desks.collector
 	c.p.mu.Lock()
 	if c.desks.held&collecting == 0 && call.Kind != 0 {
 		for i := range k.recent {
-			if k.recent[i].given == given {
-				return c.collectAndUnlock(&k.recent[i], nil)
+			if h := &k.recent[i]; h.given.is(call, send, recv) && (!h.lends || h.frees == c.p.frees.Load()) {
+				return c.collectAndUnlock(h, nil)
 			}
 		}
 	}
@@ -98,8 +112,8 @@ func (c *Comm) collectAndUnlock(h *hostCall, w *Work) (done bool, _ error) {
 		if !h.lends {
 			k.show(h, 0)
 		}
-		cell.Call, offered = h.call, true
-		if done = k.agree(sequence); done {
+		offered, k.path = true, h.path
+		if done = k.agree(&h.call, sequence); done {
 			k.run(h)
 		}
 	})
@@ -118,7 +132,7 @@ func (c *Comm) collectAndUnlock(h *hostCall, w *Work) (done bool, _ error) {
 	if ledger.Collecting.Clear(); done {
 		c.collectives = sequence
 		ledger.Enter(wire.AtDesks, h.bytes()).SetCollective(h.call.Kind, sequence, h.bytes())
-		c.countShortcutLocked(&h.path)
+		c.countShortcutLocked(k.path)
 	}
 	c.riseLocked(collecting)
 	c.p.mu.Unlock()
@@ -137,9 +151,11 @@ func (k *collector) prepare(w *Work) *hostCall {
 	}
 	h.widest = max(1, h.call.Blocks(collectives.Send, int(h.call.Root), c.size))
 	h.piece = min(h.length, wire.PadBytes/h.widest&^63)
-	// Slicing saves reading all but two ranks' data, and costs a round.
-	h.sliced = h.call.Kind == collectives.Allreduce && c.size > 2 && uint64(c.size-2)*h.length >= leastSaving(c.pace)
-	if h.loans, h.lends = o.loans(c); h.length == h.piece && !h.lends {
+	h.inline = h.length*h.widest <= wire.InlineBytes
+	h.sliced = h.call.Kind == collectives.Allreduce && c.slicingPays(h.length)
+	h.spoils = h.length >= leastSpoiled && (c.size == 2 || h.call.Kind == collectives.Reduce || h.call.Kind == collectives.Gather || h.widest > 1)
+	h.frees = c.p.frees.Load()
+	if h.loans, h.lends = o.loans(c); h.length == h.piece || h.lends {
 		h.given = w.given
 	}
 	h.path = o.pathAtDesks()
@@ -147,7 +163,7 @@ func (k *collector) prepare(w *Work) *hostCall {
 	shape := collectives.Call{Kind: h.call.Kind, Root: h.call.Root}
 	if _, known := k.plans[shape]; !known {
 		if k.plans == nil {
-			k.plans, k.from = map[collectives.Call][]collectives.Step{}, make([]uintptr, c.size)
+			k.plans, k.from, k.to = map[collectives.Call][]collectives.Step{}, make([]uintptr, c.size), make([]uintptr, c.size)
 			k.borrowed, k.buffers = map[lender]*shm.Segment{}, make([][2]uintptr, c.size)
 		}
 		k.plans[shape] = shape.PlanFor(c.rank, c.size)
@@ -158,14 +174,14 @@ func (k *collector) prepare(w *Work) *hostCall {
 
 // slice returns the part of a piece that a rank reduces.
 func (k *collector) slice(rank int, bytes uint64) collectives.Span {
-	each := (bytes/uint64(k.comm.size) + 64) &^ 63
+	each := ((bytes-1)/uint64(k.comm.size) + 64) &^ 63
 	return collectives.Span{Bytes: bytes}.Within(collectives.Span{Offset: uint64(rank) * each, Bytes: each})
 }
 
 // show puts the piece of the input at an offset on the pad, and touches what C code will use of the buffers.
 func (k *collector) show(h *hostCall, offset uint64) {
 	c, bytes := k.comm, min(h.piece, h.length-offset)
-	pad := k.ownPad(bytes * h.widest)
+	pad := k.ownPad(h.inline)
 	for i := range h.blocks[collectives.Send] {
 		to, from := pad+uintptr(i*bytes), h.addrs[collectives.Send]+uintptr(i*h.length+offset)
 		// Nobody else needs this part.
@@ -182,7 +198,9 @@ func (k *collector) show(h *hostCall, offset uint64) {
 		}
 		shm.Move(to+uintptr(own.End()), from+uintptr(own.End()), bytes-own.End())
 	}
-	h.touchOutput(offset, bytes)
+	if !h.sliced || offset == 0 {
+		h.touchOutput(offset, bytes)
+	}
 }
 
 func (h *hostCall) touchOutput(offset, bytes uint64) {
@@ -195,7 +213,7 @@ func (h *hostCall) touchOutput(offset, bytes uint64) {
 func (k *collector) run(h *hostCall) {
 	switch lenders := k.lenders(h); {
 	case lenders == k.comm.size:
-		if h.path = h.path.direct(); k.borrowAll(h) {
+		if k.path = h.path.direct; k.borrowAll(h) {
 			k.runOnLoans(h)
 		}
 		return
@@ -209,7 +227,7 @@ func (k *collector) run(h *hostCall) {
 		if h.sliced {
 			k.reduceSlices(h, offset, bytes)
 		} else {
-			k.followPlan(h, offset, bytes, func(rank int, index uint64) uintptr { return k.pad(rank, bytes*h.widest) + uintptr(index*bytes) })
+			k.followPlan(h, offset, bytes, h.spoils, func(rank int, index uint64) uintptr { return k.pad(rank, h.inline) + uintptr(index*bytes) })
 		}
 		if offset += bytes; offset == h.length || k.trouble != nil {
 			return
@@ -221,7 +239,7 @@ func (k *collector) run(h *hostCall) {
 }
 
 // followPlan computes a piece of the output. `input` finds that piece of a block of another rank.
-func (k *collector) followPlan(h *hostCall, offset, bytes uint64, input func(rank int, index uint64) uintptr) {
+func (k *collector) followPlan(h *hostCall, offset, bytes uint64, spoils bool, input func(rank int, index uint64) uintptr) {
 	for i := 0; i < len(h.steps) && h.blocks[collectives.Recv] > 0; i++ {
 		s := &h.steps[i]
 		from := k.from[:len(s.From)]
@@ -238,28 +256,43 @@ func (k *collector) followPlan(h *hostCall, offset, bytes uint64, input func(ran
 		} else if k.to[0] != from[0] {
 			shm.Move(k.to[0], from[0], bytes)
 		}
+		for j := 0; spoils && j < len(from); j++ {
+			if s.From[j].Rank != k.comm.rank {
+				shm.Spoil(from[j], bytes)
+			}
+		}
 	}
 }
 
+// reduceSlices puts its slice of the result where it has read the others' inputs, whose lines it then has.
 func (k *collector) reduceSlices(h *hostCall, offset, bytes uint64) {
 	c := k.comm
-	in, out := h.addrs[collectives.Send]+uintptr(offset), h.addrs[collectives.Recv]+uintptr(offset)
-	own := k.slice(c.rank, bytes)
+	own, pad := k.slice(c.rank, bytes), k.pad(c.rank, false)
+	to := k.to[:0]
 	for rank := range k.from {
-		k.from[rank] = k.pad(rank, bytes) + uintptr(own.Offset)
+		if k.from[rank] = k.pad(rank, false) + uintptr(own.Offset); rank != c.rank {
+			to = append(to, k.from[rank])
+		}
 	}
-	k.from[c.rank] = in + uintptr(own.Offset)
-	k.to = [2]uintptr{out + uintptr(own.Offset), k.ownPad(own.Bytes)}
-	h.combiner.Combine(k.from, k.to[:], own.Bytes)
-	k.gatherSlices(h, offset, bytes, func(rank int, its collectives.Span) uintptr { return k.pad(rank, its.Bytes) })
+	k.from[c.rank] = h.addrs[collectives.Send] + uintptr(offset+own.Offset)
+	h.combiner.Combine(k.from, to, own.Bytes)
+	deliver := func(at uint64, from uintptr, bytes uint64) {
+		h.deliver(offset+at, from, bytes, h.addrs[collectives.Send]+uintptr(offset+h.piece+at))
+	}
+	if deliver(own.Offset, to[0], own.Bytes); k.next() {
+		deliver(0, pad, own.Offset)
+		deliver(own.End(), pad+uintptr(own.End()), bytes-own.End())
+	}
 }
 
-// gatherSlices waits for the other ranks' slices of a piece of the result, and copies them.
-func (k *collector) gatherSlices(h *hostCall, offset, bytes uint64, result func(rank int, its collectives.Span) uintptr) {
-	c := k.comm
-	for i, going := 1, k.next(); going && i < c.size; i++ {
-		rank := (c.rank + i) % c.size
-		its := k.slice(rank, bytes)
-		shm.Move(h.addrs[collectives.Recv]+uintptr(offset+its.Offset), result(rank, its), its.Bytes)
+// leastStreamed is the length of a block that would not stay in the caches anyway.
+const leastStreamed = 8 << 20
+
+// deliver copies to an offset in the output. `ahead` is input that the next piece will read.
+func (h *hostCall) deliver(offset uint64, from uintptr, bytes uint64, ahead uintptr) {
+	if to := h.addrs[collectives.Recv] + uintptr(offset); h.length >= leastStreamed {
+		shm.Stream(to, from, ahead, bytes)
+	} else {
+		shm.Move(to, from, bytes)
 	}
 }

@@ -72,7 +72,7 @@ type Comm struct {
 	lastWindow            uint32
 	registered            []collectives.Span
 	last                  *operation // or nil, and its path
-	lastPath              Path
+	lastPath              *Path
 	freeSlots             []uint32
 	arena                 ipc.Arena
 	courier               courier

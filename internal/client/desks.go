@@ -35,6 +35,9 @@ const (
 	receiving
 )
 
+// leastSpoiled is the length from which shm.Spoil pays.
+const leastSpoiled = 1 << 10
+
 // deskPatience is how long a call waits at the desks for a peer to come.
 const deskPatience = 250 * time.Millisecond
 
@@ -78,7 +81,7 @@ func (c *Comm) riseLocked(roles role) {
 func (c *Comm) countShortcutLocked(path *shortPath) {
 	c.stats.Issued++
 	c.stats.OnCPU++
-	if c.last, c.lastPath = nil, path.Path; path.stagedWhy != "" {
+	if c.last, c.lastPath = nil, &path.Path; path.stagedWhy != "" {
 		c.stats.Staged++
 		c.stagedName, c.stagedWhy = path.stagedName, path.stagedWhy
 	}

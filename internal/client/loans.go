@@ -109,7 +109,7 @@ func (k *collector) runOnLoans(h *hostCall) {
 		k.reduceLoanedSlices(h)
 	} else {
 		h.touchOutput(0, h.length)
-		k.followPlan(h, 0, h.length, func(rank int, index uint64) uintptr {
+		k.followPlan(h, 0, h.length, false, func(rank int, index uint64) uintptr {
 			return k.buffers[rank][collectives.Send] + uintptr(index*h.length)
 		})
 	}
@@ -130,8 +130,10 @@ func (k *collector) reduceLoanedSlices(h *hostCall) {
 		}
 		k.to[0] = h.addrs[collectives.Recv] + uintptr(offset+own.Offset)
 		h.combiner.Combine(k.from, k.to[:1], own.Bytes)
-		k.gatherSlices(h, offset, bytes, func(rank int, its collectives.Span) uintptr {
-			return k.buffers[rank][collectives.Recv] + uintptr(offset+its.Offset)
-		})
+		for i, going := 1, k.next(); going && i < c.size; i++ {
+			rank := (c.rank + i) % c.size
+			its := k.slice(rank, bytes)
+			h.deliver(offset+its.Offset, k.buffers[rank][collectives.Recv]+uintptr(offset+its.Offset), its.Bytes, k.from[rank]+uintptr(piece))
+		}
 	}
 }

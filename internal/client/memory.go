@@ -55,6 +55,7 @@ func (p *Process) Free(addr uintptr) error {
 	if addr == 0 {
 		return nil
 	}
+	p.frees.Add(1)
 	if err := p.heap.Free(addr); errors.Is(err, ipc.ErrNotAllocated) {
 		return fault.New(fault.Arg, "cannot free %#x: %v", addr, err)
 	} else if err != nil {

@@ -69,7 +69,7 @@ func (w *Work) passAtDesks() (done bool, err error) {
 }
 
 // messagePaths is indexed by side, and by whether the message has any bytes.
-var messagePaths = func() (paths [2][2]shortPath) {
+var messagePaths = func() (paths [2][2]*shortPath) {
 	for side := range paths {
 		for extent := range paths[side] {
 			var o operation
@@ -118,7 +118,7 @@ func (c *Comm) pass(ends []passage) error {
 		if c.mailbox.Ledger.Passing[e.Verb.Side()].Clear(); e.state == arrived {
 			c.messages++
 			c.enterPassageLocked(e)
-			c.countShortcutLocked(&messagePaths[e.Verb.Side()][min(e.Bytes, 1)])
+			c.countShortcutLocked(messagePaths[e.Verb.Side()][min(e.Bytes, 1)])
 		} else if trouble != nil {
 			label = e.Label(c.messages + 1)
 		}

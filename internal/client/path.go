@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -47,7 +48,7 @@ func (c *Comm) LastPath() Path {
 	defer c.p.mu.Unlock()
 	o := c.last
 	if o == nil {
-		return c.lastPath
+		return *cmp.Or(c.lastPath, &Path{})
 	}
 	p := o.path()
 	if !o.handoff.retired {
@@ -77,39 +78,48 @@ func (o *operation) readOutcome() {
 	}
 }
 
-// shortPath is the Path of an operation at the desks, with what Stats says of it.
+// shortPath is the Path of an operation at the desks, with what Stats says of it. It never changes.
 type shortPath struct {
 	Path
 	stagedName, stagedWhy string
+	// direct is the path of the same buffers if they are used as they are.
+	direct *shortPath
 }
 
 const whyShortcut = "it is host memory, and it is small, or is a message, or not every rank's is from commsvc_alloc"
 
-// deskReasons holds a Reason for each name of a buffer, so that a call need not build one.
-var deskReasons = func() map[string]string {
-	reasons := map[string]string{}
+// deskBuffers says which buffers an operation has, by side, and names the first.
+type deskBuffers struct {
+	has  [2]bool
+	name string
+}
+
+// deskPaths holds them all, so that a call need not build one.
+var deskPaths = func() map[deskBuffers]*shortPath {
+	none := &shortPath{Path: Path{Processor: OnCPU}}
+	none.direct = none
+	paths := map[deskBuffers]*shortPath{{}: none}
 	for _, name := range []string{"send", "recv", "buf", "the buffer"} {
-		reasons[name] = name + " is staged because " + whyShortcut
+		for _, has := range [][2]bool{{true, false}, {false, true}, {true, true}} {
+			p := &shortPath{Path{Processor: OnCPU, Reason: name + " is staged because " + whyShortcut}, name, whyShortcut, &shortPath{Path: none.Path}}
+			for side := range has {
+				if has[side] {
+					p.Buffers[side], p.direct.Buffers[side] = PathStaged, PathDirect
+				}
+			}
+			paths[deskBuffers{has, name}] = p
+		}
 	}
-	return reasons
+	return paths
 }()
 
 // pathAtDesks returns the path of an operation whose data goes through the board.
-func (o *operation) pathAtDesks() (p shortPath) {
-	p.Processor = OnCPU
+func (o *operation) pathAtDesks() *shortPath {
+	var b deskBuffers
 	for _, side := range [2]collectives.Side{collectives.Recv, collectives.Send} {
 		if o.buffers[side].Extent > 0 {
-			p.stagedName, p.stagedWhy = o.bufferName(side), whyShortcut
-			p.Buffers[side], p.Reason = PathStaged, deskReasons[p.stagedName]
+			b.has[side], b.name = true, o.bufferName(side)
 		}
 	}
-	return p
-}
-
-// direct returns the path of the same buffers if they are used as they are.
-func (p shortPath) direct() shortPath {
-	for side := range p.Buffers {
-		p.Buffers[side] = min(p.Buffers[side], PathDirect)
-	}
-	return shortPath{Path: Path{Buffers: p.Buffers, Processor: p.Processor}}
+	return deskPaths[b]
 }

@@ -11,6 +11,7 @@ package client
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
@@ -39,6 +40,8 @@ type Process struct {
 	env       Env
 	mailboxes ipc.Pool
 	heap      ipc.Heap
+	// frees counts the calls of Free, after which an address may stand for other memory.
+	frees atomic.Uint64
 	// watching is held while a graph is added.
 	watching sync.Mutex
 	// loading is held while kernels are loaded. No wait may be put on a stream meanwhile.

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
@@ -17,34 +18,28 @@ type rounds struct {
 }
 
 // cell returns a rank's for the next round.
-func (r *rounds) cell(rank int) *wire.Cell { return &r.comm.desks.of(rank).Cells[r.count&1] }
+func (r *rounds) cell(rank int) *wire.Cell { return r.comm.desks.Cell(rank, r.count) }
 
 // lastCell returns a rank's of the last round.
-func (r *rounds) lastCell(rank int) *wire.Cell { return &r.comm.desks.of(rank).Cells[^r.count&1] }
+func (r *rounds) lastCell(rank int) *wire.Cell { return r.comm.desks.Cell(rank, r.count-1) }
 
-// ownPad returns where this rank shows so many bytes in the next round.
-func (r *rounds) ownPad(bytes uint64) uintptr { return r.padIn(r.comm.rank, r.count&1, bytes) }
+// ownPad returns where this rank shows its data in the next round.
+func (r *rounds) ownPad(inline bool) uintptr { return r.comm.desks.Pad(r.comm.rank, r.count, inline) }
 
-// pad returns where a rank has shown so many bytes in the last round.
-func (r *rounds) pad(rank int, bytes uint64) uintptr { return r.padIn(rank, ^r.count&1, bytes) }
-
-func (r *rounds) padIn(rank int, cell, bytes uint64) uintptr {
-	if inline := &r.comm.desks.of(rank).Cells[cell].Inline; bytes <= uint64(len(inline)) {
-		return shm.AddressOf(inline[:])
-	}
-	return shm.AddressOf(r.comm.desks.Pads[rank][cell][:])
-}
+// pad returns where a rank has shown its data in the last round.
+func (r *rounds) pad(rank int, inline bool) uintptr { return r.comm.desks.Pad(rank, r.count-1, inline) }
 
 func (r *rounds) mark(number, phase uint64) {
 	r.cell(r.comm.rank).Mark.Store(number*wire.Phases + phase)
 	r.comm.desks.round.Nudge()
 }
 
-// agree is the first round, with the call in the cell. It reports whether every rank does the
-// collective here. Otherwise none does.
-func (r *rounds) agree(sequence uint64) bool {
+// agree is the first round. It reports whether every rank does the collective here. Otherwise none does.
+func (r *rounds) agree(call *collectives.Call, sequence uint64) bool {
 	c := r.comm
-	offered, own := sequence*wire.Phases+wire.Offered, r.cell(c.rank)
+	offered := sequence*wire.Phases + wire.Offered
+	// The rank does not read its cell back, since that would take the line from the others.
+	r.cell(c.rank).Call = *call
 	r.mark(sequence, wire.Offered)
 	backoff := c.deskBackoff()
 	for looks, peer := min(c.size-1, 2), 0; looks > 0; {
@@ -53,8 +48,8 @@ func (r *rounds) agree(sequence uint64) bool {
 			continue
 		}
 		cell, desk := r.cell(peer), c.desks.of(peer)
-		if peer == c.rank || cell.Mark.Load() == offered {
-			if peer != c.rank && cell.Call != own.Call {
+		if peer == c.rank || c.pace.Sees(&cell.Mark, offered) {
+			if peer != c.rank && !sameCall(&cell.Call, call) {
 				return r.withdraw(sequence)
 			}
 			peer++
@@ -110,7 +105,7 @@ func (r *rounds) next() bool {
 	backoff := c.deskBackoff()
 	for peer := 0; peer < c.size && r.trouble == nil; peer++ {
 		mark := &r.cell(peer).Mark
-		for r.trouble == nil && mark.Load() != reached {
+		for peer != c.rank && r.trouble == nil && !c.pace.Sees(mark, reached) {
 			if c.desks.round.Await(func() bool { return mark.Load() == reached || c.broken.Load() }, &backoff, shm.Tick); mark.Load() != reached {
 				r.trouble = c.stalled(peer, &backoff)
 			}

@@ -120,7 +120,7 @@ func (c *Comm) Collective(call collectives.Call, arguments collectives.Arguments
 // buffer as both.
 func (c *Comm) Issue(call collectives.Call, send, recv uintptr, stream streams.Stream) error {
 	if stream == streams.Stream(streams.Blocking{}) {
-		if done, err := c.Repeat(call, send, recv); done {
+		if done, err := c.Repeat(&call, send, recv); done {
 			return err
 		}
 	}

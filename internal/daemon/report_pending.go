@@ -112,13 +112,5 @@ func (w *watch) lagsLocked(peer, rank int, sequence uint64) bool {
 	if its := w.accounts[peer].ledger; its == nil || its.Collecting.Sequence < sequence {
 		return true
 	}
-	round := func(rank int) (latest uint64) {
-		for i := range w.c.desks.Desks[rank].Cells {
-			if mark := w.c.desks.Desks[rank].Cells[i].Mark.Load(); mark%wire.Phases == wire.Reached {
-				latest = max(latest, mark)
-			}
-		}
-		return latest
-	}
-	return round(peer) < round(rank)
+	return w.c.desks.LastRound(peer) < w.c.desks.LastRound(rank)
 }

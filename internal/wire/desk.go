@@ -12,13 +12,15 @@ const (
 	MostDesks = 64
 	// PadBytes is how much a rank can show the others in one round.
 	PadBytes = 256 << 10
+	// InlineBytes is how much fits the cache line of a Cell's Mark.
+	InlineBytes = 32
 )
 
 // Desks is the part of a board through which blocking calls on host memory reach each other without
 // the sidecar. Its slices are empty in a large communicator.
 type Desks struct {
 	Desks  []Desk
-	Pads   [][2][PadBytes]byte // by rank and Cell
+	pads   [][2][PadBytes]byte
 	chutes []Chute
 }
 
@@ -32,7 +34,7 @@ func desksBytes(ranks int) int {
 // DesksOf returns those of a board.
 func DesksOf(board *shm.Segment, ranks int) (d Desks) {
 	if rest := board.Bytes()[Commons(ranks).End():]; len(rest) > 0 {
-		d.Pads, rest = shm.Elements[[2][PadBytes]byte](rest)[:ranks], rest[ranks*2*PadBytes:]
+		d.pads, rest = shm.Elements[[2][PadBytes]byte](rest)[:ranks], rest[ranks*2*PadBytes:]
 		d.Desks, rest = shm.Elements[Desk](rest)[:ranks], rest[ranks*shm.SizeOf[Desk]():]
 		d.chutes = shm.Elements[Chute](rest)
 	}
@@ -42,10 +44,45 @@ func DesksOf(board *shm.Segment, ranks int) (d Desks) {
 // Chute returns the one from one rank to another.
 func (d *Desks) Chute(from, to int) *Chute { return &d.chutes[to*len(d.Desks)+from] }
 
+// A core writes a line several times faster if it was the last to read it. So two ranks trade places: each
+// writes the pad that it has read in the last round, and the Cell that it has read in the one before.
+func (d *Desks) trade() bool { return len(d.Desks) == 2 }
+
+// Cell returns a rank's for a round, of which only those that succeed are counted. Nobody uses it any
+// longer once all have come to the next round.
+func (d *Desks) Cell(rank int, round uint64) *Cell {
+	if d.trade() {
+		rank ^= int(round >> 1 & 1)
+	}
+	return &d.Desks[rank].Cells[round&1]
+}
+
+// LastRound returns the latest round that a rank has Reached, as far as the Cells still tell.
+func (d *Desks) LastRound(rank int) (latest uint64) {
+	for turn := range uint64(4) {
+		cell := d.Cell(rank, turn)
+		if mark := cell.Mark.Load(); mark%Phases == Reached && d.Cell(rank, mark/Phases) == cell {
+			latest = max(latest, mark/Phases)
+		}
+	}
+	return latest
+}
+
+// Pad returns where a rank shows its data in a round. If that is inline, it has at most InlineBytes.
+func (d *Desks) Pad(rank int, round uint64, inline bool) uintptr {
+	switch {
+	case inline:
+		return shm.AddressOf(d.Cell(rank, round).Inline[:])
+	case d.trade():
+		return shm.AddressOf(d.pads[rank^int(round&1)][0][:])
+	}
+	return shm.AddressOf(d.pads[rank][round&1][:])
+}
+
 // Desk is what one rank shows the others. Its groups of fields are two cache lines apart, because
 // processors fetch lines in pairs.
 type Desk struct {
-	// Cells take turns, by the rounds that have succeeded. So nobody still reads the one that is written.
+	// Cells take turns, so that nobody still reads the one that is written.
 	Cells [2]Cell
 
 	// Posted is the number of the last collective that the rank has taken to the sidecar.
@@ -67,7 +104,7 @@ type Desk struct {
 type Cell struct {
 	Mark   atomic.Uint64
 	Call   collectives.Call
-	Inline [32]byte // instead of the pad, if the data fits
+	Inline [InlineBytes]byte // instead of the pad, if the data fits
 	// Lends says that instead, the others can read the rank's buffers themselves: those in Loans, by side.
 	Lends bool
 	Loans [2]Loan

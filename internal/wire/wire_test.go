@@ -62,3 +62,16 @@ func TestTryLock(t *testing.T) {
 func TestDesksFillWholeCacheLines(t *testing.T) {
 	assert.Equal(t, []int{128, 512, 64, 270848}, []int{shm.SizeOf[Cell](), shm.SizeOf[Desk](), shm.SizeOf[Letter](), shm.SizeOf[Chute]()})
 }
+
+func TestLastRoundFollowsTradedCells(t *testing.T) {
+	for _, ranks := range []int{2, 3} {
+		d := Desks{Desks: make([]Desk, ranks)}
+		for round := uint64(1); round < 9; round++ {
+			for rank := range ranks {
+				assert.Equal(t, round-1, d.LastRound(rank))
+				d.Cell(rank, round).Mark.Store(round*Phases + Reached)
+				assert.Equal(t, round, d.LastRound(rank))
+			}
+		}
+	}
+}

@@ -1,0 +1,29 @@
+#include "textflag.h"
+
+// func streamLines(to, from, ahead uintptr, lines uint64)
+TEXT ·streamLines(SB), NOSPLIT, $0-32
+	MOVQ to+0(FP), DI
+	MOVQ from+8(FP), SI
+	MOVQ ahead+16(FP), DX
+	MOVQ lines+24(FP), CX
+
+line:
+	PREFETCHT1 (DX)
+
+	MOVOU  (SI), X0
+	MOVOU  16(SI), X1
+	MOVOU  32(SI), X2
+	MOVOU  48(SI), X3
+	MOVNTO X0, (DI)
+	MOVNTO X1, 16(DI)
+	MOVNTO X2, 32(DI)
+	MOVNTO X3, 48(DI)
+	ADDQ   $64, SI
+	ADDQ   $64, DI
+	ADDQ   $64, DX
+	DECQ   CX
+	JNZ    line
+
+	// Unlike other stores, these could pass the one that publishes them.
+	SFENCE
+	RET
