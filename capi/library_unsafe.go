@@ -92,18 +92,20 @@ func findCommand() (string, error) {
 // guard runs the body of a C function. It returns its code and sets the thread's last error, and
 // lets no panic reach the caller.
 func guard(body func() error) (code C.int) {
-	var err error
+	code = C.COMMSVC_ERR_INTERNAL
 	defer func() {
-		if cause := recover(); cause != nil {
-			err = fault.New(fault.Internal, "a bug in commsvc: %v", cause)
+		if code == C.COMMSVC_ERR_INTERNAL {
+			if cause := recover(); cause != nil {
+				C.shim_set_error(cText(fault.New(fault.Internal, "a bug in commsvc: %v", cause).Error()))
+			}
 		}
-		if err != nil {
-			C.shim_set_error(cText(err.Error()))
-		}
-		code = C.int(fault.CodeOf(err))
 	}()
-	err = body()
-	return code
+	err := body()
+	if err == nil {
+		return C.COMMSVC_SUCCESS
+	}
+	C.shim_set_error(cText(err.Error()))
+	return C.int(fault.CodeOf(err))
 }
 
 func errNull(argument string) error { return fault.New(fault.Arg, "%s is NULL", argument) }

@@ -56,29 +56,28 @@ int commsvc_comm_create_endpoints(commsvc_comm_t parent, int count, commsvc_comm
 /* The values of collectives.Verb. */
 enum { SEND = 1, SSEND, RECV, PROBE, IPROBE, PUT, ACCUMULATE, GET, WAIT_SIGNAL };
 
-#define END(verb, buf, count, peer, tag) (shim_end){verb, N(buf), count, peer, tag}
-#define NO_END END(0, NULL, 0, 0, 0)
+#define END(verb, buf, count, peer, tag) &(shim_end){verb, N(buf), count, peer, tag}
 
 #define SEND_FORMS(name, verb)                                                                            \
     int commsvc_##name(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,         \
                        commsvc_comm_t comm, commsvc_stream_t stream) {                                    \
-        return GO(goMessages(PLAIN(comm, stream), END(verb, buf, count, dest, tag), NO_END, type, NULL)); \
+        return GO(goMessages(&PLAIN(comm, stream), END(verb, buf, count, dest, tag), NULL, type, NULL));  \
     }                                                                                                     \
     int commsvc_i##name(const void *buf, size_t count, commsvc_datatype_t type, int dest, int tag,        \
                         commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {       \
-        return GO(goMessages(DETACHED(comm), END(verb, buf, count, dest, tag), NO_END, type, NULL));      \
+        return GO(goMessages(&DETACHED(comm), END(verb, buf, count, dest, tag), NULL, type, NULL));       \
     }
 SEND_FORMS(send, SEND)
 SEND_FORMS(ssend, SSEND)
 
 int commsvc_recv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
                  commsvc_comm_t comm, commsvc_status_t *status, commsvc_stream_t stream) {
-    return GO(goMessages(PLAIN(comm, stream), END(RECV, buf, count, source, tag), NO_END, type, status));
+    return GO(goMessages(&PLAIN(comm, stream), END(RECV, buf, count, source, tag), NULL, type, status));
 }
 
 int commsvc_irecv(void *buf, size_t count, commsvc_datatype_t type, int source, int tag,
                   commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {
-    return GO(goMessages(DETACHED(comm), END(RECV, buf, count, source, tag), NO_END, type, NULL));
+    return GO(goMessages(&DETACHED(comm), END(RECV, buf, count, source, tag), NULL, type, NULL));
 }
 
 #define BOTH_ENDS END(SEND, send, send_count, dest, send_tag), END(RECV, recv, recv_count, source, recv_tag)
@@ -86,13 +85,13 @@ int commsvc_irecv(void *buf, size_t count, commsvc_datatype_t type, int source, 
 int commsvc_sendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
                      size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
                      commsvc_comm_t comm, commsvc_status_t *status, commsvc_stream_t stream) {
-    return GO(goMessages(PLAIN(comm, stream), BOTH_ENDS, type, status));
+    return GO(goMessages(&PLAIN(comm, stream), BOTH_ENDS, type, status));
 }
 
 int commsvc_isendrecv(const void *send, size_t send_count, int dest, int send_tag, void *recv,
                       size_t recv_count, commsvc_datatype_t type, int source, int recv_tag,
                       commsvc_comm_t comm, commsvc_stream_t stream, commsvc_request_t *request) {
-    return GO(goMessages(DETACHED(comm), BOTH_ENDS, type, NULL));
+    return GO(goMessages(&DETACHED(comm), BOTH_ENDS, type, NULL));
 }
 
 int commsvc_probe(int source, int tag, commsvc_comm_t comm, commsvc_status_t *status) {
@@ -116,11 +115,11 @@ enum {
 #define OPEN(...) __VA_ARGS__
 #define COLLECTIVE(name, parameters, ...)                                                             \
     int commsvc_##name(OPEN parameters commsvc_comm_t comm, commsvc_stream_t stream) {                \
-        return GO(goCollective(PLAIN(comm, stream), (shim_collective){__VA_ARGS__}));                 \
+        return GO(goCollective(&PLAIN(comm, stream), &(shim_collective){__VA_ARGS__}));               \
     }                                                                                                 \
     int commsvc_i##name(OPEN parameters commsvc_comm_t comm, commsvc_stream_t stream,                 \
                         commsvc_request_t *request) {                                                 \
-        return GO(goCollective(DETACHED(comm), (shim_collective){__VA_ARGS__}));                      \
+        return GO(goCollective(&DETACHED(comm), &(shim_collective){__VA_ARGS__}));                    \
     }
 
 #define EVEN const void *send, void *recv, size_t count, commsvc_datatype_t type

@@ -55,25 +55,27 @@ func submitOn[T any](find func(C.uintptr_t) (*T, error), how C.shim_how, check f
 }
 
 // blocksAlone returns the communicator of a plain blocking call outside a group, or nil.
-func blocksAlone(how C.shim_how) *client.Comm {
+func blocksAlone(how *C.shim_how) *client.Comm {
 	if how.stream != blocking || how.group != 0 || how.detached != 0 {
 		return nil
 	}
 	return comms.get(uintptr(how.handle))
 }
 
+// The arguments of collectives and messages come by address, because copies would slow the shortest calls.
+//
 //export goCollective
-func goCollective(how C.shim_how, a C.shim_collective) C.int {
-	call := collectives.Call{
-		Kind: collectives.Kind(a.kind), Count: uint64(a.count), Type: collectives.Datatype(a.datatype), Op: collectives.Op(a.op), Root: int32(a.root),
-	}
+func goCollective(how *C.shim_how, a *C.shim_collective) C.int {
+	var call collectives.Call
+	call.Kind, call.Count, call.Root = collectives.Kind(a.kind), uint64(a.count), int32(a.root)
+	call.Type, call.Op = collectives.Datatype(a.datatype), collectives.Op(a.op)
 	if c := blocksAlone(how); c != nil {
 		done := true
 		if code := guard(func() (err error) { done, err = c.Repeat(&call, uintptr(a.send), uintptr(a.recv)); return err }); done {
 			return code
 		}
 	}
-	return submit(how, func(c *client.Comm, stream streams.Stream) (_ *client.Work, err error) {
+	return submit(*how, func(c *client.Comm, stream streams.Stream) (_ *client.Work, err error) {
 		arguments := collectives.Arguments{Addrs: [2]uintptr{uintptr(a.send), uintptr(a.recv)}}
 		for side := range arguments.Counts {
 			arguments.Counts[side], arguments.Displs[side] = sizes(a.counts[side], c.Size()), sizes(a.displs[side], c.Size())
@@ -93,23 +95,25 @@ func goCollective(how C.shim_how, a C.shim_collective) C.int {
 
 var errStatusOfStream = fault.New(fault.Arg, "status must be NULL unless the call blocks: use COMMSVC_BLOCKING, or a request")
 
+// readEnd fills in a blank End.
+func readEnd(end *client.End, e *C.shim_end, datatype C.int) error {
+	end.Verb, end.Peer, end.Tag, end.Addr, end.Count = collectives.Verb(e.verb), int32(e.peer), int32(e.tag), uintptr(e.buf), uint64(e.count)
+	return readType(&end.Type, datatype)
+}
+
 //export goMessages
-func goMessages(how C.shim_how, first, second C.shim_end, datatype C.int, status *C.commsvc_status_t) C.int {
-	var room [2]client.End
-	ends := room[:0]
-	for _, e := range [2]*C.shim_end{&first, &second} {
-		if e.verb != 0 {
-			ends = ends[:len(ends)+1]
-			end := &ends[len(ends)-1]
-			end.Verb, end.Peer, end.Tag, end.Addr, end.Count = collectives.Verb(e.verb), int32(e.peer), int32(e.tag), uintptr(e.buf), uint64(e.count)
-		}
-	}
-	if c := blocksAlone(how); c != nil && len(ends) == 1 {
-		return guard(func() (err error) {
-			if room[0].Type, err = typeOf(datatype); err != nil {
+func goMessages(how *C.shim_how, first, second *C.shim_end, datatype C.int, status *C.commsvc_status_t) C.int {
+	if c := blocksAlone(how); c != nil && second == nil {
+		return guard(func() error {
+			var end client.End
+			if err := readEnd(&end, first, datatype); err != nil {
 				return err
 			}
-			s, err := c.Pass(&room[0])
+			if status == nil {
+				return c.Pass(&end, nil)
+			}
+			var s client.Status
+			err := c.Pass(&end, &s)
 			// A call that is refused leaves the status alone.
 			if err == nil || s.Err != nil {
 				giveStatus(status, s)
@@ -117,11 +121,15 @@ func goMessages(how C.shim_how, first, second C.shim_end, datatype C.int, status
 			return err
 		})
 	}
-	return submit(how, func(c *client.Comm, stream streams.Stream) (_ *client.Work, err error) {
-		if room[0].Type, err = typeOf(datatype); err != nil {
+	return submit(*how, func(c *client.Comm, stream streams.Stream) (*client.Work, error) {
+		var room [2]client.End
+		ends, err := room[:1], readEnd(&room[0], first, datatype)
+		if err == nil && second != nil {
+			ends, err = room[:], readEnd(&room[1], second, datatype)
+		}
+		if err != nil {
 			return nil, err
 		}
-		room[1].Type = room[0].Type
 		w, err := c.Messages(stream, ends...)
 		if err != nil || status == nil {
 			return w, err

@@ -24,7 +24,7 @@ typedef struct {
     uintptr_t counts[2], displs[2];
 } shim_collective;
 
-/* One end of a message; none if `verb` is 0. */
+/* One end of a message. */
 typedef struct {
     int verb;
     uintptr_t buf;

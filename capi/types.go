@@ -34,6 +34,16 @@ func typeOf(handle C.int) (collectives.Type, error) {
 	return collectives.Type{}, fault.New(fault.Arg, "%d is not a datatype, or it has been freed", handle)
 }
 
+// readType is typeOf into a blank Type. It is quicker for a built-in one, of which it copies no layout.
+func readType(t *collectives.Type, handle C.int) (err error) {
+	if builtIn := collectives.Datatype(handle); handle < firstMade && builtIn.Check() == nil {
+		t.Base, t.Bytes, t.Extent = builtIn, builtIn.Size(), builtIn.Size()
+	} else {
+		*t, err = typeOf(handle)
+	}
+	return err
+}
+
 // opOf leaves the check of a built-in operator to the call, which knows the datatype.
 func opOf(handle C.int) (_ collectives.Op, factor float64, _ error) {
 	if handle < firstMade && collectives.Op(handle) != collectives.PremulSum {

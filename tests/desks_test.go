@@ -39,7 +39,7 @@ func TestCollectivesAtTheDesks(t *testing.T) {
 					c, rng := r.join("desks"), rand.New(rand.NewPCG(seed(), uint64(r.me)))
 					for _, kind := range collectives.Kinds() {
 						call := collectives.Call{Kind: kind, Type: collectives.Float32, Op: collectives.Sum, Root: 1}
-						for _, call.Count = range []uint64{0, 1, 8, 9, 3000, 4096, wire.PadBytes/4 + 7} {
+						for _, call.Count = range []uint64{0, 1, 8, 9, 17, 257, 1024, 3000, 4096, 4099, wire.PadBytes/4 + 7} {
 							for _, f := range []form{separate, inPlace, aliased} {
 								sides := [2]scratch.Memory{pick(rng, memories), pick(rng, memories)}
 								runTrials(r, c, blocking, []*trial{newTrial(r, rng, call, f, sides, call.Count)})
@@ -50,6 +50,49 @@ func TestCollectivesAtTheDesks(t *testing.T) {
 			})
 		}
 	}
+}
+
+// The output is written past the caches, and the last piece is too short to give every rank a slice.
+func TestLongestAllreducesAtTheDesks(t *testing.T) {
+	for _, n := range []int{2, 3} {
+		t.Run(fmt.Sprint(n), func(t *testing.T) {
+			newSite(t, withShortcuts).runRanks(n, func(r *rank) {
+				c := r.join("longest")
+				for _, memory := range []scratch.Memory{scratch.Host, lendable} {
+					x := r.prepare(sumOf(9<<20/4+3), memory, 1)
+					r.ok(x.issue(c, blocking))
+					x.check()
+					x.free()
+				}
+			})
+		})
+	}
+}
+
+// A rank remembers which buffers are host memory, but not past their end.
+func TestUnmappedBufferIsRefusedAfterUse(t *testing.T) {
+	newSite(t, withShortcuts).runRanks(1, func(r *rank) {
+		c, b := r.join("unmapped"), r.alloc(scratch.Host, make([]byte, 8))
+		send := client.End{Verb: collectives.Sends, Addr: b.Addr, Count: 8, Type: collectives.Byte.Type()}
+		receive := send
+		receive.Verb = collectives.Receives
+		r.ok(c.Pass(&send, nil))
+		r.ok(c.Pass(&receive, nil))
+		r.ok(c.Pass(&send, nil))
+		r.ok(c.Issue(sumOf(2), b.Addr, b.Addr, blocking))
+
+		page := uintptr(os.Getpagesize())
+		protect := func(protection uintptr) {
+			_, _, errno := unix.Syscall(unix.SYS_MPROTECT, b.Addr&^(page-1), page, protection)
+			require.Zero(r, errno)
+		}
+		protect(unix.PROT_NONE)
+		r.fails(c.Pass(&send, nil), fault.Arg, "live host or device memory")
+		r.fails(c.Pass(&receive, nil), fault.Arg, "live host or device memory")
+		r.fails(c.Issue(sumOf(2), b.Addr, b.Addr, blocking), fault.Arg, "live host or device memory")
+		protect(unix.PROT_READ | unix.PROT_WRITE)
+		r.ok(c.Pass(&receive, nil))
+	})
 }
 
 func TestFreedLoansHoldNoPages(t *testing.T) {
@@ -124,8 +167,7 @@ func TestChutesAndTheSidecarKeepOneOrder(t *testing.T) {
 				if send.Addr, send.Count = send.Addr+uintptr(i), uint64(lengthOf(i)); own.IntN(20) == 0 {
 					requests = append(requests, v.start(send))
 				} else {
-					_, err := v.c.Pass(&send)
-					r.ok(err)
+					r.ok(v.c.Pass(&send, nil))
 				}
 			}
 			v.wait(requests...)
@@ -145,7 +187,7 @@ func TestChutesAndTheSidecarKeepOneOrder(t *testing.T) {
 				v.look(collectives.Peeks, anySource, anyTag)
 				fallthrough
 			default:
-				s, _ = v.c.Pass(&receive)
+				r.ok(v.c.Pass(&receive, &s))
 			}
 			require.Equal(r, received(s.Source, next[s.Source], lengthOf(next[s.Source])), s)
 			r.same(data[s.Tag:][:s.Bytes], r.read(in.buffer, parcelGuard+int(s.Bytes))[parcelGuard:], s)
@@ -172,8 +214,7 @@ func TestBadMemoryAtTheDesksIsAnError(t *testing.T) {
 				if (name == "input") == (r.me == 0) {
 					end.Verb = collectives.Sends
 				}
-				_, err := r.join("message").Pass(&end)
-				r.fails(err, want, "cannot be accessed")
+				r.fails(r.join("message").Pass(&end, nil), want, "cannot be accessed")
 			})
 		})
 	}
@@ -247,8 +288,8 @@ func TestWarmCallsAllocateNothing(t *testing.T) {
 			"small": func() error { return small.issue(v.c, s) }, "large": func() error { return large.issue(v.c, s) },
 			"host": func() error { return host.issue(v.c, blocking) }, "long host": func() error { return longHost.issue(v.c, blocking) },
 			"message": func() (err error) {
-				if _, err = v.c.Pass(&send); err == nil {
-					_, err = v.c.Pass(&receive)
+				if err = v.c.Pass(&send, nil); err == nil {
+					err = v.c.Pass(&receive, nil)
 				}
 				return err
 			},

@@ -21,8 +21,7 @@ func signalEnd(verb collectives.Verb, peer int) client.End {
 }
 
 func pass(c *client.Comm, end client.End) error {
-	_, err := c.Pass(&end)
-	return err
+	return c.Pass(&end, nil)
 }
 
 // signalWarnings makes the rank's process signal "warned" when it prints a warning.

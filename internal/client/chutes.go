@@ -21,6 +21,8 @@ type passage struct {
 	collectives.Message
 	addr  uintptr
 	state passageState
+	// inspected says that the buffer is known to be host memory.
+	inspected bool
 
 	// Once it has a letter.
 	chute    *wire.Chute
@@ -155,7 +157,7 @@ func (c *Comm) post(s *passage, peer *wire.Desk, out *outlet) {
 			s.chute.Written.Store(out.written)
 		}
 	}
-	letter.Envelope = wire.Envelope{Start: start, Bytes: s.Bytes, After: s.chute.Detoured.Load(), Tag: s.Tag, Type: s.Type}
+	letter.Start, letter.Bytes, letter.After, letter.Tag, letter.Type = start, s.Bytes, s.chute.Detoured.Load(), s.Tag, s.Type
 	if out.letter, s.state = out.letter+1, moving; !eager {
 		s.state = proposing
 	}
@@ -218,7 +220,9 @@ func (p *passage) read(bytes uint64) {
 	for end := p.moved + bytes; p.moved < end; {
 		from, n := p.chute.Stretch(p.start+p.moved, end-p.moved)
 		shm.Move(p.addr+uintptr(p.moved), from, n)
-		p.moved += n
+		if p.moved += n; n >= leastSpoiled {
+			shm.Spoil(from, n)
+		}
 	}
 }
 
@@ -227,8 +231,6 @@ func (c *Comm) seek(r *passage, source int) bool {
 	chute := c.desks.Chute(source, c.rank)
 	head := chute.Head.Load()
 	letter, state := chute.At(head)
-	e := letter.Envelope
-	found := collectives.Message{Verb: collectives.Sends, Bytes: e.Bytes, Type: e.Type, Peer: int32(source), Tag: e.Tag}
 	switch {
 	case chute.Backlogged():
 		r.state = detouring
@@ -238,8 +240,19 @@ func (c *Comm) seek(r *passage, source int) bool {
 	case state == wire.Void:
 		chute.Head.CompareAndSwap(head, head+1)
 		return true
-	case r.Tag != e.Tag && r.Tag != collectives.AnyTag || e.Bytes > r.Bytes || !r.Takes(found):
+	}
+	// The sidecar may take the letter and the sender reuse it, so nothing counts until this has taken it.
+	found := &r.found
+	found.Verb, found.Bytes, found.Type, found.Peer, found.Tag = collectives.Sends, letter.Bytes, letter.Type, int32(source), letter.Tag
+	if r.Tag != found.Tag && r.Tag != collectives.AnyTag || found.Bytes > r.Bytes || r.Type != found.Type && !r.Takes(*found) {
 		r.state = detouring
+		return true
+	}
+	if state == wire.Whole && found.Bytes <= uint64(len(letter.Inline)) {
+		if data := letter.Inline; chute.Head.CompareAndSwap(head, head+1) {
+			shm.Put(r.addr, data[:found.Bytes])
+			r.state, r.moved = arrived, found.Bytes
+		}
 		return true
 	}
 	chute.Reading.Store(head + 1)
@@ -247,17 +260,12 @@ func (c *Comm) seek(r *passage, source int) bool {
 		chute.Reading.Store(0)
 		return true
 	}
-	r.state, r.chute, r.found, r.start = moving, chute, found, e.Start
-	switch {
-	case state == wire.Proposed:
-		r.found.Verb = collectives.SendsSynchronously
+	switch r.state, r.chute, r.start = moving, chute, letter.Start; state {
+	case wire.Proposed:
+		found.Verb = collectives.SendsSynchronously
 		c.desks.of(source).Bell.Nudge()
-	case state == wire.Streaming:
-	case e.Bytes <= uint64(len(letter.Inline)):
-		shm.Move(r.addr, shm.AddressOf(letter.Inline[:]), e.Bytes)
-		r.moved = e.Bytes
-	default:
-		r.read(e.Bytes)
+	case wire.Whole:
+		r.read(found.Bytes)
 	}
 	return true
 }

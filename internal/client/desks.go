@@ -23,7 +23,9 @@ type desks struct {
 
 	collector collector
 	outlets   []outlet // by destination
-	turn      int      // the source that a receive from any looks at first
+	// onHost has, by side, the last buffers that Pass has found to be host memory.
+	onHost [2][4]collectives.Span
+	turn   int // the source that a receive from any looks at first
 }
 
 // role is something that one thread at a time does at the desks.

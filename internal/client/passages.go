@@ -9,24 +9,30 @@ import (
 	"github.com/commsvc/commsvc/streams"
 )
 
-// Pass is Messages and Run for one blocking end, and is quicker.
-func (c *Comm) Pass(e *End) (status Status, err error) {
+// Pass is Messages and Run for one blocking end, and is quicker. The status may be nil.
+func (c *Comm) Pass(e *End, status *Status) error {
 	const plausible = 1 << 40
-	ends := [1]passage{{addr: e.Addr, Message: collectives.Message{
-		Verb: e.Verb, Peer: e.Peer, Tag: e.Tag, Type: e.Type.Base, Bytes: e.Count * e.Type.Bytes,
-	}}}
+	var ends [1]passage
 	p := &ends[0]
+	p.addr, p.Verb, p.Peer, p.Tag, p.Type, p.Bytes = e.Addr, e.Verb, e.Peer, e.Tag, e.Type.Base, e.Count*e.Type.Bytes
 	simple := c.shortcuts && c.desks.exist() && e.Verb <= collectives.Receives && e.Count < plausible && e.Type.Bytes <= 16 &&
-		e.Type.Bytes == e.Type.Extent && e.Type.Layout.Dense() && p.Check(c.size) == nil && (p.Bytes == 0 || c.p.heap.OnHost(e.Addr, p.Bytes))
+		e.Type.Bytes == e.Type.Extent && e.Type.Layout.Dims[0].Count == 0 &&
+		collectives.Message{Bytes: p.Bytes, Verb: p.Verb, Type: p.Type, Peer: p.Peer, Tag: p.Tag}.Check(c.size) == nil
 	if simple {
-		if err = c.pass(ends[:]); err != nil || p.state == arrived {
-			status = EmptyStatus()
-			p.report(&status, e.Type.Bytes)
-			status.Err = err
-			return status, err
+		if err := c.pass(ends[:]); err != nil || p.state == arrived {
+			if status != nil {
+				*status = EmptyStatus()
+				p.report(status, e.Type.Bytes)
+				status.Err = err
+			}
+			return err
 		}
 	}
-	return c.passSlowly(*e, simple)
+	s, err := c.passSlowly(*e, simple && p.inspected)
+	if status != nil {
+		*status = s
+	}
+	return err
 }
 
 func (c *Comm) passSlowly(e End, tried bool) (Status, error) {
@@ -55,7 +61,7 @@ func (w *Work) passAtDesks() (done bool, err error) {
 	var room [2]passage
 	ends := room[:len(w.ops)]
 	for i, o := range w.ops {
-		ends[i] = passage{Message: o.Message, addr: o.buffers[o.Message.Verb.Side()].Addr}
+		ends[i] = passage{Message: o.Message, addr: o.buffers[o.Message.Verb.Side()].Addr, inspected: true}
 	}
 	err = w.comm.pass(ends)
 	remaining := w.ops[:0]
@@ -107,7 +113,12 @@ func (c *Comm) pass(ends []passage) error {
 	}
 
 	var trouble *fault.Error
-	if err := shm.Guard(func() { trouble = c.pump(ends) }); err != nil {
+	err := shm.Guard(func() {
+		if ends[0].inspected || c.inspect(&ends[0]) {
+			trouble = c.pump(ends)
+		}
+	})
+	if err != nil && ends[0].inspected {
 		trouble = copyFailure(err)
 	}
 
@@ -128,6 +139,28 @@ func (c *Comm) pass(ends []passage) error {
 		return c.strike(label, trouble)
 	}
 	return nil
+}
+
+// inspect reports whether the buffer of an end is host memory, or else faults. It asks the driver only
+// about one that it has not seen lately.
+func (c *Comm) inspect(e *passage) bool {
+	if e.Bytes > 0 {
+		buffer := collectives.Span{Offset: uint64(e.addr), Bytes: e.Bytes}
+		known := &c.desks.onHost[e.Verb.Side()]
+		if i := slices.Index(known[:], buffer); i >= 0 {
+			// The memory may have been freed, and its address given to a GPU.
+			known[i].Bytes = 0
+			shm.TouchEnds(e.addr, e.Bytes)
+			known[i].Bytes = e.Bytes
+		} else if c.p.heap.OnHost(e.addr, e.Bytes) {
+			copy(known[1:], known[:])
+			known[0] = buffer
+		} else {
+			return false
+		}
+	}
+	e.inspected = true
+	return true
 }
 
 // pump returns when each end has arrived or is detouring, or with the reason why one never will.
