@@ -136,7 +136,7 @@ func (c *communicator) nextLeg(x *crossing) {
 	}
 	// Chunks begin ahead of their loading, so that a node which is ahead of this one finds their places.
 	count := x.chunks.Count()
-	for x.begun < count && (len(x.flying) == 0 || len(x.flying) < mostChunks && s.spaceBytes < spaceBudget) {
+	for x.begun < count && (len(x.flying) == 0 || len(x.flying) < s.depth(x.flying[0]) && s.spaceBytes < spaceBudget) {
 		if c.beginChunk(x); s.failure != nil {
 			return
 		}
@@ -153,6 +153,15 @@ func (c *communicator) nextLeg(x *crossing) {
 	}
 	o.piece, o.phase = x.chunks.Piece(x.leg.number), waiting
 	c.active = append(c.active, o)
+}
+
+// depth returns how many chunks like this one can be in flight. A swap over TCP waits for no round trip, so one chunk
+// on the link and one in a leg are enough. More would only lie in the sockets, and go cold in the cache.
+func (s *spread) depth(k *chunk) int {
+	if r := k.Rounds; s.net.OverTCP() && len(r) == 1 && len(r[0].Sends) == 1 && len(r[0].Receives) == 1 {
+		return 2
+	}
+	return mostChunks
 }
 
 func (c *communicator) beginChunk(x *crossing) {
