@@ -150,7 +150,7 @@ func (s Stream) Launch(k Kernel, p *Program) error {
 	if tiles <= narrowBlocks {
 		ahead = 0
 	}
-	p.c.tiles, p.c.ahead = C.uint32_t(tiles), C.uint32_t(ahead*C.PROGRAM_TILE)
+	p.c.longest, p.c.ahead = C.uint64_t(p.longest), C.uint32_t(ahead*C.PROGRAM_TILE)
 	return s.launch(k, blocks*C.PROGRAM_THREADS, unsafe.Pointer(&p.c))
 }
 

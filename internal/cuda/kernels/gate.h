@@ -3,8 +3,8 @@
 // It may be launched before the ranks are ready. Its blocks then wait for the beacons, briefly, and
 // all follow one verdict: to run, or to give up without having touched a buffer.
 //
-// A long kernel would be slowed by that. So it only follows the verdict of an empty program before it,
-// and another after it leaves.
+// A kernel that fills the GPU would be slowed by that. So it only follows the verdict of an empty program
+// before it, and another after it leaves.
 //
 // These are inlined, because a kernel that passes on its argument's address reads all of it more slowly.
 #pragma once

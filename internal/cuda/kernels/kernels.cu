@@ -20,12 +20,14 @@ INLINE void prefetch_sources(const program &p, Step step, uint64_t offset) {
 }
 
 // Calls run(step, share) for each of this thread's shares. A launch may have fewer blocks than tiles.
+// The offset is the only counter: one more spills a register, which costs a tenth of the bandwidth.
 template <class Run> INLINE void run_program(const program &p, Run run) {
-    for (uint32_t tile = enter(p) ? blockIdx.x : p.tiles; tile < p.tiles; tile += gridDim.x)
+    uint64_t offset = enter(p) ? my_number() * PROGRAM_CHUNK : p.longest;
+    for (; offset < p.longest; offset += (uint64_t)gridDim.x * PROGRAM_TILE)
         for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
             step = step_at(p, step.end);
-            Share share = share_of((uint64_t)tile * PROGRAM_THREADS + threadIdx.x, step.bytes);
-            if (p.ahead && threadIdx.x % 2 == 0) prefetch_sources(p, step, share.offset + p.ahead);
+            Share share = share_at(offset, step.bytes);
+            if (p.ahead && offset % PREFETCH_BYTES == 0) prefetch_sources(p, step, offset + p.ahead);
             if (share.bytes) run(step, share);
         }
     leave(p);

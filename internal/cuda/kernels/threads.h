@@ -21,6 +21,8 @@ INLINE uint64_t nanoseconds() {
 }
 #endif
 
+constexpr uint64_t PREFETCH_BYTES = 32;  // a sector of the cache
+
 // A word that another kernel, or a CPU, reads or writes meanwhile.
 template <class T> INLINE volatile T &shared_word(uint64_t address) { return *(volatile T *)address; }
 
@@ -36,11 +38,12 @@ struct Share {
     uint32_t bytes;
 };
 
-INLINE Share share_of(uint64_t thread, uint64_t length) {
-    uint64_t offset = thread * PROGRAM_CHUNK, left = offset < length ? length - offset : 0;
+INLINE Share share_at(uint64_t offset, uint64_t length) {
+    uint64_t left = offset < length ? length - offset : 0;
     return {offset, (uint32_t)(left < PROGRAM_CHUNK ? left : PROGRAM_CHUNK)};
 }
 
+INLINE Share share_of(uint64_t thread, uint64_t length) { return share_at(thread * PROGRAM_CHUNK, length); }
 INLINE Share my_share(uint64_t length) { return share_of(my_number(), length); }
 
 // A step of a program: `from` and `to` are positions in its words.
