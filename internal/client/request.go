@@ -172,7 +172,8 @@ func (p *Process) Wait(requests []*Request, stream streams.Stream) ([]Status, er
 	if !waiter.blocking() {
 		return statuses, p.waitOnStream(requests, waiter)
 	}
-	for _, r := range requests {
+	// Requests mostly end in order, so this sleeps once rather than once for each.
+	for _, r := range slices.Backward(requests) {
 		if h := r.posted(); h != nil && !h.watch() {
 			giveUp(requests)
 			return nil, errInterrupted
