@@ -81,7 +81,7 @@ int main(void) {
     while (!*(volatile char *)team->note) usleep(100000);
     ok(commsvc_init(&world));
     report("idle_rank_kib", 0, most(resident_kib(getpid())));
-    allreduce_steps(256, 1);
+    allreduce_steps(256, STEPS);
     double before = rank == 0 ? cpu_micros(sidecar) : 0;
     allreduce_steps(256, STEPS);
     if (rank == 0) {

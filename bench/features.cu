@@ -118,6 +118,33 @@ static void overlap() {
     lane->expect(lane->out, most_bytes / sizeof(float), {0, ranks, 0});
 }
 
+// A short step that comes while another communicator's long one runs. The sidecar treats that as another job's.
+static void overtake() {
+    constexpr size_t long_bytes = 4ull << 30, short_bytes = 1 << 20;
+    commsvc_comm_t other;
+    float *zeros;
+    ok(commsvc_comm_dup(world, &other));
+    check(cudaMalloc(&zeros, long_bytes));
+    check(cudaMemsetAsync(zeros, 0, long_bytes, other_stream));
+    double shorts[ROUNDS], longs[ROUNDS];
+    in_group = 1;
+    for (int round = 0; round < ROUNDS; round++) {
+        meet();
+        double start = micros(), later;
+        ok(commsvc_allreduce(COMMSVC_IN_PLACE, zeros, long_bytes / sizeof(float), COMMSVC_FLOAT32, COMMSVC_SUM, other, other_stream));
+        while ((later = micros()) < start + 1000) continue;
+        group_steps(short_bytes, 1);
+        shorts[round] = micros() - later;
+        check(cudaStreamSynchronize(other_stream));
+        longs[round] = micros() - start;
+    }
+    lane->expect(lane->out, short_bytes / sizeof(float), {0, ranks, 0});
+    report("long_step", long_bytes, most(median(longs)));
+    report("step_during_long_step", short_bytes, most(median(shorts)));
+    ok(commsvc_comm_free(&other));
+    check(cudaFree(zeros));
+}
+
 static void time_call(size_t bytes) {
     constexpr int calls = 100;  // too few to fill the stream's queue
     double times[ROUNDS];
@@ -127,8 +154,7 @@ static void time_call(size_t bytes) {
         time = (micros() - start) / calls;
         lane->finish();
     }
-    qsort(times, ROUNDS, sizeof *times, ascending);
-    report("call_from_c", bytes, most(times[ROUNDS / 2]));
+    report("call_from_c", bytes, most(median(times)));
 }
 
 // ---- Ranks in one process ----
@@ -170,6 +196,7 @@ int main(int argc, char **argv) {
         for (int operations : {1, 64}) report(("group_of_" + std::to_string(operations)).c_str(), small / 4, time_group(operations, small / 4));
         for (size_t bytes : {small, sizes[1]}) time_call(bytes);
         overlap();
+        overtake();
     }
     if (argc > 1 && strcmp(argv[1], "bandwidth") == 0) {
         Collectives<float>::compare(COMMSVC_FLOAT32, "_float32");

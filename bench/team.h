@@ -62,6 +62,11 @@ static inline int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static inline double median(double times[ROUNDS]) {
+    qsort(times, ROUNDS, sizeof *times, ascending);
+    return times[ROUNDS / 2];
+}
+
 /* Does so many steps of a workload, and returns when they are over. */
 typedef void workload(size_t bytes, int steps);
 
@@ -79,8 +84,7 @@ static inline double measure(workload *run, size_t bytes, double budget) {
     for (int steps = 1; steps < 1000 && (each = time_of(run, bytes, steps)) * steps < budget / 10;) steps *= 10;
     if (each > 10 * budget) return each;
     for (int round = 0; round < ROUNDS; round++) times[round] = time_of(run, bytes, 2 + (int)(budget / each));
-    qsort(times, ROUNDS, sizeof *times, ascending);
-    return times[ROUNDS / 2];
+    return median(times);
 }
 
 /* The line that bench/compare.py reads. */
