@@ -44,8 +44,11 @@ func TestMPILaunchersSpanNodes(t *testing.T) {
 			s.env = append(s.env, "COMMSVC_SECRET=", "OMPI_MCA_btl=self,tcp", "UCX_TLS=", "FI_TCP_IFACE=eth0")
 			s.env = slices.DeleteFunc(s.env, func(entry string) bool { return strings.HasPrefix(entry, "UCX_") || strings.Contains(entry, "_agent=") })
 			ssh := s.script("ssh", fmt.Sprintf(`exec %s ssh %s "$@"`, network, filepath.Base(s.dir)))
-			// The nodes share their files, so each must be told a socket of its own.
-			onNode := s.script("on-node", fmt.Sprintf(`node=$(hostname | tr -d 'node0'); COMMSVC_SOCKET=%s$node exec "$@"`, s.socket()))
+			// The nodes share their files, so each must be told a socket of its own. The library path that mpirun gives
+			// would mix parts of its own UCX into the one under test.
+			libraries := s.mustRun("sh", "-c", `printf %s "${LD_LIBRARY_PATH-}"`)
+			onNode := s.script("on-node", fmt.Sprintf(`node=$(hostname | tr -d 'node0'); LD_LIBRARY_PATH='%s' COMMSVC_SOCKET=%s$node exec "$@"`,
+				libraries, s.socket()))
 			places := []string{"--mca", "plm_rsh_agent", ssh, "--bind-to", "none", "-H", hostOf(0) + ":2," + hostOf(1) + ":1"}
 			if name == "MPICH" {
 				places = []string{"-launcher", "ssh", "-launcher-exec", ssh, "-localhost", "10.77.0.254", "-hosts", hostOf(0) + "," + hostOf(1)}
