@@ -49,6 +49,7 @@ type hostCall struct {
 	widest   uint64 // the most blocks in any rank's input
 	inline   bool   // all data fits the cells
 	sliced   bool   // an all-reduce in which each rank reduces a slice
+	streamed bool   // its output is written past the caches
 	spoils   bool   // no other rank reads the blocks that this one does
 	lends    bool
 	loans    [2]wire.Loan
@@ -153,6 +154,7 @@ func (k *collector) prepare(w *Work) *hostCall {
 	h.piece = min(h.length, wire.PadBytes/h.widest&^63)
 	h.inline = h.length*h.widest <= wire.InlineBytes
 	h.sliced = h.call.Kind == collectives.Allreduce && c.slicingPays(h.length)
+	h.streamed = c.outgrowsCaches(h)
 	h.spoils = h.length >= leastSpoiled && (c.size == 2 || h.call.Kind == collectives.Reduce || h.call.Kind == collectives.Gather || h.widest > 1)
 	h.frees = c.p.frees.Load()
 	if h.loans, h.lends = o.loans(c); h.length == h.piece || h.lends {
@@ -285,12 +287,20 @@ func (k *collector) reduceSlices(h *hostCall, offset, bytes uint64) {
 	}
 }
 
-// leastStreamed is the length of a block that would not stay in the caches anyway.
-const leastStreamed = 8 << 20
+// outgrowsCaches reports whether an all-reduce's output would not stay in the caches anyway. Ranks that
+// share cores count together.
+func (c *Comm) outgrowsCaches(h *hostCall) bool {
+	const inputsAndPads = 10 << 20 // with the outputs, most of a usual last cache
+	sharers := uint64(c.size)
+	if c.pace == shm.Roomy {
+		sharers = 2
+	}
+	return sharers*(h.length+h.piece) >= inputsAndPads
+}
 
 // deliver copies to an offset in the output. `ahead` is input that the next piece will read.
 func (h *hostCall) deliver(offset uint64, from uintptr, bytes uint64, ahead uintptr) {
-	if to := h.addrs[collectives.Recv] + uintptr(offset); h.length >= leastStreamed {
+	if to := h.addrs[collectives.Recv] + uintptr(offset); h.streamed {
 		shm.Stream(to, from, ahead, bytes)
 	} else {
 		shm.Move(to, from, bytes)
