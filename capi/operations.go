@@ -105,6 +105,10 @@ func readEnd(end *client.End, e *C.shim_end, datatype C.int) error {
 func goMessages(how *C.shim_how, first, second *C.shim_end, datatype C.int, status *C.commsvc_status_t) C.int {
 	if c := blocksAlone(how); c != nil && second == nil {
 		return guard(func() error {
+			if collectives.Verb(first.verb) == collectives.Sends &&
+				c.SendAtOnce(uintptr(first.buf), uint64(first.count), collectives.Datatype(datatype), int32(first.peer), int32(first.tag)) {
+				return nil
+			}
 			var end client.End
 			if err := readEnd(&end, first, datatype); err != nil {
 				return err

@@ -19,6 +19,7 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/scratch"
 	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
 )
 
@@ -87,6 +88,7 @@ func TestUnmappedBufferIsRefusedAfterUse(t *testing.T) {
 			require.Zero(r, errno)
 		}
 		protect(unix.PROT_NONE)
+		require.False(r, c.SendAtOnce(b.Addr, 8, collectives.Byte, 0, 0))
 		r.fails(c.Pass(&send, nil), fault.Arg, "live host or device memory")
 		r.fails(c.Pass(&receive, nil), fault.Arg, "live host or device memory")
 		r.fails(c.Issue(sumOf(2), b.Addr, b.Addr, blocking), fault.Arg, "live host or device memory")
@@ -193,6 +195,43 @@ func TestChutesAndTheSidecarKeepOneOrder(t *testing.T) {
 			r.same(data[s.Tag:][:s.Bytes], r.read(in.buffer, parcelGuard+int(s.Bytes))[parcelGuard:], s)
 			next[s.Source]++
 		}
+	})
+}
+
+// There are more than the chute holds, and the sidecar takes some.
+func TestSendsAtOnceKeepTheirOrder(t *testing.T) {
+	newSite(t, withShortcuts).runRanks(2, func(r *rank) {
+		const messages, longest = 5 * wire.ChuteLetters, 512
+		v, data := r.hostScene("once", 0), noise(1, longest+messages)
+		lengthOf := func(i int) int { return []int{8, 24, 25, longest}[i%4] }
+		if r.me == 0 {
+			in := v.room(longest)
+			for i := range messages {
+				var s client.Status
+				if receive := in.from(1, anyTag); i%100 == 99 {
+					s = v.wait(v.start(receive))[0]
+				} else {
+					r.ok(v.c.Pass(&receive, &s))
+				}
+				require.Equal(r, received(1, i, lengthOf(i)), s)
+				r.same(data[i:][:s.Bytes], r.read(in.buffer, parcelGuard+int(s.Bytes))[parcelGuard:], s)
+			}
+			return
+		}
+		send, atOnce := v.parcel(data, longest).to(0, 0), 0
+		for i := range messages {
+			send.Count, send.Tag = uint64(lengthOf(i)), int32(i)
+			shm.Put(send.Addr, data[i:][:send.Count])
+			for _, wrong := range [][3]int32{{0, 0, 0}, {int32(collectives.Byte), 2, 0}, {int32(collectives.Byte), -1, 0}, {int32(collectives.Byte), 0, -1}} {
+				require.False(r, v.c.SendAtOnce(send.Addr, send.Count, collectives.Datatype(wrong[0]), wrong[1], wrong[2]))
+			}
+			if v.c.SendAtOnce(send.Addr, send.Count, collectives.Byte, 0, send.Tag) {
+				atOnce++
+			} else {
+				r.ok(v.c.Pass(&send, nil))
+			}
+		}
+		require.Positive(r, atOnce)
 	})
 }
 

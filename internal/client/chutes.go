@@ -105,11 +105,17 @@ func (c *Comm) send(s *passage) (progress bool) {
 		peer.Bell.Nudge()
 		progress = true
 	}
-	// The sidecar takes the letter if the receiver is there, and may be asleep.
-	if progress && s.state != detouring && peer.Listening.Load() != 0 {
-		c.bell.Ring()
+	if progress && s.state != detouring {
+		c.ringFor(peer)
 	}
 	return progress
+}
+
+// ringFor follows a change to a letter. The sidecar takes that if the receiver is there, and may be asleep.
+func (c *Comm) ringFor(receiver *wire.Desk) {
+	if receiver.Listening.Load() != 0 {
+		c.bell.Ring()
+	}
 }
 
 func (p *passage) write(out *outlet, bytes uint64) {

@@ -35,6 +35,32 @@ func (c *Comm) Pass(e *End, status *Status) error {
 	return err
 }
 
+// SendAtOnce does a blocking send that is short, is from a buffer that Pass has just sent, and need not
+// wait. Otherwise it has no effect, even if the arguments are wrong.
+func (c *Comm) SendAtOnce(addr uintptr, count uint64, datatype collectives.Datatype, peer, tag int32) (done bool) {
+	const longest = 512 // it is copied under the lock
+	if count > longest || datatype.Check() != nil || peer < 0 || int(peer) >= c.size || tag < 0 {
+		return false
+	}
+	var s passage
+	s.addr, s.Verb, s.Peer, s.Tag, s.Type, s.Bytes = addr, collectives.Sends, peer, tag, datatype, count*datatype.Size()
+	if s.Bytes == 0 || s.Bytes > longest || !c.isNear(peer) {
+		return false
+	}
+	d := &c.desks
+	c.p.mu.Lock()
+	if d.held&sending == 0 && !c.freed && c.failure == nil && slices.Contains(d.onHost[collectives.Send][:], s.buffer()) {
+		// A fault comes before the letter is stamped.
+		to := d.of(int(peer))
+		if done = shm.Guard(func() { c.post(&s, to, &d.outlets[peer]) }) == nil && s.state == moving; done {
+			c.ringFor(to)
+			c.countPassageLocked(&s)
+		}
+	}
+	c.p.mu.Unlock()
+	return done
+}
+
 func (c *Comm) passSlowly(e End, tried bool) (Status, error) {
 	status := EmptyStatus()
 	w, err := c.Messages(streams.Blocking{}, e)
@@ -127,9 +153,7 @@ func (c *Comm) pass(ends []passage) error {
 	for i := range ends {
 		e := &ends[i]
 		if c.mailbox.Ledger.Passing[e.Verb.Side()].Clear(); e.state == arrived {
-			c.messages++
-			c.enterPassageLocked(e)
-			c.countShortcutLocked(messagePaths[e.Verb.Side()][min(e.Bytes, 1)])
+			c.countPassageLocked(e)
 		} else if trouble != nil {
 			label = e.Label(c.messages + 1)
 		}
@@ -141,12 +165,21 @@ func (c *Comm) pass(ends []passage) error {
 	return nil
 }
 
+func (c *Comm) countPassageLocked(e *passage) {
+	c.messages++
+	c.enterPassageLocked(e)
+	c.countShortcutLocked(messagePaths[e.Verb.Side()][min(e.Bytes, 1)])
+}
+
+func (p *passage) buffer() collectives.Span {
+	return collectives.Span{Offset: uint64(p.addr), Bytes: p.Bytes}
+}
+
 // inspect reports whether the buffer of an end is host memory, or else faults. It asks the driver only
 // about one that it has not seen lately.
 func (c *Comm) inspect(e *passage) bool {
 	if e.Bytes > 0 {
-		buffer := collectives.Span{Offset: uint64(e.addr), Bytes: e.Bytes}
-		known := &c.desks.onHost[e.Verb.Side()]
+		buffer, known := e.buffer(), &c.desks.onHost[e.Verb.Side()]
 		if i := slices.Index(known[:], buffer); i >= 0 {
 			// The memory may have been freed, and its address given to a GPU.
 			known[i].Bytes = 0
