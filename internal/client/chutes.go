@@ -14,6 +14,8 @@ const (
 	roomPatience = time.Millisecond
 	// The receiver copies one stretch while the sender copies the next.
 	shortStretch, longStretch = 8 << 10, 32 << 10
+	// leastSpoiled is the length from which shm.Spoil pays.
+	leastSpoiled = 1 << 10
 )
 
 // passage is an end of a message on its way through a wire.Chute.

@@ -50,7 +50,6 @@ type hostCall struct {
 	inline   bool   // all data fits the cells
 	sliced   bool   // an all-reduce in which each rank reduces a slice
 	streamed bool   // its output is written past the caches
-	spoils   bool   // no other rank reads the blocks that this one does
 	lends    bool
 	loans    [2]wire.Loan
 	frees    uint64 // what Process.frees was before the loans were made
@@ -155,7 +154,6 @@ func (k *collector) prepare(w *Work) *hostCall {
 	h.inline = h.length*h.widest <= wire.InlineBytes
 	h.sliced = h.call.Kind == collectives.Allreduce && c.slicingPays(h.length)
 	h.streamed = c.outgrowsCaches(h)
-	h.spoils = h.length >= leastSpoiled && (c.size == 2 || h.call.Kind == collectives.Reduce || h.call.Kind == collectives.Gather || h.widest > 1)
 	h.frees = c.p.frees.Load()
 	if h.loans, h.lends = o.loans(c); h.length == h.piece || h.lends {
 		h.given = w.given
@@ -229,7 +227,7 @@ func (k *collector) run(h *hostCall) {
 		if h.sliced {
 			k.reduceSlices(h, offset, bytes)
 		} else {
-			k.followPlan(h, offset, bytes, h.spoils, func(rank int, index uint64) uintptr { return k.pad(rank, h.inline) + uintptr(index*bytes) })
+			k.followPlan(h, offset, bytes, func(rank int, index uint64) uintptr { return k.pad(rank, h.inline) + uintptr(index*bytes) })
 		}
 		if offset += bytes; offset == h.length || k.trouble != nil {
 			return
@@ -241,7 +239,7 @@ func (k *collector) run(h *hostCall) {
 }
 
 // followPlan computes a piece of the output. `input` finds that piece of a block of another rank.
-func (k *collector) followPlan(h *hostCall, offset, bytes uint64, spoils bool, input func(rank int, index uint64) uintptr) {
+func (k *collector) followPlan(h *hostCall, offset, bytes uint64, input func(rank int, index uint64) uintptr) {
 	for i := 0; i < len(h.steps) && h.blocks[collectives.Recv] > 0; i++ {
 		s := &h.steps[i]
 		from := k.from[:len(s.From)]
@@ -257,11 +255,6 @@ func (k *collector) followPlan(h *hostCall, offset, bytes uint64, spoils bool, i
 			h.combiner.Combine(from, k.to[:1], bytes)
 		} else if k.to[0] != from[0] {
 			shm.Move(k.to[0], from[0], bytes)
-		}
-		for j := 0; spoils && j < len(from); j++ {
-			if s.From[j].Rank != k.comm.rank {
-				shm.Spoil(from[j], bytes)
-			}
 		}
 	}
 }

@@ -37,9 +37,6 @@ const (
 	receiving
 )
 
-// leastSpoiled is the length from which shm.Spoil pays.
-const leastSpoiled = 1 << 10
-
 // deskPatience is how long a call waits at the desks for a peer to come.
 const deskPatience = 250 * time.Millisecond
 

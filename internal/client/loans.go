@@ -109,7 +109,7 @@ func (k *collector) runOnLoans(h *hostCall) {
 		k.reduceLoanedSlices(h)
 	} else {
 		h.touchOutput(0, h.length)
-		k.followPlan(h, 0, h.length, false, func(rank int, index uint64) uintptr {
+		k.followPlan(h, 0, h.length, func(rank int, index uint64) uintptr {
 			return k.buffers[rank][collectives.Send] + uintptr(index*h.length)
 		})
 	}
