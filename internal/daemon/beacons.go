@@ -107,7 +107,10 @@ func (c *communicator) launch(v *convoy, early bool) *fault.Error {
 		g.beacons = append(g.beacons, cuda.Beacon{Addr: h.beacons().Addr + uintptr(b.Offset), Ticket: b.Ticket})
 	}
 	jobs := func(yield func(engine.Job) bool) {
-		for i := 0; i < len(v.operations) && yield(c.jobOf(v.operations[i])); i++ {
+		for _, o := range v.operations {
+			if !yield(c.jobOf(o)) {
+				return
+			}
 		}
 	}
 	var err error
