@@ -120,7 +120,9 @@ static void overlap() {
 
 // A short step that comes while another communicator's long one runs. The sidecar treats that as another job's.
 static void overtake() {
-    constexpr size_t long_bytes = 4ull << 30, short_bytes = 1 << 20;
+    size_t short_bytes = 1 << 20, long_bytes = 16ull << 30, unused, total;
+    check(cudaMemGetInfo(&unused, &total));
+    while (long_bytes * ranks > total / 2) long_bytes /= 2;
     commsvc_comm_t other;
     float *zeros;
     ok(commsvc_comm_dup(world, &other));

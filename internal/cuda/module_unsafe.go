@@ -3,7 +3,6 @@ package cuda
 // #include <stdlib.h>
 // #include "driver.h"
 // #include "kernels/program.h"
-// #include "kernels/strided.h"
 import "C"
 
 import (
@@ -42,8 +41,10 @@ func (m Module) Kernel(name string) (Kernel, error) {
 type Program struct {
 	c       C.program
 	longest uint64
-	sources uint64 // of all steps
-	narrow  bool
+	// These count for all steps.
+	sources, moved uint64
+	narrow         bool
+	busy           bool // a step has so many loads and stores that prefetching only adds traffic
 }
 
 // Task returns what a partial kernel takes in place of an operator.
@@ -59,7 +60,8 @@ func (p *Program) Reset(op int32, factors []float64) {
 		p.c.words[i] = C.uint64_t(math.Float64bits(factor))
 	}
 	p.c.op, p.c.factors, p.c.length, p.longest = C.int32_t(op), C.uint32_t(len(factors)), C.uint32_t(len(factors)), 0
-	p.c.beacons, p.c.patience, p.c.gate, p.c.report, p.sources, p.narrow = 0, 0, 0, 0, 0, false
+	p.c.beacons, p.c.patience, p.c.gate, p.c.report = 0, 0, 0, 0
+	p.sources, p.moved, p.narrow, p.busy = 0, 0, false, false
 }
 
 // Add appends a step on blocks of at least one byte, or reports that there is no room for it.
@@ -74,6 +76,7 @@ func (p *Program) Add(from, to []uintptr, bytes uint64) bool {
 		}
 	}
 	p.c.length, p.longest, p.sources = C.uint32_t(len(words)), max(p.longest, bytes), p.sources+uint64(len(from))
+	p.moved, p.busy = p.moved+bytes*uint64(len(from)+len(to)), p.busy || min(len(from), len(to)) > 2
 	return true
 }
 
@@ -84,6 +87,7 @@ func (p *Program) Append(other *Program) bool {
 	}
 	copy(p.c.words[p.c.length:], other.c.words[:other.c.length])
 	p.c.length, p.longest, p.sources = p.c.length+other.c.length, max(p.longest, other.longest), p.sources+other.sources
+	p.moved, p.busy = p.moved+other.moved, p.busy || other.busy
 	return true
 }
 
@@ -133,49 +137,4 @@ func (p *Program) Enclose(g Gate, beacons []Beacon) bool {
 	p.c.beacons, p.c.patience = C.uint32_t(len(beacons)), C.uint32_t(g.Patience)
 	p.c.gate, p.c.report = C.uint64_t(g.State), C.uint64_t(g.Report)
 	return true
-}
-
-const (
-	prefetchBytes = 2 << 20 // more in the cache pushes out what has been prefetched
-	narrowBlocks  = 256
-)
-
-// Launch enqueues k with a copy of p. cgo demands that the object around p holds no Go pointer.
-func (s Stream) Launch(k Kernel, p *Program) error {
-	tiles := (p.longest + C.PROGRAM_TILE - 1) / C.PROGRAM_TILE
-	blocks, ahead := tiles, prefetchBytes/max(p.sources, 1)/C.PROGRAM_TILE
-	if p.narrow {
-		blocks, ahead = min(tiles, narrowBlocks), narrowBlocks
-	}
-	if tiles <= narrowBlocks {
-		ahead = 0
-	}
-	p.c.longest, p.c.ahead = C.uint64_t(p.longest), C.uint32_t(ahead*C.PROGRAM_TILE)
-	return s.launch(k, blocks*C.PROGRAM_THREADS, unsafe.Pointer(&p.c))
-}
-
-// StridedSide is one end of a StridedCopy.
-type StridedSide struct {
-	Addr, Offset, Run uint64
-	Count, Stride     [C.STRIDED_DIMS]uint64
-}
-
-// StridedCopy has the memory layout of strided_copy in kernels/strided.h.
-type StridedCopy struct {
-	From, To StridedSide
-	Bytes    uint64
-	Word     uint32
-}
-
-// This compiles only if the sizes agree.
-var _ [C.sizeof_strided_copy]byte = [unsafe.Sizeof(StridedCopy{})]byte{}
-
-// LaunchStrided enqueues k with c, which must not be empty.
-func (s Stream) LaunchStrided(k Kernel, c StridedCopy) error {
-	return s.launch(k, c.Bytes/uint64(c.Word), unsafe.Pointer(&c))
-}
-
-func (s Stream) launch(k Kernel, threads uint64, argument unsafe.Pointer) error {
-	blocks := max(1, (threads+C.PROGRAM_THREADS-1)/C.PROGRAM_THREADS)
-	return check("cuLaunchKernel", C.driver_launch(C.handle(k), C.uint(blocks), C.PROGRAM_THREADS, C.handle(s), argument))
 }

@@ -22,8 +22,8 @@ INLINE void prefetch_sources(const program &p, Step step, uint64_t offset) {
 // Calls run(step, share) for each of this thread's shares. A launch may have fewer blocks than tiles.
 // The offset is the only counter: one more spills a register, which costs a tenth of the bandwidth.
 template <class Run> INLINE void run_program(const program &p, Run run) {
-    uint64_t offset = enter(p) ? my_number() * PROGRAM_CHUNK : p.longest;
-    for (; offset < p.longest; offset += (uint64_t)gridDim.x * PROGRAM_TILE)
+    uint64_t offset = enter(p) ? my_offset(p) : p.end;
+    for (; offset < p.end; offset += (uint64_t)gridDim.x * PROGRAM_TILE)
         for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
             step = step_at(p, step.end);
             Share share = share_at(offset, step.bytes);

@@ -56,7 +56,7 @@ template <class F> struct Partials {
 template <class F> INLINE void combine_partials(const program &p) {
     for (Step step = {0, 0, p.factors, 0}; step.end < p.length;) {
         step = step_at(p, step.end);
-        Share share = my_share(step.bytes);
+        Share share = share_at(my_offset(p), step.bytes);
         if (!share.bytes) continue;
         Partials<F> total(p, 0, p.words[step.from], share);
 #pragma unroll 1

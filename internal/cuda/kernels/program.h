@@ -40,7 +40,8 @@ typedef struct {
     uint32_t beacons;
     uint32_t patience; /* the nanoseconds to wait for them; 0 if the ranks are known to be ready */
     uint32_t ahead;    /* how many bytes ahead to prefetch, or 0 */
-    uint64_t longest;  /* of the steps' blocks */
+    /* The launch takes these offsets of every block. Both are whole tiles. */
+    uint64_t start, end;
     uint64_t gate;     /* 0 unless there may be a verdict to follow or to give */
     uint64_t report;   /* 0 unless this program lights the beacons */
     /* Each step is a word `sources | destinations << 32`, the length of its blocks, and then the

@@ -44,7 +44,8 @@ INLINE Share share_at(uint64_t offset, uint64_t length) {
 }
 
 INLINE Share share_of(uint64_t thread, uint64_t length) { return share_at(thread * PROGRAM_CHUNK, length); }
-INLINE Share my_share(uint64_t length) { return share_of(my_number(), length); }
+
+INLINE uint64_t my_offset(const program &p) { return p.start + my_number() * PROGRAM_CHUNK; }
 
 // A step of a program: `from` and `to` are positions in its words.
 struct Step {
