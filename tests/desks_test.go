@@ -60,7 +60,7 @@ func TestLongestAllreducesAtTheDesks(t *testing.T) {
 			newSite(t, withShortcuts).runRanks(n, func(r *rank) {
 				c := r.join("longest")
 				for _, memory := range []scratch.Memory{scratch.Host, lendable} {
-					x := r.prepare(sumOf(9<<20/4+3), memory, 1)
+					x := r.prepare(sumOf(12<<20/4+3), memory, 1)
 					r.ok(x.issue(c, blocking))
 					x.check()
 					x.free()

@@ -16,6 +16,10 @@ const (
 	// leastLoan is the length of a block from which saving a copy is worth another round.
 	leastLoan = 16 << 10
 	loanSlice = 256 << 10
+	// padSlice leaves room in the second cache for the inputs of the next piece.
+	padSlice = 32 << 10
+	// leastOnPads is a length of which not even half stays in the caches.
+	leastOnPads = 12 << 20
 	// mostBorrowed bounds the mappings of a rank. One of memory that has been freed holds no pages.
 	mostBorrowed = 4 * wire.MostDesks
 )
@@ -121,19 +125,33 @@ func inPlace(addrs [2]uintptr) bool { return addrs[collectives.Send] == addrs[co
 // reduceLoanedSlices goes piece by piece, so that a slice is still in its rank's cache when the others
 // come for it.
 func (k *collector) reduceLoanedSlices(h *hostCall) {
-	c := k.comm
-	for offset, piece := uint64(0), loanSlice*uint64(c.size); offset < h.length && k.trouble == nil; offset += piece {
+	c, piece := k.comm, loanSlice*uint64(k.comm.size)
+	// The others read a slice from its rank's pad, if even that part of the output is best streamed. It
+	// takes more rounds, which shared cores cannot afford.
+	onPads := h.length >= leastOnPads && c.pace == shm.Roomy
+	if onPads {
+		piece = padSlice * uint64(c.size)
+	}
+	for offset := uint64(0); offset < h.length && k.trouble == nil; offset += piece {
 		bytes := min(piece, h.length-offset)
 		own := k.slice(c.rank, bytes)
 		for rank := range k.from {
 			k.from[rank] = k.buffers[rank][collectives.Send] + uintptr(offset+own.Offset)
 		}
-		k.to[0] = h.addrs[collectives.Recv] + uintptr(offset+own.Offset)
-		h.combiner.Combine(k.from, k.to[:1], own.Bytes)
+		if k.to[0] = h.addrs[collectives.Recv] + uintptr(offset+own.Offset); onPads {
+			k.to[0] = k.ownPad(false)
+		}
+		if h.combiner.Combine(k.from, k.to[:1], own.Bytes); onPads {
+			h.deliver(offset+own.Offset, k.to[0], own.Bytes, k.from[c.rank]+uintptr(piece))
+		}
 		for i, going := 1, k.next(); going && i < c.size; i++ {
 			rank := (c.rank + i) % c.size
 			its := k.slice(rank, bytes)
-			h.deliver(offset+its.Offset, k.buffers[rank][collectives.Recv]+uintptr(offset+its.Offset), its.Bytes, k.from[rank]+uintptr(piece))
+			from := k.buffers[rank][collectives.Recv] + uintptr(offset+its.Offset)
+			if onPads {
+				from = k.pad(rank, false)
+			}
+			h.deliver(offset+its.Offset, from, its.Bytes, k.from[rank]+uintptr(piece))
 		}
 	}
 }
