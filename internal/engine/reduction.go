@@ -84,7 +84,7 @@ func reductionOfStage(job Job) reduction {
 	r := reductions[typedOp{call.Type, op}]
 	if !narrow || divides {
 		r = partials[r.kernel]
-		r.op = collectives.Op(cuda.Task(int(op), int(stage.Form), int(stage.Ranks)))
+		r.op = collectives.Op(cuda.Task(int(op), int(stage.Form), stage.Ranks))
 	}
 	r.factors = factors
 	return r
