@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"fmt"
-	"runtime"
 	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -358,12 +357,8 @@ func (c *communicator) endLeg(o *operation) {
 	k := x.leg
 	if x.leg = nil; !k.loaded {
 		o.unclaim()
-		if k.loaded = true; runtime.NumCPU() <= len(c.local) {
-			c.proceed(k)
-			return
-		}
-		s.loaded = append(s.loaded, k)
-		c.nextLeg(x)
+		k.loaded = true
+		c.proceed(k)
 		return
 	}
 	k.space.Release()
@@ -379,22 +374,6 @@ func (c *communicator) endLeg(o *operation) {
 		o.unclaim()
 	}
 	c.nextLeg(x)
-}
-
-// sendLoaded sends off the chunks that have just been loaded. Over TCP that takes as long as a leg, so on a node
-// with a core to spare the couriers get their next errands first.
-func (c *communicator) sendLoaded() {
-	s := c.spread
-	if s == nil || len(s.loaded) == 0 {
-		return
-	}
-	c.unpark()
-	c.beginPieces()
-	for _, k := range s.loaded {
-		c.proceed(k)
-	}
-	clear(s.loaded)
-	s.loaded = s.loaded[:0]
 }
 
 func (x *crossing) abandon(port *fabric.Port) {

@@ -88,7 +88,15 @@ func (c *communicator) runActive() (progress bool, err *fault.Error) {
 	if c.unpark(); c.awaitsNeighbours() {
 		return false, nil
 	}
-	progress = c.beginPieces()
+	c.active = slices.DeleteFunc(c.active, func(o *operation) (parked bool) {
+		if o.phase == waiting && o.readyFor(o.piece) && (c.accesses == 0 || !o.call.Kind.Fences()) {
+			if progress = true; !o.borrowCouriers() {
+				return true
+			}
+			o.ask(collectives.Send, filling)
+		}
+		return false
+	})
 
 	var started *operation
 	for _, o := range c.active {
@@ -123,22 +131,7 @@ func (c *communicator) runActive() (progress bool, err *fault.Error) {
 		return c.endPiece(o)
 	})
 	c.active = append(all, c.active...)
-	c.sendLoaded()
 	return progress || started != nil, nil
-}
-
-// beginPieces sends the couriers of each active operation that is ready for its next piece, or parks it.
-func (c *communicator) beginPieces() (progress bool) {
-	c.active = slices.DeleteFunc(c.active, func(o *operation) (parked bool) {
-		if o.phase == waiting && o.readyFor(o.piece) && (c.accesses == 0 || !o.call.Kind.Fences()) {
-			if progress = true; !o.borrowCouriers() {
-				return true
-			}
-			o.ask(collectives.Send, filling)
-		}
-		return false
-	})
-	return progress
 }
 
 // neighbourPatience is about what a launch and its wait take.

@@ -58,11 +58,10 @@ type spread struct {
 
 	// The rest belongs to the communicator's goroutine.
 	news   []fabric.Event
-	loaded []*chunk // and not sent yet
-	drafts []draft  // by node
-	unsent []int    // the nodes that have one
-	lost   []bool   // by node
-	others int      // the ranks of other nodes that have not gone
+	drafts []draft // by node
+	unsent []int   // the nodes that have one
+	lost   []bool  // by node
+	others int     // the ranks of other nodes that have not gone
 	opened time.Time
 	open   bool // every node has formed it
 	// failure is found where the communicator cannot be stopped at once.
