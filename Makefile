@@ -84,6 +84,8 @@ $(TOOLS)/.installed: environment.yml
 
 lint generate check-generated: export PATH := $(TOOLS)/bin:$(PATH)
 
+# A shared cache would report the paths of other checkouts.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/build/lint/cache
 lint: tools
 	golangci-lint run
 	cd examples/gorgonia && CGO_CFLAGS="$(CGO_CFLAGS) -I$(wildcard $(TOOLS)/targets/*/include)" golangci-lint run

@@ -60,6 +60,7 @@ type hostCall struct {
 
 // slicingPays reports whether an all-reduce gains more from slices than their round costs. They save reading
 // all but two ranks' data, and half the lines that go between two cores. On a shared core a round costs more.
+// All ranks decide alike, since the sidecar gives them the same pace.
 func (c *Comm) slicingPays(length uint64) bool {
 	saving := uint64(max(c.size-2, 0)) * length
 	if c.pace != shm.Roomy {
