@@ -34,12 +34,14 @@ var mayImport = map[string]string{
 	"internal/cuda/kernels": "",
 	"ipc":                   "shm internal/cuda",
 	"streams":               "shm internal/cuda",
-	"internal/engine":       "shm collectives internal/cuda internal/cuda/kernels",
+	"internal/engine":       "shm collectives internal/cuda internal/cuda/kernels internal/engine/floatmode",
 	"internal/wire":         "shm collectives internal/fault",
 	"internal/launch":       "internal/fault",
 	"internal/observe":      "internal/fault internal/wire",
 	"internal/fabric":       belowNetwork,
 	"internal/rendezvous":   belowNetwork,
+
+	"internal/engine/floatmode": "",
 
 	"internal/client": belowSides + "internal/launch",
 	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous",
