@@ -124,9 +124,11 @@ func randomProgram(r *rank, memories []scratch.Memory, orders []scratch.Order) c
 		choices = append(choices, r.stream(order))
 	}
 	c := r.join("random")
-	batches := 30
+	batches := 12
 	if testing.Short() {
 		batches = 5
+	} else if realGPU {
+		batches = 30
 	}
 	for range batches {
 		trials := make([]*trial, 1+shared.IntN(6))
