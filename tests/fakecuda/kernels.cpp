@@ -6,6 +6,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -20,8 +21,9 @@ static thread_local struct {
 #define __forceinline__ inline
 #define __noinline__
 #define KERNEL(name, Argument) static void name(const Argument &p)
-// A block's first thread runs last, so each finds out for itself.
-#define BLOCK_FINDS(condition) (condition)
+// As on a GPU, one thread finds out for its block. Here it is whichever runs first.
+static thread_local std::optional<bool> finding;
+#define BLOCK_FINDS(condition) (finding ? *finding : finding.emplace(condition))
 #define PREFETCH(address) (void)(address)
 static void __syncthreads() {}
 static void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
@@ -108,8 +110,10 @@ template <class Argument> void run(void (*entry)(const Argument &), Argument p, 
         return;
     }
     // Backwards, so that a kernel which relies on the order of its threads goes wrong.
-    for (blockIdx.x = gridDim.x = launch.blocks; blockIdx.x--;)
+    for (blockIdx.x = gridDim.x = launch.blocks; blockIdx.x--;) {
+        finding.reset();
         for (threadIdx.x = launch.threads; threadIdx.x--;) entry(p);
+    }
     if (!runs_plan) return;
     trace("kernel " + std::to_string(launch.ctx->physical) + " " + std::to_string((uintptr_t)launch.stream) + " " +
           std::to_string(launch.crossed));
