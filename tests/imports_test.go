@@ -30,6 +30,7 @@ var mayImport = map[string]string{
 	"shm":                   "",
 	"collectives":           "",
 	"internal/fault":        "",
+	"internal/doors":        "",
 	"internal/cuda":         "internal/cuda/kernels",
 	"internal/cuda/kernels": "",
 	"ipc":                   "shm internal/cuda",
@@ -39,12 +40,12 @@ var mayImport = map[string]string{
 	"internal/launch":       "internal/fault",
 	"internal/observe":      "internal/fault internal/wire",
 	"internal/fabric":       belowNetwork,
-	"internal/rendezvous":   belowNetwork,
+	"internal/rendezvous":   belowNetwork + "internal/doors",
 
 	"internal/engine/floatmode": "",
 
 	"internal/client": belowSides + "internal/launch",
-	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous",
+	"internal/daemon": belowSides + "internal/observe internal/doors internal/fabric internal/rendezvous",
 	"capi":            aboveClient,
 	"bindings/go":     aboveClient,
 
@@ -53,11 +54,11 @@ var mayImport = map[string]string{
 	"internal/gpustat":   "internal/fault",
 	"internal/top":       belowTools,
 	"internal/trace":     belowTools,
-	"internal/metrics":   belowTools,
+	"internal/metrics":   belowTools + "internal/doors",
 	"internal/run":       aboveClient + "internal/launch internal/wire",
 	"internal/bench":     aboveClient + "internal/reference internal/scratch",
 	"internal/doctor":    belowSides + "internal/client internal/fabric internal/launch internal/observe internal/reference internal/scratch",
-	"cmd/commsvc": belowSides + belowTools + "internal/client internal/daemon internal/launch internal/scratch " +
+	"cmd/commsvc": belowSides + belowTools + "internal/client internal/daemon internal/doors internal/launch internal/scratch " +
 		"internal/run internal/bench internal/doctor internal/top internal/trace internal/metrics",
 }
 

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -216,7 +217,13 @@ func TestSidecarListensOnlyForAJobAndIgnoresStrangers(t *testing.T) {
 		require.NotEmpty(r, ports)
 		for _, address := range ports {
 			assert.True(r, strings.HasPrefix(address, "0100007F:"), "%s is UCX's, on the chosen interface", address)
+			port, err := strconv.ParseUint(strings.TrimPrefix(address, "0100007F:"), 16, 16)
+			r.ok(err)
+			stranger := net.Dialer{Timeout: 200 * time.Millisecond, LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}}
+			_, err = stranger.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
+			assert.ErrorContains(r, err, "timeout", "it is closed to an address that is no node's")
 		}
+		r.allreduce(c, scratch.Host, streams.Blocking{})
 		r.ok(c.Free())
 		eventually(r.T, "it stops listening", func() bool { return len(listens(pid)) == 0 })
 		r.ok(keeper.Free())

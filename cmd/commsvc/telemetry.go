@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/metrics"
 )
@@ -46,7 +47,7 @@ func (t *telemetry) open(log io.Writer, detached bool) (err error) {
 		t.logger = slog.New(slog.NewJSONHandler(log, options))
 	}
 	if t.metrics != "" && !detached {
-		if t.listener, err = net.Listen("tcp", t.metrics); err != nil {
+		if t.listener, err = doors.Listen(t.metrics); err != nil {
 			return fmt.Errorf("cannot serve the metrics: %w", err)
 		}
 	}

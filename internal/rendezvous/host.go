@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"bytes"
 	"crypto/hmac"
 	"errors"
 	"net"
@@ -8,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -17,6 +19,8 @@ const (
 	mostStrangers = 4096
 	// mostAddressBytes bounds the address of a UCX worker, and mostNameBytes a node's name.
 	mostAddressBytes, mostNameBytes = 15 << 10, 255
+	// mostIPs bounds the addresses of one machine.
+	mostIPs = 256
 	// rollEvery bounds how often a guest is told who is missing.
 	rollEvery = 50 * time.Millisecond
 )
@@ -46,6 +50,7 @@ type table struct {
 	// These are set once every rank has come.
 	nodes []*seat
 	nonce []byte
+	ips   [][]byte
 }
 
 // seat is one sidecar at a table.
@@ -62,7 +67,7 @@ func host(address string, terms Terms) (*table, error) {
 	defer hosting.Unlock()
 	h := hosting.halls[address]
 	if h == nil {
-		listener, err := net.Listen("tcp", address)
+		listener, err := doors.Listen(address)
 		if err != nil {
 			return nil, err
 		}
@@ -191,6 +196,7 @@ func (t *table) update(s *seat, next *wire.Seat) {
 				t.nodes = append(t.nodes, owner)
 			}
 		}
+		t.ips = t.ipsLocked()
 		t.closeLocked()
 	} else if t.nodes != nil && !t.addressedLocked() {
 		return
@@ -275,6 +281,9 @@ func (t *table) rollLocked(to *seat) *wire.Roll {
 		roll.Homes = append(roll.Homes, int32(slices.Index(t.nodes, owner)))
 	}
 	addressed := t.addressedLocked()
+	if !addressed {
+		roll.Ips = t.ips
+	}
 	for _, s := range t.nodes {
 		node := &wire.Node{Name: s.GetNode(), Host: t.hostOfLocked(s).String()}
 		if addressed {
@@ -283,6 +292,20 @@ func (t *table) rollLocked(to *seat) *wire.Roll {
 		roll.Nodes = append(roll.Nodes, node)
 	}
 	return roll
+}
+
+// ipsLocked returns the addresses that the nodes have named, and those from which they came.
+func (t *table) ipsLocked() (ips [][]byte) {
+	for _, s := range t.nodes {
+		ips = append(ips, s.RemoteAddr().(*net.TCPAddr).IP.To16(), t.hostOfLocked(s).To16())
+		for _, ip := range s.GetIps()[:min(len(s.GetIps()), mostIPs)] {
+			if len(ip) == net.IPv6len {
+				ips = append(ips, ip)
+			}
+		}
+	}
+	slices.SortFunc(ips, bytes.Compare)
+	return slices.CompactFunc(ips, bytes.Equal)
 }
 
 // hostOfLocked returns where the other nodes reach a guest. One that has come over loopback is on this machine.

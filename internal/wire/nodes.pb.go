@@ -207,6 +207,7 @@ type Seat struct {
 	Node          string                 `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`           // its name
 	Address       []byte                 `protobuf:"bytes,4,opt,name=address,proto3" json:"address,omitempty"`     // of its UCX worker, once every rank has come
 	Failure       *Failure               `protobuf:"bytes,5,opt,name=failure,proto3" json:"failure,omitempty"`
+	Ips           [][]byte               `protobuf:"bytes,6,rep,name=ips,proto3" json:"ips,omitempty"` // those from which its machine may connect
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -276,17 +277,25 @@ func (x *Seat) GetFailure() *Failure {
 	return nil
 }
 
+func (x *Seat) GetIps() [][]byte {
+	if x != nil {
+		return x.Ips
+	}
+	return nil
+}
+
 // From the host, whenever it changes.
 type Roll struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Missing []int32                `protobuf:"varint,1,rep,packed,name=missing,proto3" json:"missing,omitempty"`
 	Failure *Failure               `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
 	// The rest is set once every rank has come.
-	Homes         []int32 `protobuf:"varint,3,rep,packed,name=homes,proto3" json:"homes,omitempty"` // by rank, its node
-	Nodes         []*Node `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
-	You           int32   `protobuf:"varint,5,opt,name=you,proto3" json:"you,omitempty"`
-	Nonce         []byte  `protobuf:"bytes,6,opt,name=nonce,proto3" json:"nonce,omitempty"`
-	NodeTimeoutNs int64   `protobuf:"varint,7,opt,name=node_timeout_ns,json=nodeTimeoutNs,proto3" json:"node_timeout_ns,omitempty"`
+	Homes         []int32  `protobuf:"varint,3,rep,packed,name=homes,proto3" json:"homes,omitempty"` // by rank, its node
+	Nodes         []*Node  `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	You           int32    `protobuf:"varint,5,opt,name=you,proto3" json:"you,omitempty"`
+	Nonce         []byte   `protobuf:"bytes,6,opt,name=nonce,proto3" json:"nonce,omitempty"`
+	NodeTimeoutNs int64    `protobuf:"varint,7,opt,name=node_timeout_ns,json=nodeTimeoutNs,proto3" json:"node_timeout_ns,omitempty"`
+	Ips           [][]byte `protobuf:"bytes,8,rep,name=ips,proto3" json:"ips,omitempty"` // of all nodes, until each has given an address
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -368,6 +377,13 @@ func (x *Roll) GetNodeTimeoutNs() int64 {
 		return x.NodeTimeoutNs
 	}
 	return 0
+}
+
+func (x *Roll) GetIps() [][]byte {
+	if x != nil {
+		return x.Ips
+	}
+	return nil
 }
 
 type Node struct {
@@ -1657,13 +1673,14 @@ const file_internal_wire_nodes_proto_rawDesc = "" +
 	"\x05proof\x18\x03 \x01(\fR\x05proof\"5\n" +
 	"\aWelcome\x12\x14\n" +
 	"\x05known\x18\x01 \x01(\bR\x05known\x12\x14\n" +
-	"\x05proof\x18\x02 \x01(\fR\x05proof\"\x8a\x01\n" +
+	"\x05proof\x18\x02 \x01(\fR\x05proof\"\x9c\x01\n" +
 	"\x04Seat\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x05R\x04size\x12\x14\n" +
 	"\x05ranks\x18\x02 \x03(\x05R\x05ranks\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x18\n" +
 	"\aaddress\x18\x04 \x01(\fR\aaddress\x12*\n" +
-	"\afailure\x18\x05 \x01(\v2\x10.commsvc.FailureR\afailure\"\xd7\x01\n" +
+	"\afailure\x18\x05 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x10\n" +
+	"\x03ips\x18\x06 \x03(\fR\x03ips\"\xe9\x01\n" +
 	"\x04Roll\x12\x18\n" +
 	"\amissing\x18\x01 \x03(\x05R\amissing\x12*\n" +
 	"\afailure\x18\x02 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x14\n" +
@@ -1671,7 +1688,8 @@ const file_internal_wire_nodes_proto_rawDesc = "" +
 	"\x05nodes\x18\x04 \x03(\v2\r.commsvc.NodeR\x05nodes\x12\x10\n" +
 	"\x03you\x18\x05 \x01(\x05R\x03you\x12\x14\n" +
 	"\x05nonce\x18\x06 \x01(\fR\x05nonce\x12&\n" +
-	"\x0fnode_timeout_ns\x18\a \x01(\x03R\rnodeTimeoutNs\"H\n" +
+	"\x0fnode_timeout_ns\x18\a \x01(\x03R\rnodeTimeoutNs\x12\x10\n" +
+	"\x03ips\x18\b \x03(\fR\x03ips\"H\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04host\x18\x02 \x01(\tR\x04host\x12\x18\n" +
