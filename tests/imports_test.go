@@ -39,13 +39,14 @@ var mayImport = map[string]string{
 	"internal/wire":         "shm collectives internal/fault",
 	"internal/launch":       "internal/fault",
 	"internal/observe":      "internal/fault internal/wire",
-	"internal/fabric":       belowNetwork,
-	"internal/rendezvous":   belowNetwork + "internal/doors",
+	"internal/fabric":       belowNetwork + "internal/doors",
+	"internal/rendezvous":   belowNetwork,
 
 	"internal/engine/floatmode": "",
+	"internal/doors/clibrary":   "",
 
 	"internal/client": belowSides + "internal/launch",
-	"internal/daemon": belowSides + "internal/observe internal/doors internal/fabric internal/rendezvous",
+	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous",
 	"capi":            aboveClient,
 	"bindings/go":     aboveClient,
 
@@ -54,11 +55,11 @@ var mayImport = map[string]string{
 	"internal/gpustat":   "internal/fault",
 	"internal/top":       belowTools,
 	"internal/trace":     belowTools,
-	"internal/metrics":   belowTools + "internal/doors",
+	"internal/metrics":   belowTools,
 	"internal/run":       aboveClient + "internal/launch internal/wire",
 	"internal/bench":     aboveClient + "internal/reference internal/scratch",
 	"internal/doctor":    belowSides + "internal/client internal/fabric internal/launch internal/observe internal/reference internal/scratch",
-	"cmd/commsvc": belowSides + belowTools + "internal/client internal/daemon internal/doors internal/launch internal/scratch " +
+	"cmd/commsvc": belowSides + belowTools + "internal/client internal/daemon internal/launch internal/scratch " +
 		"internal/run internal/bench internal/doctor internal/top internal/trace internal/metrics",
 }
 

@@ -219,9 +219,17 @@ func TestSidecarListensOnlyForAJobAndIgnoresStrangers(t *testing.T) {
 			assert.True(r, strings.HasPrefix(address, "0100007F:"), "%s is UCX's, on the chosen interface", address)
 			port, err := strconv.ParseUint(strings.TrimPrefix(address, "0100007F:"), 16, 16)
 			r.ok(err)
-			stranger := net.Dialer{Timeout: 200 * time.Millisecond, LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}}
-			_, err = stranger.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
-			assert.ErrorContains(r, err, "timeout", "it is closed to an address that is no node's")
+			stranger, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
+			r.ok(err)
+			// UCX alone would take this for the start of a peer's message, and wait for the rest.
+			const magic, longMessage = "\x78\x56\x34\x12\xbe\xba\xfe\xca", "\x00\x00\x04\x00\x00"
+			_, err = io.WriteString(stranger, magic+longMessage+"and so on")
+			r.ok(err)
+			r.ok(stranger.SetDeadline(time.Now().Add(30 * time.Second)))
+			said, err := io.ReadAll(stranger)
+			assert.Empty(r, said)
+			assert.NotErrorIs(r, err, os.ErrDeadlineExceeded, "whoever has no password is turned away")
+			r.ok(stranger.Close())
 		}
 		r.allreduce(c, scratch.Host, streams.Blocking{})
 		r.ok(c.Free())

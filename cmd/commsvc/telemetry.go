@@ -11,7 +11,6 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/metrics"
 )
@@ -47,7 +46,7 @@ func (t *telemetry) open(log io.Writer, detached bool) (err error) {
 		t.logger = slog.New(slog.NewJSONHandler(log, options))
 	}
 	if t.metrics != "" && !detached {
-		if t.listener, err = doors.Listen(t.metrics); err != nil {
+		if t.listener, err = net.Listen("tcp", t.metrics); err != nil {
 			return fmt.Errorf("cannot serve the metrics: %w", err)
 		}
 	}

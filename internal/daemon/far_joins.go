@@ -3,12 +3,10 @@ package daemon
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"slices"
 	"time"
 
-	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fabric"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/rendezvous"
@@ -70,13 +68,9 @@ func (f *formation) isHere(rank int) bool {
 // attend starts a formation once its ranks have come to several sidecars, or ends it if the rendezvous fails.
 func (s *Server) attend(f *formation, delay time.Duration) {
 	var net *fabric.Net
-	roster, failure := f.guest.Attend(delay, func(networkInterface string, hosts []netip.Addr) (_ []byte, failure *fault.Error) {
-		unguarded := doors.Guard(hosts, func() { net, failure = fabric.Open(networkInterface) })
-		if failure != nil {
+	roster, failure := f.guest.Attend(delay, func(networkInterface string) (_ []byte, failure *fault.Error) {
+		if net, failure = fabric.Open(networkInterface); failure != nil {
 			return nil, failure
-		}
-		if unguarded != nil {
-			s.log.Warn("UCX's ports are open to machines outside the job", "error", unguarded)
 		}
 		s.log.Info("listening for other nodes", "interface", networkInterface, "device_memory", net.TakesDevice())
 		return net.Address(), nil
@@ -95,7 +89,10 @@ func (s *Server) attend(f *formation, delay time.Duration) {
 		for _, node := range roster.Nodes {
 			addresses = append(addresses, node.GetAddress())
 		}
-		net.Start(roster.Me, addresses, roster.Key, roster.NodeTimeout)
+		if err := net.Start(roster.Me, addresses, roster.Key, roster.NodeTimeout); err != nil {
+			s.dissolveLocked(f, fault.New(fault.Internal, "the sidecar cannot connect to %v", err))
+			return
+		}
 		f.placement = &placement{cluster: &cluster{roster, net}, homes: roster.Homes}
 		s.startLocked(f)
 	}

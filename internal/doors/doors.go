@@ -1,118 +1,112 @@
-// Package doors keeps other machines from the TCP ports that a library opens. UCX needs that: it acts on what
-// arrives before the sidecar can check it, and has no setting for whom it hears.
+// Package doors keeps strangers from the TCP connections of a C library. UCX needs that: it acts on what arrives
+// before the sidecar can check it, even on a request to write to memory, and has no setting for whom it hears.
+//
+// Each port that the library opens gets two random words. Whoever connects must first say one, and is answered with
+// the other. The library reads nothing from a connection until its other end has done so. Hooks on five functions
+// of the C library see to that. Were the library to use others, the words would get into its data and break it.
 package doors
 
 import (
+	"crypto/rand"
 	"errors"
-	"fmt"
-	"net"
+	"maps"
 	"net/netip"
-	"os"
-	"strconv"
+	"runtime"
 	"sync"
 
 	"golang.org/x/sys/unix"
 )
 
-// opening is held while a port is opened, since a library's ports are known only by being new.
-var opening sync.Mutex
+// Word is what proves one end of a connection.
+type Word [16]byte
 
-// Listen opens a TCP port that Guard leaves alone. A process that uses Guard opens all its own ports this way.
-func Listen(address string) (net.Listener, error) {
-	opening.Lock()
-	defer opening.Unlock()
-	return net.Listen("tcp", address)
+// Door is a port, with all that it takes to get in.
+type Door struct {
+	Address          netip.AddrPort
+	Password, Answer Word
 }
 
-// Guard calls open, and has the kernel drop what comes to the ports that it opened, unless it is from one of the
-// hosts. It also ends the connections that those ports have had so far. So nobody may have been told of them yet,
-// and the library must not read or close a connection until Guard returns. After an error they may be open to all.
-func Guard(hosts []netip.Addr, open func()) error {
-	opening.Lock()
-	defer opening.Unlock()
-	before, err := sockets()
-	if open(); err != nil {
-		return err
-	}
-	after, err := sockets()
-	guarded := map[netip.AddrPort]bool{}
-	for inode, s := range after {
-		if _, old := before[inode]; s.listens && !old {
-			guarded[s.address] = true
-			err = errors.Join(err, attachFilter(s.fd, hosts))
-			turnAway(s.fd)
-		}
-	}
-	// The library accepts on a thread of its own.
-	after, lateErr := sockets()
-	for _, s := range after {
-		if !s.listens && guarded[s.address] {
-			silence(s.fd)
-		}
-	}
-	return errors.Join(err, lateErr)
+// Guard has the doors of one job.
+type Guard struct{ own []Door }
+
+type guardedDoor struct {
+	Door
+	guard *Guard
 }
 
-type socket struct {
-	fd      int
-	address netip.AddrPort // its own
-	listens bool
+var process = struct {
+	sync.Mutex
+	opening   map[int]*Guard                 // by thread
+	listeners map[int]guardedDoor            // by descriptor
+	known     map[netip.AddrPort]guardedDoor // those that the library may connect to
+	unproven  map[int]*connection            // by descriptor
+	arrivals  uint64
+}{
+	opening: map[int]*Guard{}, listeners: map[int]guardedDoor{},
+	known: map[netip.AddrPort]guardedDoor{}, unproven: map[int]*connection{},
 }
 
-// sockets returns this process's TCP sockets, by inode.
-func sockets() (map[uint64]socket, error) {
-	files, err := os.ReadDir("/proc/self/fd")
-	if err != nil {
-		return nil, fmt.Errorf("listing the sockets: %w", err)
+// Open calls open, and guards the ports that a C library opens on that thread meanwhile.
+func Open(open func()) (*Guard, error) {
+	if !hooked() {
+		return nil, errors.New("this build does not export its socket functions, so it cannot guard a port")
 	}
-	found := map[uint64]socket{}
-	for _, file := range files {
-		fd, _ := strconv.Atoi(file.Name())
-		var before, after unix.Stat_t
-		if unix.Fstat(fd, &before) != nil {
-			continue
-		}
-		// Another thread may give the number to another socket meanwhile.
-		if s, ok := describe(fd); ok && unix.Fstat(fd, &after) == nil && after.Ino == before.Ino {
-			found[after.Ino] = s
-		}
-	}
-	return found, nil
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	g, thread := &Guard{}, unix.Gettid()
+	process.Lock()
+	process.opening[thread] = g
+	process.Unlock()
+	addGuards(1)
+	open()
+	process.Lock()
+	defer process.Unlock()
+	delete(process.opening, thread)
+	return g, nil
 }
 
-func describe(fd int) (_ socket, isTCP bool) {
-	if protocol, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); err != nil || protocol != unix.IPPROTO_TCP {
-		return socket{}, false
+// Doors returns those that Open has found.
+func (g *Guard) Doors() []Door { return g.own }
+
+// Know lets the library through another Guard's door.
+func (g *Guard) Know(d Door) {
+	process.Lock()
+	defer process.Unlock()
+	process.known[d.Address] = guardedDoor{d, g}
+}
+
+// Close must come after the library has closed its sockets.
+func (g *Guard) Close() {
+	process.Lock()
+	defer process.Unlock()
+	addGuards(-1)
+	maps.DeleteFunc(process.listeners, func(_ int, d guardedDoor) bool { return d.guard == g })
+	maps.DeleteFunc(process.known, func(_ netip.AddrPort, d guardedDoor) bool { return d.guard == g })
+	for fd, c := range process.unproven {
+		if c.guard == g {
+			forgetLocked(fd)
+		}
 	}
-	listens, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN)
-	name, _ := unix.Getsockname(fd)
-	switch name := name.(type) {
+}
+
+func listens(fd int) {
+	process.Lock()
+	defer process.Unlock()
+	delete(process.listeners, fd)
+	g := process.opening[unix.Gettid()]
+	if g == nil {
+		return
+	}
+	var d Door
+	switch name, _ := unix.Getsockname(fd); name := name.(type) {
 	case *unix.SockaddrInet4:
-		return socket{fd, netip.AddrPortFrom(netip.AddrFrom4(name.Addr), uint16(name.Port)), listens != 0}, true
+		d.Address = netip.AddrPortFrom(netip.AddrFrom4(name.Addr), uint16(name.Port))
 	case *unix.SockaddrInet6:
-		return socket{fd, netip.AddrPortFrom(netip.AddrFrom16(name.Addr), uint16(name.Port)), listens != 0}, true
+		d.Address = netip.AddrPortFrom(netip.AddrFrom16(name.Addr), uint16(name.Port))
+	default:
+		return
 	}
-	return socket{}, false
-}
-
-// turnAway closes the connections that wait to be accepted. The listener must not block.
-func turnAway(listener int) {
-	for {
-		fd, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC)
-		if err == nil {
-			_ = unix.Close(fd)
-		} else if !errors.Is(err, unix.ECONNABORTED) {
-			return
-		}
-	}
-}
-
-// silence leaves the owner of a connection nothing to read but its end.
-func silence(fd int) {
-	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
-	for waste := make([]byte, 64<<10); ; {
-		if n, _, _ := unix.Recvfrom(fd, waste, unix.MSG_DONTWAIT); n <= 0 {
-			return
-		}
-	}
+	_, _ = rand.Read(d.Password[:])
+	_, _ = rand.Read(d.Answer[:])
+	g.own, process.listeners[fd] = append(g.own, d), guardedDoor{d, g}
 }

@@ -1,6 +1,7 @@
 package doors
 
 import (
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -9,130 +10,173 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/doors/clibrary"
 )
 
-func addresses(texts ...string) (all []netip.Addr) {
-	for _, text := range texts {
-		all = append(all, netip.MustParseAddr(text))
+var loopback = netip.MustParseAddr("127.0.0.1")
+
+func socket(t *testing.T, ip netip.Addr) int {
+	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: ip.As16()})
+	if ip.Is4() {
+		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
 	}
-	return all
-}
-
-func series(first string, count int) (all []netip.Addr) {
-	for address := netip.MustParseAddr(first); len(all) < count; address = address.Next() {
-		all = append(all, address)
+	fd, err := unix.Socket(family, unix.SOCK_STREAM, 0)
+	if err == nil {
+		t.Cleanup(func() { _ = unix.Close(fd) })
+		err = unix.Bind(fd, address)
 	}
-	return all
-}
-
-// listen opens a port as a C library does. Go's own default is Multipath TCP.
-func listen(t *testing.T, address string) *net.TCPListener {
-	var config net.ListenConfig
-	config.SetMultipathTCP(false)
-	l, err := config.Listen(t.Context(), "tcp", address)
+	if err != nil && ip.Is6() {
+		t.Skip("this machine has no IPv6")
+	}
 	require.NoError(t, err)
-	t.Cleanup(func() { _ = l.Close() })
-	return l.(*net.TCPListener)
+	return fd
 }
 
-func guarded(t *testing.T, address string, hosts []netip.Addr) (l *net.TCPListener) {
-	require.NoError(t, Guard(hosts, func() { l = listen(t, address) }))
-	return l
-}
-
-func dial(from string, to net.Listener, patience time.Duration) (net.Conn, error) {
-	return (&net.Dialer{Timeout: patience, LocalAddr: &net.TCPAddr{IP: net.ParseIP(from)}}).Dial("tcp", to.Addr().String())
-}
-
-func send(t *testing.T, from string, to net.Listener, text string) {
-	conn, err := dial(from, to, time.Minute)
+func guarded(t *testing.T, ip netip.Addr) (g *Guard, listener int, _ Door) {
+	listener = socket(t, ip)
+	g, err := Open(func() { require.NoError(t, clibrary.Listen(listener)) })
 	require.NoError(t, err)
+	t.Cleanup(g.Close)
+	require.Len(t, g.Doors(), 1)
+	return g, listener, g.Doors()[0]
+}
+
+func accept(t *testing.T, listener int) int {
+	fd, err := clibrary.Accept(listener)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = unix.Close(fd) })
+	return fd
+}
+
+func connect(t *testing.T, to netip.AddrPort) int {
+	fd := socket(t, to.Addr())
+	require.NoError(t, clibrary.Connect(fd, to))
+	return fd
+}
+
+// dial connects as another process would.
+func dial(t *testing.T, to netip.AddrPort, text string) net.Conn {
+	conn, err := net.Dial("tcp", to.String())
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
 	_, err = io.WriteString(conn, text)
 	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-	require.NoError(t, conn.(*net.TCPConn).CloseWrite())
-}
-
-func accept(t *testing.T, l net.Listener) net.Conn {
-	conn, err := l.Accept()
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-	require.NoError(t, conn.SetDeadline(time.Now().Add(time.Minute)))
 	return conn
 }
 
-func hears(t *testing.T, l net.Listener, from string) {
-	send(t, from, l, "from "+from)
-	text, err := io.ReadAll(accept(t, l))
+func send(t *testing.T, fd int, text string) {
+	_, err := clibrary.Send(fd, []byte(text))
 	require.NoError(t, err)
-	assert.Equal(t, "from "+from, string(text))
 }
 
-func ignores(t *testing.T, l net.Listener, from string) {
-	_, err := dial(from, l, 100*time.Millisecond)
-	assert.ErrorContains(t, err, "timeout", from)
-}
-
-func TestOnlyTheHostsAreHeard(t *testing.T) {
-	l := guarded(t, "127.0.0.1:0", addresses("127.0.0.3", "::ffff:127.0.0.5", "::1", "10.0.0.2"))
-	ignores(t, l, "127.0.0.1")
-	ignores(t, l, "127.0.0.2")
-	hears(t, l, "127.0.0.3")
-	hears(t, l, "127.0.0.5")
-}
-
-func TestIPv6(t *testing.T) {
-	probe, err := net.Listen("tcp", "[::1]:0")
-	if err != nil {
-		t.Skip("this machine has no IPv6")
+func receive(fd int) (string, error) {
+	for room, start := make([]byte, 100), time.Now(); ; time.Sleep(time.Millisecond) {
+		if n, err := clibrary.Receive(fd, room); !errors.Is(err, unix.EAGAIN) || time.Since(start) > time.Minute {
+			return string(room[:n]), err
+		}
 	}
-	require.NoError(t, probe.Close())
-	others := addresses("127.0.0.1", "::2", "::1:0:1", "::1:0:0:0:1", "1::1")
-	ignores(t, guarded(t, "[::1]:0", others), "::1")
-	hears(t, guarded(t, "[::1]:0", append(others, netip.IPv6Loopback())), "::1")
-	hears(t, guarded(t, "[::1]:0", series("::2", 100)), "::1")
 }
 
-func TestManyHostsBecomeTheirNetworks(t *testing.T) {
-	sixes := series("fd00::", 48)
-	l := guarded(t, "127.0.0.1:0", append(series("127.0.1.1", 192), sixes...))
-	hears(t, l, "127.0.1.192")
-	ignores(t, l, "127.0.1.193")
-
-	l = guarded(t, "127.0.0.1:0", append(series("127.0.1.1", 1024), sixes...))
-	hears(t, l, "127.0.1.1")
-	hears(t, l, "127.0.5.0")
-	hears(t, l, "127.0.5.7")
-	ignores(t, l, "127.0.5.8")
+func hears(t *testing.T, fd int, want string) {
+	got, err := receive(fd)
+	require.NoError(t, err)
+	assert.Equal(t, want, got)
 }
 
-func TestThoseWhoCameEarlyAreNotHeard(t *testing.T) {
-	var l net.Listener
-	var accepted net.Conn
-	require.NoError(t, Guard(addresses("127.0.0.3"), func() {
-		l = listen(t, "127.0.0.1:0")
-		send(t, "127.0.0.2", l, "accepted")
-		accepted = accept(t, l)
-		send(t, "127.0.0.2", l, "waiting")
-	}))
-	text, _ := io.ReadAll(accepted)
-	assert.Empty(t, text)
-	hears(t, l, "127.0.0.3")
+func hearsNothingEver(t *testing.T, fd int) {
+	for range 3 {
+		_, err := receive(fd)
+		assert.ErrorIs(t, err, unix.ECONNRESET)
+	}
 }
 
-func TestOtherPortsStayOpen(t *testing.T) {
-	t.Setenv("GODEBUG", "multipathtcp=0")
-	old, meanwhile := listen(t, "127.0.0.1:0"), make(chan net.Listener, 1)
-	require.NoError(t, Guard(nil, func() {
-		go func() {
-			l, err := Listen("127.0.0.1:0")
-			assert.NoError(t, err)
-			meanwhile <- l
-		}()
-		time.Sleep(20 * time.Millisecond)
-	}))
-	hears(t, old, "127.0.0.2")
-	l := <-meanwhile
-	hears(t, l, "127.0.0.2")
-	assert.NoError(t, l.Close())
+func TestFriendsSeeOnlyEachOthersData(t *testing.T) {
+	for _, ip := range []netip.Addr{loopback, netip.IPv6Loopback()} {
+		t.Run(ip.String(), func(t *testing.T) {
+			g, listener, door := guarded(t, ip)
+			g.Know(door)
+			guest := connect(t, door.Address)
+			send(t, guest, "there")
+			host := accept(t, listener)
+			hears(t, host, "there")
+			send(t, host, "back")
+			hears(t, guest, "back")
+			assert.Empty(t, process.unproven)
+		})
+	}
+}
+
+func TestAWrongPasswordGetsNothingInOrOut(t *testing.T) {
+	_, listener, door := guarded(t, loopback)
+	_, _, other := guarded(t, loopback)
+	right := string(door.Password[:])
+	for _, text := range []string{"", right[:15], "x" + right, string(door.Answer[:]) + right, string(other.Password[:]) + "data"} {
+		stranger := dial(t, door.Address, text)
+		require.NoError(t, stranger.(*net.TCPConn).CloseWrite())
+		hearsNothingEver(t, accept(t, listener))
+		said, _ := io.ReadAll(stranger)
+		assert.Empty(t, said)
+	}
+}
+
+func TestAPasswordMayComeInParts(t *testing.T) {
+	_, listener, door := guarded(t, loopback)
+	friend, host := dial(t, door.Address, string(door.Password[:5])), accept(t, listener)
+	_, err := clibrary.Receive(host, make([]byte, 100))
+	require.ErrorIs(t, err, unix.EAGAIN)
+	_, err = io.WriteString(friend, string(door.Password[5:])+"data")
+	require.NoError(t, err)
+	hears(t, host, "data")
+}
+
+// The door's node has gone, and another process has its port.
+func TestAnImpostorIsNotHeard(t *testing.T) {
+	impostor, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer func() { _ = impostor.Close() }()
+	g, _, door := guarded(t, loopback)
+	door.Address = netip.MustParseAddrPort(impostor.Addr().String())
+	g.Know(door)
+	guest := connect(t, door.Address)
+	send(t, guest, "data")
+	conn, err := impostor.Accept()
+	require.NoError(t, err)
+	defer func() { _ = conn.Close() }()
+	_, err = io.CopyN(conn, conn, int64(len(Word{})+len("data")))
+	require.NoError(t, err)
+	hearsNothingEver(t, guest)
+}
+
+func TestSilentStrangersMakeRoom(t *testing.T) {
+	defer func(most uint64) { mostWaiting = most }(mostWaiting)
+	mostWaiting = 4
+	_, listener, door := guarded(t, loopback)
+	dial(t, door.Address, "")
+	first := accept(t, listener)
+	for range mostWaiting {
+		dial(t, door.Address, "")
+		accept(t, listener)
+	}
+	hearsNothingEver(t, first)
+	dial(t, door.Address, string(door.Password[:])+"data")
+	hears(t, accept(t, listener), "data")
+}
+
+func TestOtherSocketsAreLeftAlone(t *testing.T) {
+	_, listener, door := guarded(t, loopback)
+	dial(t, door.Address, "")
+	reused := accept(t, listener)
+
+	open := socket(t, loopback)
+	require.NoError(t, clibrary.Listen(open))
+	name, err := unix.Getsockname(open)
+	require.NoError(t, err)
+	guest := connect(t, netip.AddrPortFrom(loopback, uint16(name.(*unix.SockaddrInet4).Port)))
+	require.NoError(t, unix.Dup3(accept(t, open), reused, 0))
+	send(t, guest, "there")
+	hears(t, reused, "there")
+	send(t, reused, "back")
+	hears(t, guest, "back")
 }

@@ -36,7 +36,7 @@ func openNets(t *testing.T, keys ...string) (nets []*Net) {
 		nets = append(nets, n)
 	}
 	for i, n := range nets {
-		n.Start(min(i, 1), [][]byte{nets[0].Address(), nets[max(i, 1)].Address()}, []byte(keys[i]), patience)
+		require.NoError(t, n.Start(min(i, 1), [][]byte{nets[0].Address(), nets[max(i, 1)].Address()}, []byte(keys[i]), patience))
 	}
 	return nets
 }

@@ -50,7 +50,7 @@ type header struct {
 // link leads to another node. It is connected when it is first used, by either end.
 type link struct {
 	node            int
-	address         []byte
+	addresses       [][]byte // by worker
 	sealIn, sealOut seal
 	endpoint        endpoint
 	// lost is why it has been cut, which is for good.
@@ -78,7 +78,7 @@ type transfer struct {
 func (n *Net) use(l *link) bool {
 	if l.lost == nil && !l.endpoint.isOpen() {
 		var err error
-		if l.endpoint, err = n.worker.connect(l.address, uint64(l.node)); err != nil {
+		if l.endpoint, err = n.worker.connect(l.addresses[0], uint64(l.node)); err != nil {
 			n.cut(l, fmt.Errorf("UCX finds no way to it (%w): check COMMSVC_INTERFACE", err))
 		}
 		n.watched = append(n.watched, l)

@@ -7,6 +7,7 @@ package fabric
 
 import (
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,12 +15,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/internal/cuda"
+	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
 // Net is one sidecar's end of a job's links. Any goroutine may call it.
 type Net struct {
 	address []byte
+	guard   *doors.Guard
 	spaces  spaces
 	// attended says that some Port is being polled, so that the pump can stand by.
 	attended atomic.Bool
@@ -59,9 +62,20 @@ func Open(networkInterface string) (*Net, *fault.Error) {
 	n := &Net{
 		holders: 1, resting: make(chan struct{}, 1), ports: map[ID]*Port{}, closed: map[ID]time.Time{}, transfers: map[uint64]transfer{},
 	}
-	var err error
-	if n.worker, err = openWorker(devicesFor(networkInterface), n); err == nil {
-		if n.address, err = n.worker.address(); err == nil {
+	if err := n.listen(devicesFor(networkInterface)); err != nil {
+		return nil, fault.New(fault.System, "UCX cannot start on %s (%v): check COMMSVC_INTERFACE, and any UCX_ variables", networkInterface, err)
+	}
+	n.takesDevice, n.overTCP = wantsDevice && n.worker.takesDevice(), len(rdmaPorts()) == 0
+	return n, nil
+}
+
+func (n *Net) listen(devices string) (err error) {
+	var openErr error
+	if n.guard, err = doors.Open(func() { n.worker, openErr = openWorker(devices, n) }); err != nil {
+		return err
+	}
+	if err = openErr; err == nil {
+		if n.address, err = reachOf([]*worker{n.worker}, n.guard); err == nil {
 			n.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
 		}
 		if err != nil {
@@ -69,10 +83,9 @@ func Open(networkInterface string) (*Net, *fault.Error) {
 		}
 	}
 	if err != nil {
-		return nil, fault.New(fault.System, "UCX cannot start on %s (%v): check COMMSVC_INTERFACE, and any UCX_ variables", networkInterface, err)
+		n.guard.Close()
 	}
-	n.takesDevice, n.overTCP = wantsDevice && n.worker.takesDevice(), len(rdmaPorts()) == 0
-	return n, nil
+	return err
 }
 
 // Address returns what the other nodes need to reach this one.
@@ -86,12 +99,17 @@ func (n *Net) OverTCP() bool { return n.overTCP }
 
 // Start must come before any Port. It takes every node's address, the key that they share, and how soon a
 // node that has fallen silent must be told as lost.
-func (n *Net) Start(me int, addresses [][]byte, key []byte, limit time.Duration) {
-	n.me, n.limit, n.ended = me, limit, make(chan struct{})
+func (n *Net) Start(me int, addresses [][]byte, key []byte, limit time.Duration) error {
 	for node, address := range addresses {
-		n.links = append(n.links, link{node: node, address: address, sealIn: sealOf(key, node, me), sealOut: sealOf(key, me, node)})
+		workers, err := learnReach(address, n.guard)
+		if err != nil {
+			return fmt.Errorf("node %d: %w", node, err)
+		}
+		n.links = append(n.links, link{node: node, addresses: workers, sealIn: sealOf(key, node, me), sealOut: sealOf(key, me, node)})
 	}
+	n.me, n.limit, n.ended = me, limit, make(chan struct{})
 	go n.pump()
+	return nil
 }
 
 // Hold keeps the Net open until Release, and reports whether it still was.
@@ -130,6 +148,7 @@ func (n *Net) Release() {
 		n.worker.close()
 		n.worker = nil
 	})
+	n.guard.Close()
 	_ = unix.Close(n.bell)
 	for _, t := range n.transfers {
 		t.space.Release()

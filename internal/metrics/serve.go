@@ -16,7 +16,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
 
-	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
 )
@@ -67,7 +66,7 @@ func Serve(listener net.Listener, sidecar Sidecar, log *slog.Logger) {
 // ServeWhenFree is Serve for a sidecar that a job is waiting for. If the port is taken, perhaps by a
 // sidecar that is just leaving, the job goes on and the metrics come later.
 func ServeWhenFree(address string, sidecar Sidecar, log *slog.Logger) {
-	listener, err := doors.Listen(address)
+	listener, err := net.Listen("tcp", address)
 	if err == nil {
 		Serve(listener, sidecar, log)
 		return
@@ -77,7 +76,7 @@ func ServeWhenFree(address string, sidecar Sidecar, log *slog.Logger) {
 	go func() {
 		for err != nil {
 			time.Sleep(time.Second)
-			listener, err = doors.Listen(address)
+			listener, err = net.Listen("tcp", address)
 		}
 		Serve(listener, sidecar, log)
 	}()

@@ -135,15 +135,3 @@ func interfaceWith(ip net.IP) string {
 	}
 	return ""
 }
-
-// ownIPs returns every address from which this machine's UCX may connect. Which it takes depends on its version, on
-// the user's settings and on the routes. It never takes a link-local one of IPv6.
-func ownIPs() (ips [][]byte) {
-	addresses, _ := net.InterfaceAddrs()
-	for _, a := range addresses {
-		if own, ok := a.(*net.IPNet); ok && (own.IP.To4() != nil || !own.IP.IsLinkLocalUnicast()) {
-			ips = append(ips, own.IP.To16())
-		}
-	}
-	return ips
-}

@@ -1,7 +1,6 @@
 package rendezvous
 
 import (
-	"bytes"
 	"crypto/hmac"
 	"errors"
 	"net"
@@ -9,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/commsvc/commsvc/internal/doors"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -19,8 +17,6 @@ const (
 	mostStrangers = 4096
 	// mostAddressBytes bounds the address of a UCX worker, and mostNameBytes a node's name.
 	mostAddressBytes, mostNameBytes = 15 << 10, 255
-	// mostIPs bounds the addresses of one machine.
-	mostIPs = 256
 	// rollEvery bounds how often a guest is told who is missing.
 	rollEvery = 50 * time.Millisecond
 )
@@ -50,7 +46,6 @@ type table struct {
 	// These are set once every rank has come.
 	nodes []*seat
 	nonce []byte
-	ips   [][]byte
 }
 
 // seat is one sidecar at a table.
@@ -67,7 +62,7 @@ func host(address string, terms Terms) (*table, error) {
 	defer hosting.Unlock()
 	h := hosting.halls[address]
 	if h == nil {
-		listener, err := doors.Listen(address)
+		listener, err := net.Listen("tcp", address)
 		if err != nil {
 			return nil, err
 		}
@@ -196,7 +191,6 @@ func (t *table) update(s *seat, next *wire.Seat) {
 				t.nodes = append(t.nodes, owner)
 			}
 		}
-		t.ips = t.ipsLocked()
 		t.closeLocked()
 	} else if t.nodes != nil && !t.addressedLocked() {
 		return
@@ -281,9 +275,6 @@ func (t *table) rollLocked(to *seat) *wire.Roll {
 		roll.Homes = append(roll.Homes, int32(slices.Index(t.nodes, owner)))
 	}
 	addressed := t.addressedLocked()
-	if !addressed {
-		roll.Ips = t.ips
-	}
 	for _, s := range t.nodes {
 		node := &wire.Node{Name: s.GetNode(), Host: t.hostOfLocked(s).String()}
 		if addressed {
@@ -292,20 +283,6 @@ func (t *table) rollLocked(to *seat) *wire.Roll {
 		roll.Nodes = append(roll.Nodes, node)
 	}
 	return roll
-}
-
-// ipsLocked returns the addresses that the nodes have named, and those from which they came.
-func (t *table) ipsLocked() (ips [][]byte) {
-	for _, s := range t.nodes {
-		ips = append(ips, s.RemoteAddr().(*net.TCPAddr).IP.To16(), t.hostOfLocked(s).To16())
-		for _, ip := range s.GetIps()[:min(len(s.GetIps()), mostIPs)] {
-			if len(ip) == net.IPv6len {
-				ips = append(ips, ip)
-			}
-		}
-	}
-	slices.SortFunc(ips, bytes.Compare)
-	return slices.CompactFunc(ips, bytes.Equal)
 }
 
 // hostOfLocked returns where the other nodes reach a guest. One that has come over loopback is on this machine.

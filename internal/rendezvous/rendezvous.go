@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -105,12 +104,9 @@ func (g *Guest) Trouble() string {
 	return g.trouble
 }
 
-// Listen opens this node's end of the links, on a network interface and for the job's hosts, and returns its address.
-type Listen func(networkInterface string, hosts []netip.Addr) ([]byte, *fault.Error)
-
 // Attend returns when every rank has come, and every node has given an address. It starts after a delay.
-// It does not call listen if all ranks are here.
-func (g *Guest) Attend(delay time.Duration, listen Listen) (_ *Roster, failure *fault.Error) {
+// `listen` gives this node's address on a network interface; it is not called if all ranks are here.
+func (g *Guest) Attend(delay time.Duration, listen func(networkInterface string) ([]byte, *fault.Error)) (_ *Roster, failure *fault.Error) {
 	var hosted *table
 	var l *line
 	defer func() {
@@ -143,8 +139,6 @@ func (g *Guest) Attend(delay time.Duration, listen Listen) (_ *Roster, failure *
 			}
 		})
 	}
-	ips := ownIPs()
-	g.change(func() { g.seat.Ips = ips })
 	go g.speak(l)
 	return g.hear(l, listen)
 }
@@ -170,7 +164,7 @@ func (g *Guest) speak(l *line) {
 	}
 }
 
-func (g *Guest) hear(l *line, listen Listen) (*Roster, *fault.Error) {
+func (g *Guest) hear(l *line, listen func(string) ([]byte, *fault.Error)) (*Roster, *fault.Error) {
 	for listening := false; ; {
 		roll := &wire.Roll{}
 		err := l.read(roll, friendBytes)
@@ -196,22 +190,13 @@ func (g *Guest) hear(l *line, listen Listen) (*Roster, *fault.Error) {
 		}
 		if !listening {
 			own := net.ParseIP(roll.GetNodes()[roll.GetYou()].GetHost())
-			address, failure := listen(cmp.Or(g.terms.Interface, interfaceWith(own), interfaceWith(l.LocalAddr().(*net.TCPAddr).IP)), hostsOf(roll))
+			address, failure := listen(cmp.Or(g.terms.Interface, interfaceWith(own), interfaceWith(l.LocalAddr().(*net.TCPAddr).IP)))
 			if failure != nil {
 				return nil, fault.New(failure.Code, "on %s, %s", g.terms.Node, failure.Text)
 			}
 			g.change(func() { g.seat.Address, listening = address, true })
 		}
 	}
-}
-
-func hostsOf(roll *wire.Roll) (hosts []netip.Addr) {
-	for _, ip := range roll.GetIps() {
-		if host, ok := netip.AddrFromSlice(ip); ok {
-			hosts = append(hosts, host)
-		}
-	}
-	return hosts
 }
 
 func (g *Guest) isSound(roll *wire.Roll) bool {

@@ -205,9 +205,8 @@ type Seat struct {
 	Size          int32                  `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
 	Ranks         []int32                `protobuf:"varint,2,rep,packed,name=ranks,proto3" json:"ranks,omitempty"` // those that have come to its sidecar
 	Node          string                 `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`           // its name
-	Address       []byte                 `protobuf:"bytes,4,opt,name=address,proto3" json:"address,omitempty"`     // of its UCX worker, once every rank has come
+	Address       []byte                 `protobuf:"bytes,4,opt,name=address,proto3" json:"address,omitempty"`     // a Reach, once every rank has come
 	Failure       *Failure               `protobuf:"bytes,5,opt,name=failure,proto3" json:"failure,omitempty"`
-	Ips           [][]byte               `protobuf:"bytes,6,rep,name=ips,proto3" json:"ips,omitempty"` // those from which its machine may connect
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -277,25 +276,17 @@ func (x *Seat) GetFailure() *Failure {
 	return nil
 }
 
-func (x *Seat) GetIps() [][]byte {
-	if x != nil {
-		return x.Ips
-	}
-	return nil
-}
-
 // From the host, whenever it changes.
 type Roll struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Missing []int32                `protobuf:"varint,1,rep,packed,name=missing,proto3" json:"missing,omitempty"`
 	Failure *Failure               `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
 	// The rest is set once every rank has come.
-	Homes         []int32  `protobuf:"varint,3,rep,packed,name=homes,proto3" json:"homes,omitempty"` // by rank, its node
-	Nodes         []*Node  `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
-	You           int32    `protobuf:"varint,5,opt,name=you,proto3" json:"you,omitempty"`
-	Nonce         []byte   `protobuf:"bytes,6,opt,name=nonce,proto3" json:"nonce,omitempty"`
-	NodeTimeoutNs int64    `protobuf:"varint,7,opt,name=node_timeout_ns,json=nodeTimeoutNs,proto3" json:"node_timeout_ns,omitempty"`
-	Ips           [][]byte `protobuf:"bytes,8,rep,name=ips,proto3" json:"ips,omitempty"` // of all nodes, until each has given an address
+	Homes         []int32 `protobuf:"varint,3,rep,packed,name=homes,proto3" json:"homes,omitempty"` // by rank, its node
+	Nodes         []*Node `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	You           int32   `protobuf:"varint,5,opt,name=you,proto3" json:"you,omitempty"`
+	Nonce         []byte  `protobuf:"bytes,6,opt,name=nonce,proto3" json:"nonce,omitempty"`
+	NodeTimeoutNs int64   `protobuf:"varint,7,opt,name=node_timeout_ns,json=nodeTimeoutNs,proto3" json:"node_timeout_ns,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -379,13 +370,6 @@ func (x *Roll) GetNodeTimeoutNs() int64 {
 	return 0
 }
 
-func (x *Roll) GetIps() [][]byte {
-	if x != nil {
-		return x.Ips
-	}
-	return nil
-}
-
 type Node struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -446,6 +430,120 @@ func (x *Node) GetAddress() []byte {
 	return nil
 }
 
+// What other nodes need to connect to one.
+type Reach struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Workers       [][]byte               `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"` // their UCX addresses
+	Ports         []*GuardedPort         `protobuf:"bytes,2,rep,name=ports,proto3" json:"ports,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Reach) Reset() {
+	*x = Reach{}
+	mi := &file_internal_wire_nodes_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Reach) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Reach) ProtoMessage() {}
+
+func (x *Reach) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_nodes_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Reach.ProtoReflect.Descriptor instead.
+func (*Reach) Descriptor() ([]byte, []int) {
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Reach) GetWorkers() [][]byte {
+	if x != nil {
+		return x.Workers
+	}
+	return nil
+}
+
+func (x *Reach) GetPorts() []*GuardedPort {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+// A TCP port of UCX's.
+type GuardedPort struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Password      []byte                 `protobuf:"bytes,2,opt,name=password,proto3" json:"password,omitempty"`
+	Answer        []byte                 `protobuf:"bytes,3,opt,name=answer,proto3" json:"answer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GuardedPort) Reset() {
+	*x = GuardedPort{}
+	mi := &file_internal_wire_nodes_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GuardedPort) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GuardedPort) ProtoMessage() {}
+
+func (x *GuardedPort) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_nodes_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GuardedPort.ProtoReflect.Descriptor instead.
+func (*GuardedPort) Descriptor() ([]byte, []int) {
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *GuardedPort) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *GuardedPort) GetPassword() []byte {
+	if x != nil {
+		return x.Password
+	}
+	return nil
+}
+
+func (x *GuardedPort) GetAnswer() []byte {
+	if x != nil {
+		return x.Answer
+	}
+	return nil
+}
+
 type Post struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Notes         []*Note                `protobuf:"bytes,1,rep,name=notes,proto3" json:"notes,omitempty"`
@@ -455,7 +553,7 @@ type Post struct {
 
 func (x *Post) Reset() {
 	*x = Post{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[6]
+	mi := &file_internal_wire_nodes_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -467,7 +565,7 @@ func (x *Post) String() string {
 func (*Post) ProtoMessage() {}
 
 func (x *Post) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[6]
+	mi := &file_internal_wire_nodes_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -480,7 +578,7 @@ func (x *Post) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Post.ProtoReflect.Descriptor instead.
 func (*Post) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{6}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Post) GetNotes() []*Note {
@@ -519,7 +617,7 @@ type Note struct {
 
 func (x *Note) Reset() {
 	*x = Note{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[7]
+	mi := &file_internal_wire_nodes_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -531,7 +629,7 @@ func (x *Note) String() string {
 func (*Note) ProtoMessage() {}
 
 func (x *Note) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[7]
+	mi := &file_internal_wire_nodes_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -544,7 +642,7 @@ func (x *Note) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Note.ProtoReflect.Descriptor instead.
 func (*Note) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{7}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Note) GetBody() isNote_Body {
@@ -844,7 +942,7 @@ type Left struct {
 
 func (x *Left) Reset() {
 	*x = Left{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[8]
+	mi := &file_internal_wire_nodes_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -856,7 +954,7 @@ func (x *Left) String() string {
 func (*Left) ProtoMessage() {}
 
 func (x *Left) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[8]
+	mi := &file_internal_wire_nodes_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -869,7 +967,7 @@ func (x *Left) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Left.ProtoReflect.Descriptor instead.
 func (*Left) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{8}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Left) GetRank() int32 {
@@ -917,7 +1015,7 @@ type Offer struct {
 
 func (x *Offer) Reset() {
 	*x = Offer{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[9]
+	mi := &file_internal_wire_nodes_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1027,7 @@ func (x *Offer) String() string {
 func (*Offer) ProtoMessage() {}
 
 func (x *Offer) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[9]
+	mi := &file_internal_wire_nodes_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1040,7 @@ func (x *Offer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Offer.ProtoReflect.Descriptor instead.
 func (*Offer) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{9}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Offer) GetId() uint64 {
@@ -1013,7 +1111,7 @@ type Readiness struct {
 
 func (x *Readiness) Reset() {
 	*x = Readiness{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[10]
+	mi := &file_internal_wire_nodes_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1025,7 +1123,7 @@ func (x *Readiness) String() string {
 func (*Readiness) ProtoMessage() {}
 
 func (x *Readiness) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[10]
+	mi := &file_internal_wire_nodes_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1038,7 +1136,7 @@ func (x *Readiness) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Readiness.ProtoReflect.Descriptor instead.
 func (*Readiness) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Readiness) GetId() uint64 {
@@ -1074,7 +1172,7 @@ type Pull struct {
 
 func (x *Pull) Reset() {
 	*x = Pull{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[11]
+	mi := &file_internal_wire_nodes_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1184,7 @@ func (x *Pull) String() string {
 func (*Pull) ProtoMessage() {}
 
 func (x *Pull) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[11]
+	mi := &file_internal_wire_nodes_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1197,7 @@ func (x *Pull) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pull.ProtoReflect.Descriptor instead.
 func (*Pull) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Pull) GetId() uint64 {
@@ -1134,7 +1232,7 @@ type Cancellation struct {
 
 func (x *Cancellation) Reset() {
 	*x = Cancellation{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[12]
+	mi := &file_internal_wire_nodes_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1146,7 +1244,7 @@ func (x *Cancellation) String() string {
 func (*Cancellation) ProtoMessage() {}
 
 func (x *Cancellation) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[12]
+	mi := &file_internal_wire_nodes_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1159,7 +1257,7 @@ func (x *Cancellation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cancellation.ProtoReflect.Descriptor instead.
 func (*Cancellation) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Cancellation) GetId() uint64 {
@@ -1188,7 +1286,7 @@ type Credit struct {
 
 func (x *Credit) Reset() {
 	*x = Credit{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[13]
+	mi := &file_internal_wire_nodes_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1200,7 +1298,7 @@ func (x *Credit) String() string {
 func (*Credit) ProtoMessage() {}
 
 func (x *Credit) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[13]
+	mi := &file_internal_wire_nodes_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1213,7 +1311,7 @@ func (x *Credit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Credit.ProtoReflect.Descriptor instead.
 func (*Credit) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{13}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Credit) GetRank() int32 {
@@ -1257,7 +1355,7 @@ type RemoteAccess struct {
 
 func (x *RemoteAccess) Reset() {
 	*x = RemoteAccess{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[14]
+	mi := &file_internal_wire_nodes_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1269,7 +1367,7 @@ func (x *RemoteAccess) String() string {
 func (*RemoteAccess) ProtoMessage() {}
 
 func (x *RemoteAccess) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[14]
+	mi := &file_internal_wire_nodes_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1282,7 +1380,7 @@ func (x *RemoteAccess) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoteAccess.ProtoReflect.Descriptor instead.
 func (*RemoteAccess) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{14}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RemoteAccess) GetId() uint64 {
@@ -1373,7 +1471,7 @@ type Lengths struct {
 
 func (x *Lengths) Reset() {
 	*x = Lengths{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[15]
+	mi := &file_internal_wire_nodes_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1385,7 +1483,7 @@ func (x *Lengths) String() string {
 func (*Lengths) ProtoMessage() {}
 
 func (x *Lengths) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[15]
+	mi := &file_internal_wire_nodes_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1398,7 +1496,7 @@ func (x *Lengths) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lengths.ProtoReflect.Descriptor instead.
 func (*Lengths) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{15}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Lengths) GetLabel() []byte {
@@ -1426,7 +1524,7 @@ type Standings struct {
 
 func (x *Standings) Reset() {
 	*x = Standings{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[16]
+	mi := &file_internal_wire_nodes_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1438,7 +1536,7 @@ func (x *Standings) String() string {
 func (*Standings) ProtoMessage() {}
 
 func (x *Standings) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[16]
+	mi := &file_internal_wire_nodes_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1451,7 +1549,7 @@ func (x *Standings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Standings.ProtoReflect.Descriptor instead.
 func (*Standings) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{16}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Standings) GetInquiry() uint64 {
@@ -1482,7 +1580,7 @@ type Standing struct {
 
 func (x *Standing) Reset() {
 	*x = Standing{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[17]
+	mi := &file_internal_wire_nodes_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1494,7 +1592,7 @@ func (x *Standing) String() string {
 func (*Standing) ProtoMessage() {}
 
 func (x *Standing) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[17]
+	mi := &file_internal_wire_nodes_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1507,7 +1605,7 @@ func (x *Standing) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Standing.ProtoReflect.Descriptor instead.
 func (*Standing) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{17}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Standing) GetRank() int32 {
@@ -1557,7 +1655,7 @@ type Ballot struct {
 
 func (x *Ballot) Reset() {
 	*x = Ballot{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[18]
+	mi := &file_internal_wire_nodes_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1569,7 +1667,7 @@ func (x *Ballot) String() string {
 func (*Ballot) ProtoMessage() {}
 
 func (x *Ballot) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[18]
+	mi := &file_internal_wire_nodes_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1582,7 +1680,7 @@ func (x *Ballot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ballot.ProtoReflect.Descriptor instead.
 func (*Ballot) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{18}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Ballot) GetShrinks() uint32 {
@@ -1616,7 +1714,7 @@ type Decision struct {
 
 func (x *Decision) Reset() {
 	*x = Decision{}
-	mi := &file_internal_wire_nodes_proto_msgTypes[19]
+	mi := &file_internal_wire_nodes_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1628,7 +1726,7 @@ func (x *Decision) String() string {
 func (*Decision) ProtoMessage() {}
 
 func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_nodes_proto_msgTypes[19]
+	mi := &file_internal_wire_nodes_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1641,7 +1739,7 @@ func (x *Decision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decision.ProtoReflect.Descriptor instead.
 func (*Decision) Descriptor() ([]byte, []int) {
-	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{19}
+	return file_internal_wire_nodes_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Decision) GetShrinks() uint32 {
@@ -1673,14 +1771,13 @@ const file_internal_wire_nodes_proto_rawDesc = "" +
 	"\x05proof\x18\x03 \x01(\fR\x05proof\"5\n" +
 	"\aWelcome\x12\x14\n" +
 	"\x05known\x18\x01 \x01(\bR\x05known\x12\x14\n" +
-	"\x05proof\x18\x02 \x01(\fR\x05proof\"\x9c\x01\n" +
+	"\x05proof\x18\x02 \x01(\fR\x05proof\"\x8a\x01\n" +
 	"\x04Seat\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x05R\x04size\x12\x14\n" +
 	"\x05ranks\x18\x02 \x03(\x05R\x05ranks\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x18\n" +
 	"\aaddress\x18\x04 \x01(\fR\aaddress\x12*\n" +
-	"\afailure\x18\x05 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x10\n" +
-	"\x03ips\x18\x06 \x03(\fR\x03ips\"\xe9\x01\n" +
+	"\afailure\x18\x05 \x01(\v2\x10.commsvc.FailureR\afailure\"\xd7\x01\n" +
 	"\x04Roll\x12\x18\n" +
 	"\amissing\x18\x01 \x03(\x05R\amissing\x12*\n" +
 	"\afailure\x18\x02 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x14\n" +
@@ -1688,12 +1785,18 @@ const file_internal_wire_nodes_proto_rawDesc = "" +
 	"\x05nodes\x18\x04 \x03(\v2\r.commsvc.NodeR\x05nodes\x12\x10\n" +
 	"\x03you\x18\x05 \x01(\x05R\x03you\x12\x14\n" +
 	"\x05nonce\x18\x06 \x01(\fR\x05nonce\x12&\n" +
-	"\x0fnode_timeout_ns\x18\a \x01(\x03R\rnodeTimeoutNs\x12\x10\n" +
-	"\x03ips\x18\b \x03(\fR\x03ips\"H\n" +
+	"\x0fnode_timeout_ns\x18\a \x01(\x03R\rnodeTimeoutNs\"H\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04host\x18\x02 \x01(\tR\x04host\x12\x18\n" +
-	"\aaddress\x18\x03 \x01(\fR\aaddress\"+\n" +
+	"\aaddress\x18\x03 \x01(\fR\aaddress\"M\n" +
+	"\x05Reach\x12\x18\n" +
+	"\aworkers\x18\x01 \x03(\fR\aworkers\x12*\n" +
+	"\x05ports\x18\x02 \x03(\v2\x14.commsvc.GuardedPortR\x05ports\"[\n" +
+	"\vGuardedPort\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1a\n" +
+	"\bpassword\x18\x02 \x01(\fR\bpassword\x12\x16\n" +
+	"\x06answer\x18\x03 \x01(\fR\x06answer\"+\n" +
 	"\x04Post\x12#\n" +
 	"\x05notes\x18\x01 \x03(\v2\r.commsvc.NoteR\x05notes\"\xdc\x05\n" +
 	"\x04Note\x12,\n" +
@@ -1792,7 +1895,7 @@ func file_internal_wire_nodes_proto_rawDescGZIP() []byte {
 	return file_internal_wire_nodes_proto_rawDescData
 }
 
-var file_internal_wire_nodes_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_internal_wire_nodes_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_internal_wire_nodes_proto_goTypes = []any{
 	(*Greeting)(nil),     // 0: commsvc.Greeting
 	(*Knock)(nil),        // 1: commsvc.Knock
@@ -1800,45 +1903,48 @@ var file_internal_wire_nodes_proto_goTypes = []any{
 	(*Seat)(nil),         // 3: commsvc.Seat
 	(*Roll)(nil),         // 4: commsvc.Roll
 	(*Node)(nil),         // 5: commsvc.Node
-	(*Post)(nil),         // 6: commsvc.Post
-	(*Note)(nil),         // 7: commsvc.Note
-	(*Left)(nil),         // 8: commsvc.Left
-	(*Offer)(nil),        // 9: commsvc.Offer
-	(*Readiness)(nil),    // 10: commsvc.Readiness
-	(*Pull)(nil),         // 11: commsvc.Pull
-	(*Cancellation)(nil), // 12: commsvc.Cancellation
-	(*Credit)(nil),       // 13: commsvc.Credit
-	(*RemoteAccess)(nil), // 14: commsvc.RemoteAccess
-	(*Lengths)(nil),      // 15: commsvc.Lengths
-	(*Standings)(nil),    // 16: commsvc.Standings
-	(*Standing)(nil),     // 17: commsvc.Standing
-	(*Ballot)(nil),       // 18: commsvc.Ballot
-	(*Decision)(nil),     // 19: commsvc.Decision
-	(*Failure)(nil),      // 20: commsvc.Failure
+	(*Reach)(nil),        // 6: commsvc.Reach
+	(*GuardedPort)(nil),  // 7: commsvc.GuardedPort
+	(*Post)(nil),         // 8: commsvc.Post
+	(*Note)(nil),         // 9: commsvc.Note
+	(*Left)(nil),         // 10: commsvc.Left
+	(*Offer)(nil),        // 11: commsvc.Offer
+	(*Readiness)(nil),    // 12: commsvc.Readiness
+	(*Pull)(nil),         // 13: commsvc.Pull
+	(*Cancellation)(nil), // 14: commsvc.Cancellation
+	(*Credit)(nil),       // 15: commsvc.Credit
+	(*RemoteAccess)(nil), // 16: commsvc.RemoteAccess
+	(*Lengths)(nil),      // 17: commsvc.Lengths
+	(*Standings)(nil),    // 18: commsvc.Standings
+	(*Standing)(nil),     // 19: commsvc.Standing
+	(*Ballot)(nil),       // 20: commsvc.Ballot
+	(*Decision)(nil),     // 21: commsvc.Decision
+	(*Failure)(nil),      // 22: commsvc.Failure
 }
 var file_internal_wire_nodes_proto_depIdxs = []int32{
-	20, // 0: commsvc.Seat.failure:type_name -> commsvc.Failure
-	20, // 1: commsvc.Roll.failure:type_name -> commsvc.Failure
+	22, // 0: commsvc.Seat.failure:type_name -> commsvc.Failure
+	22, // 1: commsvc.Roll.failure:type_name -> commsvc.Failure
 	5,  // 2: commsvc.Roll.nodes:type_name -> commsvc.Node
-	7,  // 3: commsvc.Post.notes:type_name -> commsvc.Note
-	20, // 4: commsvc.Note.failure:type_name -> commsvc.Failure
-	8,  // 5: commsvc.Note.left:type_name -> commsvc.Left
-	9,  // 6: commsvc.Note.offer:type_name -> commsvc.Offer
-	10, // 7: commsvc.Note.ready:type_name -> commsvc.Readiness
-	11, // 8: commsvc.Note.pull:type_name -> commsvc.Pull
-	12, // 9: commsvc.Note.cancellation:type_name -> commsvc.Cancellation
-	13, // 10: commsvc.Note.credit:type_name -> commsvc.Credit
-	14, // 11: commsvc.Note.access:type_name -> commsvc.RemoteAccess
-	15, // 12: commsvc.Note.lengths:type_name -> commsvc.Lengths
-	16, // 13: commsvc.Note.standings:type_name -> commsvc.Standings
-	18, // 14: commsvc.Note.ballot:type_name -> commsvc.Ballot
-	19, // 15: commsvc.Note.decision:type_name -> commsvc.Decision
-	17, // 16: commsvc.Standings.ranks:type_name -> commsvc.Standing
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	7,  // 3: commsvc.Reach.ports:type_name -> commsvc.GuardedPort
+	9,  // 4: commsvc.Post.notes:type_name -> commsvc.Note
+	22, // 5: commsvc.Note.failure:type_name -> commsvc.Failure
+	10, // 6: commsvc.Note.left:type_name -> commsvc.Left
+	11, // 7: commsvc.Note.offer:type_name -> commsvc.Offer
+	12, // 8: commsvc.Note.ready:type_name -> commsvc.Readiness
+	13, // 9: commsvc.Note.pull:type_name -> commsvc.Pull
+	14, // 10: commsvc.Note.cancellation:type_name -> commsvc.Cancellation
+	15, // 11: commsvc.Note.credit:type_name -> commsvc.Credit
+	16, // 12: commsvc.Note.access:type_name -> commsvc.RemoteAccess
+	17, // 13: commsvc.Note.lengths:type_name -> commsvc.Lengths
+	18, // 14: commsvc.Note.standings:type_name -> commsvc.Standings
+	20, // 15: commsvc.Note.ballot:type_name -> commsvc.Ballot
+	21, // 16: commsvc.Note.decision:type_name -> commsvc.Decision
+	19, // 17: commsvc.Standings.ranks:type_name -> commsvc.Standing
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_nodes_proto_init() }
@@ -1847,7 +1953,7 @@ func file_internal_wire_nodes_proto_init() {
 		return
 	}
 	file_internal_wire_control_proto_init()
-	file_internal_wire_nodes_proto_msgTypes[7].OneofWrappers = []any{
+	file_internal_wire_nodes_proto_msgTypes[9].OneofWrappers = []any{
 		(*Note_Failure)(nil),
 		(*Note_Left)(nil),
 		(*Note_LostNode)(nil),
@@ -1867,14 +1973,14 @@ func file_internal_wire_nodes_proto_init() {
 		(*Note_Ballot)(nil),
 		(*Note_Decision)(nil),
 	}
-	file_internal_wire_nodes_proto_msgTypes[10].OneofWrappers = []any{}
+	file_internal_wire_nodes_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_nodes_proto_rawDesc), len(file_internal_wire_nodes_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
