@@ -35,8 +35,12 @@ type Chunks struct {
 }
 
 // Among returns the chunks for so many nodes. More nodes get longer ones, of which each gets a slice.
-func (p Pieces) Among(nodes int) Chunks {
-	parts := uint64(max(16/nodes, 1))
+func (p Pieces) Among(nodes int) Chunks { return p.inParts(uint64(max(16/nodes, 1))) }
+
+// Halved returns chunks of half the length.
+func (c Chunks) Halved() Chunks { return c.inParts(2 * c.perPiece) }
+
+func (p Pieces) inParts(parts uint64) Chunks {
 	each := (p.each/parts + 63) &^ 63
 	return Chunks{p, each, (p.each + each - 1) / each}
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -238,6 +239,29 @@ func TestSidecarListensOnlyForAJobAndIgnoresStrangers(t *testing.T) {
 	})
 }
 
+// onThreads runs a test without threads for TCP, and with them.
+func onThreads(t *testing.T, name string, test func(t *testing.T, setting string)) {
+	for _, count := range []string{"0", "2"} {
+		t.Run(name+" "+count, func(t *testing.T) { test(t, "COMMSVC_TCP_THREADS="+count) })
+	}
+}
+
+// Two nodes cut their chunks more finely for the threads.
+func TestLongCollectivesOnThreadsForTCP(t *testing.T) {
+	needGPU(t)
+	s := newSite(t, "COMMSVC_TCP_THREADS=4").on(2)
+	s.runRanks(3, func(r *rank) {
+		c, rng := r.join("threads"), rand.New(rand.NewPCG(seed(), uint64(r.me)))
+		memory := []scratch.Memory{scratch.Host, scratch.Host, scratch.Device}[r.me]
+		for _, kind := range collectives.Kinds() {
+			call := collectives.Call{Kind: kind, Type: collectives.Int64, Op: collectives.Sum, Root: 2}
+			call.Count = collectives.PieceBytes/8/call.Widest(r.n) + 7
+			runTrials(r, c, streams.Blocking{}, []*trial{newTrial(r, rng, call, separate, [2]scratch.Memory{memory, memory}, 1)})
+		}
+	})
+	assert.Contains(t, s.log(), "tcp_threads=4")
+}
+
 // Rank 1 is alone on the last node. The timeout is far longer than the default of COMMSVC_NODE_TIMEOUT.
 func TestSurvivorsOfALostNodeShrink(t *testing.T) {
 	t.Parallel()
@@ -254,8 +278,8 @@ func TestSurvivorsOfALostNodeShrink(t *testing.T) {
 		}, "", fault.Timeout},
 		"cut off": {func(r *rank) { r.ok(exec.Command(network, "cut", filepath.Base(r.site.dir), "2").Run()) }, "node2 (10.77.0.3), the node of rank 1,", fault.PeerLost},
 	} {
-		t.Run(name, func(t *testing.T) {
-			s := newSite(t, "COMMSVC_NODE_TIMEOUT=").on(3)
+		onThreads(t, name, func(t *testing.T, threads string) {
+			s := newSite(t, "COMMSVC_NODE_TIMEOUT=", threads).on(3)
 			if name == "cut off" {
 				s.inNamespaces()
 			}

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// mostChunks is how many of one operation can be in flight.
-	mostChunks = 4
+	// usualDepth is how many chunks of one operation can be in flight.
+	usualDepth = 4
 	// Beyond spaceBudget for a communicator, each operation has only one. Without that one, two nodes
 	// could each wait for an operation that the other has no room to begin.
 	spaceBudget = 256 << 20
@@ -123,7 +123,10 @@ func (s *spread) cross(flow wire.Flow, o *operation, r route) *crossing {
 // embark takes an operation that every stream of this node has reached.
 func (c *communicator) embark(o *operation, pieces collectives.Pieces, nodes int) {
 	x := o.crossing
-	x.chunks = pieces.Among(nodes)
+	// Lanes work while the legs do, so what is left to wait for is the first load and the last unload.
+	if x.chunks = pieces.Among(nodes); nodes == 2 && c.spread.net.Lanes() > 0 {
+		x.chunks = x.chunks.Halved()
+	}
 	x.holds--
 	c.nextLeg(x)
 }
@@ -155,13 +158,13 @@ func (c *communicator) nextLeg(x *crossing) {
 	c.active = append(c.active, o)
 }
 
-// depth returns how many chunks like this one can be in flight. A swap over TCP waits for no round trip, so one chunk
-// on the link and one in a leg are enough. More would only lie in the sockets, and go cold in the cache.
+// depth returns how many chunks like this one can be in flight. A swap over TCP waits for no round trip, so each
+// thread needs only one on the link and one in a leg. More would only lie in the sockets, and go cold in the cache.
 func (s *spread) depth(k *chunk) int {
 	if r := k.Rounds; s.net.OverTCP() && len(r) == 1 && len(r[0].Sends) == 1 && len(r[0].Receives) == 1 {
-		return 2
+		return 2 * min(max(s.net.Lanes(), 1), usualDepth)
 	}
-	return mostChunks
+	return usualDepth
 }
 
 func (c *communicator) beginChunk(x *crossing) {
@@ -183,6 +186,9 @@ func (c *communicator) beginChunk(x *crossing) {
 	k.awaited = make([]transfer, len(k.Rounds)+1)
 	for i, r := range k.Rounds {
 		k.awaited[i] = transfer{k, len(r.Receives)}
+		for _, t := range r.Receives {
+			s.port.Expect(s.inCluster(t.Node), wire.Label{Flow: x.label.Flow, Chunk: k.number, Round: r.Label}, k.space, t.Span)
+		}
 	}
 	k.sends().chunk = k
 	x.begun, x.flying, s.spaceBytes = x.begun+1, append(x.flying, k), s.spaceBytes+k.Bytes
@@ -228,18 +234,6 @@ func (k *chunk) placeFor(node int, label uint32, bytes uint64) (round int, offse
 		}
 	}
 	return 0, 0, false
-}
-
-// landing is that of the fabric.Port.
-func (s *spread) landing(inCluster int, label *wire.Label, bytes uint64) (*fabric.Space, uint64) {
-	if node, known := s.numbers[inCluster]; known && s.crossings[label.Flow] != nil {
-		if k := s.crossings[label.Flow].inFlight(label.Chunk); k != nil {
-			if _, offset, ok := k.placeFor(node, label.Round, bytes); ok {
-				return k.space, offset
-			}
-		}
-	}
-	return nil, 0
 }
 
 func (c *communicator) takeParcel(node int, parcel *fabric.Parcel) {
@@ -299,7 +293,7 @@ func (c *communicator) proceed(k *chunk) {
 // paces reports whether a parcel waits until its receiver asks for it. That bounds what a node must keep for chunks
 // which it has not begun, and lets RDMA write in place. But it takes a round trip, which over TCP queues behind data.
 func (s *spread) paces(k *chunk, r *collectives.Round, t collectives.Transfer) bool {
-	if t.Bytes <= unpacedBytes && k.crossing.chunks.Count() <= mostChunks {
+	if t.Bytes <= unpacedBytes && k.crossing.chunks.Count() <= usualDepth {
 		return false
 	}
 	// A chunk that gets a parcel in return cannot end before the receiver has begun it.

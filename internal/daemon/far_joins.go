@@ -69,7 +69,7 @@ func (f *formation) isHere(rank int) bool {
 func (s *Server) attend(f *formation, delay time.Duration) {
 	var net *fabric.Net
 	roster, failure := f.guest.Attend(delay, func(networkInterface string) (_ []byte, failure *fault.Error) {
-		if net, failure = fabric.Open(networkInterface); failure != nil {
+		if net, failure = fabric.Open(networkInterface, s.spareCores()); failure != nil {
 			return nil, failure
 		}
 		s.log.Info("listening for other nodes", "interface", networkInterface, "device_memory", net.TakesDevice())
@@ -93,6 +93,7 @@ func (s *Server) attend(f *formation, delay time.Duration) {
 			s.dissolveLocked(f, fault.New(fault.Internal, "the sidecar cannot connect to %v", err))
 			return
 		}
+		s.log.Info("linked to other nodes", "nodes", len(addresses), "tcp_threads", net.Lanes())
 		f.placement = &placement{cluster: &cluster{roster, net}, homes: roster.Homes}
 		s.startLocked(f)
 	}

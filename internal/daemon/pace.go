@@ -31,3 +31,10 @@ func paces(members []*member, processes int) (ranks, sidecar shm.Pace) {
 	}
 	return shm.Roomy, shm.Roomy
 }
+
+// spareCores returns how many are left when each process has one, and so has the sidecar.
+func (s *Server) spareCores() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return runtime.GOMAXPROCS(0) - len(s.sessions) - 1
+}

@@ -94,7 +94,7 @@ func newSpread(p *placement, wake func()) *spread {
 	for node := range s.nodes.Ranks {
 		s.numbers[s.inCluster(node)] = node
 	}
-	s.me, s.port.Landing = s.numbers[p.Me], s.landing
+	s.me = s.numbers[p.Me]
 	s.neighbours, s.others = s.nodes.Neighbours(s.me), len(p.homes)-len(s.nodes.Ranks[s.me])
 	s.drafts, s.lost = make([]draft, s.nodes.Count()), make([]bool, s.nodes.Count())
 	return s

@@ -33,12 +33,12 @@ func newCluster(t testing.TB) *cluster {
 	var nets [2]*fabric.Net
 	for i := range nets {
 		var err *fault.Error
-		nets[i], err = fabric.Open("lo")
+		nets[i], err = fabric.Open("lo", 0)
 		require.Nil(t, err)
 		t.Cleanup(nets[i].Release)
 	}
 	for i, n := range nets {
-		n.Start(i, [][]byte{nets[0].Address(), nets[1].Address()}, []byte("key"), time.Hour)
+		require.NoError(t, n.Start(i, [][]byte{nets[0].Address(), nets[1].Address()}, []byte("key"), time.Hour))
 	}
 	return &cluster{&rendezvous.Roster{Nodes: []*wire.Node{{Name: "here"}, {Name: "there"}}}, nets[0]}
 }

@@ -3,6 +3,8 @@ package fabric
 import (
 	"bytes"
 	"crypto/rand"
+	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"testing"
@@ -10,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/wire"
@@ -20,7 +23,17 @@ const patience = time.Minute
 
 // openNets returns nodes on loopback, each with its own idea of the key. The first is node 0, and all others
 // think that they are node 1.
-func openNets(t *testing.T, keys ...string) (nets []*Net) {
+func openNets(t *testing.T, keys ...string) []*Net {
+	return openNetsWith(t, make([]int, len(keys)), keys...)
+}
+
+func withAndWithoutLanes(t *testing.T, test func(t *testing.T, spareCores int)) {
+	for _, cores := range []int{0, 4} {
+		t.Run(fmt.Sprint(cores, " lanes"), func(t *testing.T) { test(t, cores) })
+	}
+}
+
+func needUCX(t *testing.T) {
 	const tools = "../../build/tools/lib/" + libraryName
 	if _, err := os.Stat(tools); err == nil && os.Getenv("COMMSVC_UCX") == "" {
 		t.Setenv("COMMSVC_UCX", tools)
@@ -30,8 +43,12 @@ func openNets(t *testing.T, keys ...string) (nets []*Net) {
 		require.Empty(t, os.Getenv("COMMSVC_TEST_STRICT"), err.Text)
 		t.Skip(err.Text)
 	}
-	for range keys {
-		n, err := Open("lo")
+}
+
+func openNetsWith(t *testing.T, spareCores []int, keys ...string) (nets []*Net) {
+	needUCX(t)
+	for _, cores := range spareCores {
+		n, err := Open("lo", cores)
 		require.Nil(t, err)
 		nets = append(nets, n)
 	}
@@ -61,8 +78,10 @@ func post(t *testing.T, from *Port, text []byte) {
 	require.NoError(t, from.Post(0, from.id, len(text), func(room []byte) { copy(room, text) }))
 }
 
-func TestNothingWithoutTheSealIsActedOn(t *testing.T) {
-	nets := openNets(t, "right", "right", "wrong")
+func TestNothingWithoutTheSealIsActedOn(t *testing.T) { withAndWithoutLanes(t, testTheSeal) }
+
+func testTheSeal(t *testing.T, cores int) {
+	nets := openNetsWith(t, []int{cores, cores, cores}, "right", "right", "wrong")
 	home, friend, stranger := openPort(t, nets[0]), openPort(t, nets[1]), openPort(t, nets[2])
 	space, err := nets[2].HostSpace(1 << 20)
 	require.NoError(t, err)
@@ -70,17 +89,20 @@ func TestNothingWithoutTheSealIsActedOn(t *testing.T) {
 	post(t, stranger, []byte("forged"))
 	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 8}, false, nil)
 	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 64 << 10}, false, nil)
+	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 256 << 10}, false, nil)
 	stranger.Send(0, wire.Label{}, space, collectives.Span{Bytes: 1 << 20}, true, nil)
 	// The last ends only when the other side has dropped it.
-	await(t, stranger, 3)
+	await(t, stranger, 4)
 	assert.Empty(t, nets[0].spaces.spare)
 
 	post(t, friend, []byte("true"))
 	assert.Equal(t, []Event{{Kind: Letter, Node: 1, Letter: []byte("true")}}, await(t, home, 1))
 }
 
-func TestParcelsReachTheirPlaceByEveryWay(t *testing.T) {
-	nets := openNets(t, "key", "key")
+func TestParcelsReachTheirPlaceByEveryWay(t *testing.T) { withAndWithoutLanes(t, testEveryWay) }
+
+func testEveryWay(t *testing.T, cores int) {
+	nets := openNetsWith(t, []int{cores, cores}, "key", "key")
 	home, from := openPort(t, nets[0]), openPort(t, nets[1])
 	source, err := nets[1].HostSpace(MostUnpaced)
 	require.NoError(t, err)
@@ -93,24 +115,87 @@ func TestParcelsReachTheirPlaceByEveryWay(t *testing.T) {
 	_, _ = rand.Read(sent)
 
 	for _, way := range []string{"paced", "expected", "early"} {
-		home.Landing = func(_ int, label *wire.Label, length uint64) (*Space, uint64) {
-			if assert.Equal(t, label.Chunk, length); way == "early" {
-				return nil, 0
-			}
-			return target, offset
-		}
 		for _, length := range []uint64{1, 4 << 10, 512 << 10, MostUnpaced} {
 			got := hostBytes(target.Addr, offset+length+1)
 			clear(got)
+			if way != "early" {
+				home.Expect(1, wire.Label{Chunk: length}, target, collectives.Span{Offset: offset, Bytes: length})
+			}
 			from.Send(0, wire.Label{Chunk: length}, source, collectives.Span{Bytes: length}, way == "paced", nil)
-			later, err := home.Fetch(await(t, home, 1)[0].Parcel, target, offset, nil)
+			parcel := await(t, home, 1)[0].Parcel
+			assert.Equal(t, way == "expected" && length > 1, parcel.inPlace)
+			assert.Equal(t, way == "paced" && cores > 0 && length >= leastForLane, parcel.lane != nil)
+			later, err := home.Fetch(parcel, target, offset, nil)
 			if require.NoError(t, err); later {
 				await(t, home, 1)
 			}
 			await(t, from, 1)
 			assert.True(t, bytes.Equal(slices.Concat(make([]byte, offset), sent[:length], []byte{0}), got), "%s, %d bytes", way, length)
+			assert.Empty(t, home.expected)
 		}
 	}
+}
+
+func TestNodesAgreeOnTheFewestLanes(t *testing.T) {
+	for _, c := range []struct{ cores, lanes int }{{-3, 0}, {1, 0}, {3, 2}, {64, 4}} {
+		for _, n := range openNetsWith(t, []int{c.cores, 8}, "key", "key") {
+			assert.Equal(t, c.lanes, n.Lanes())
+			n.Release()
+		}
+	}
+}
+
+func TestOnePortIsEnough(t *testing.T) {
+	needUCX(t)
+	// It is below those that the kernel hands out, and those of a rendezvous.
+	t.Setenv("UCX_TCP_PORT_RANGE", fmt.Sprint(10_000+os.Getpid()%9000))
+	n, err := Open("lo", 4)
+	require.Nil(t, err)
+	defer n.Release()
+	assert.Zero(t, n.Lanes())
+}
+
+func TestTheSettingOfLanes(t *testing.T) {
+	for setting, want := range map[string]int{"": 4, " Auto ": 4, "0": 0, "3": 3, "16": 16, "17": -1, "-1": -1, "many": -1} {
+		t.Setenv("COMMSVC_TCP_THREADS", setting)
+		if lanes, err := wantedLanes(8); want < 0 {
+			assert.ErrorContains(t, err, "a number from 0 to 16")
+		} else {
+			assert.Nil(t, err)
+			assert.Equal(t, want, lanes)
+		}
+	}
+}
+
+func TestAMalformedAddressIsAnError(t *testing.T) {
+	n := openNets(t, "key", "key")[0]
+	defer n.Release()
+	for _, reach := range []*wire.Reach{
+		{},
+		{Workers: [][]byte{{1}, {}}},
+		{Workers: [][]byte{{1}}, Ports: []*wire.GuardedPort{{Address: "127.0.0.1:1", Password: make([]byte, 16), Answer: make([]byte, 15)}}},
+		{Workers: [][]byte{{1}}, Ports: []*wire.GuardedPort{{Address: "somewhere", Password: make([]byte, 16), Answer: make([]byte, 16)}}},
+	} {
+		data, err := proto.Marshal(reach)
+		require.NoError(t, err)
+		_, err = learnReach(data, n.guard)
+		assert.ErrorIs(t, err, errBadReach)
+	}
+}
+
+// Its receiver never fetches it, as if that had frozen.
+func TestACutEndsWhatALaneIsSending(t *testing.T) {
+	nets := openNetsWith(t, []int{2, 2}, "key", "key")
+	home, from := openPort(t, nets[0]), openPort(t, nets[1])
+	space, err := nets[1].HostSpace(1 << 20)
+	require.NoError(t, err)
+	defer space.Release()
+	from.Send(0, wire.Label{}, space, collectives.Span{Bytes: 1 << 20}, true, "token")
+	defer home.Drop(await(t, home, 1)[0].Parcel)
+	why := errors.New("it is silent")
+	nets[1].call(func() { nets[1].cut(&nets[1].links[0], why) })
+	assert.ElementsMatch(t, []Event{{Kind: Done, Token: "token", Err: why}, {Kind: Lost, Err: why}}, await(t, from, 2))
+	assert.EqualValues(t, 1, space.users.Load())
 }
 
 func TestLettersKeepTheirOrderAndWaitForTheirPort(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -130,4 +131,20 @@ func wantsDeviceMemory() (bool, *fault.Error) {
 	default:
 		return false, fault.New(fault.Arg, "COMMSVC_GPU_DIRECT is %q: set it to auto, on or off", setting)
 	}
+}
+
+// wantedLanes returns how many a job over TCP gets.
+func wantedLanes(spareCores int) (int, *fault.Error) {
+	const mostByDefault, most = 4, 16
+	setting := os.Getenv("COMMSVC_TCP_THREADS")
+	text := strings.ToLower(strings.TrimSpace(setting))
+	if text == "" || text == "auto" {
+		// They go in pairs, one for each direction.
+		return min(max(spareCores, 0), mostByDefault) &^ 1, nil
+	}
+	count, err := strconv.Atoi(text)
+	if err != nil || count < 0 || count > most {
+		return 0, fault.New(fault.Arg, "COMMSVC_TCP_THREADS is %q: set it to auto, or to a number from 0 to %d", setting, most)
+	}
+	return count, nil
 }

@@ -7,7 +7,6 @@ import (
 	"crypto/subtle"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/wire"
@@ -93,6 +92,9 @@ func (n *Net) cut(l *link, why error) {
 	if l.lost, l.early = why, nil; l.endpoint.isOpen() {
 		l.endpoint.cut()
 	}
+	for _, lane := range n.lanes {
+		lane.cut(l.node)
+	}
 	time.AfterFunc(lossLag, func() {
 		n.mu.Lock()
 		defer n.mu.Unlock()
@@ -102,10 +104,20 @@ func (n *Net) cut(l *link, why error) {
 	})
 }
 
+func (n *Net) cutAllForMemory() {
+	for _, l := range n.watched {
+		n.cut(l, errors.New("this node is out of memory"))
+	}
+}
+
 // send needs a link in use. `t` is kept until UCX is done, unless it has no space.
 func (n *Net) send(l *link, h header, t transfer, at uintptr, bytes uint64, paced bool) {
 	h.seal, h.from = l.sealOut, uint32(n.me)
-	l.endpoint.send(&h, at, bytes, paced, n.track(t))
+	if lane := n.laneFor(n.me, l.node, &h.label, bytes); lane != nil && h.kind == isParcel {
+		lane.send(l, h, at, bytes, paced, n.track(t))
+	} else {
+		l.endpoint.send(&h, at, bytes, paced, n.track(t))
+	}
 }
 
 func (n *Net) track(t transfer) (cookie uint64) {
@@ -137,7 +149,7 @@ func (n *Net) beat() {
 
 // sender returns the link of a message that bears its seal, or nil.
 func (n *Net) sender(h *header) *link {
-	if int64(h.from) >= int64(len(n.links)) || int(h.from) == n.me {
+	if int64(h.from) >= int64(len(n.links)) || int(h.from) == n.me || n.holders == 0 {
 		return nil
 	}
 	l := &n.links[h.from]
@@ -147,30 +159,9 @@ func (n *Net) sender(h *header) *link {
 	return l
 }
 
-// landing gives a parcel that bears the seal the place where it is wanted, or else a Space of its own.
-func (n *Net) landing(h *header, length uint64) uintptr {
-	if h.kind != isParcel || n.sender(h) == nil {
-		return 0
-	}
-	if p := n.polling; p != nil && p.Landing != nil && h.port == p.id {
-		if space, offset := p.Landing(int(h.from), &h.label, length); space != nil && space.Context == 0 {
-			n.landings = append(n.landings, nil)
-			return space.Addr + uintptr(offset)
-		}
-	}
-	space, err := n.HostSpace(length)
-	if err != nil {
-		return 0
-	}
-	n.landings = append(n.landings, space)
-	return space.Addr
-}
+func (n *Net) landing(h *header, length uint64) uintptr { return n.land(&n.landings, h, length) }
 
-func (n *Net) landed(h *header, length uint64) {
-	space := n.landings[0]
-	n.landings = slices.Delete(n.landings, 0, 1)
-	n.deliver(h, &Parcel{Bytes: length, space: space})
-}
+func (n *Net) landed(h *header, length uint64) { n.deliver(h, n.landings.next(length)) }
 
 func (n *Net) offered(h *header, offer uintptr, length uint64) {
 	n.deliver(h, &Parcel{Bytes: length, offer: offer})
@@ -205,9 +196,18 @@ func (n *Net) deliver(h *header, parcel *Parcel) {
 
 func (n *Net) drop(parcel *Parcel) {
 	if parcel.offer != 0 {
-		n.worker.drop(parcel.offer)
+		n.withWorkerOf(parcel, func(w *worker) { w.drop(parcel.offer) })
 	} else if parcel.space != nil {
 		parcel.space.Release()
+	}
+}
+
+// withWorkerOf runs f, now or soon, on the one that has a parcel's offer.
+func (n *Net) withWorkerOf(parcel *Parcel, f func(*worker)) {
+	if l := parcel.lane; l != nil {
+		l.ask(func() { f(l.worker) })
+	} else {
+		f(n.worker)
 	}
 }
 

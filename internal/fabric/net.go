@@ -6,13 +6,12 @@
 package fabric
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/doors"
@@ -27,10 +26,13 @@ type Net struct {
 	// attended says that some Port is being polled, so that the pump can stand by.
 	attended atomic.Bool
 	resting  chan struct{}
-	bell     int // an eventfd that ends the pump's sleep
+	bell     bell // ends the pump's sleep
 	ended    chan struct{}
+	// lanes does not change after Start, and visitors counts those that wait for mu.
+	lanes    []*lane
+	visitors atomic.Int32
 
-	// mu guards the rest, the Ports' queues, and every call of the worker.
+	// mu guards the rest, the Ports' queues, and every call of the main worker.
 	mu        sync.Mutex
 	worker    *worker
 	holders   int
@@ -42,17 +44,19 @@ type Net struct {
 	closed    map[ID]time.Time
 	transfers map[uint64]transfer
 	cookie    uint64
-	polling   *Port    // whose Poll holds mu, if any
-	landings  []*Space // of the parcels that have landed and not been told, in order; nil if that is their place
+	landings  landings
 	// gpu, once set, is the one context whose memory UCX gets. It is current in every call of the worker.
 	gpu         cuda.Context
 	takesDevice bool
 	overTCP     bool
 }
 
-// Open starts to listen on a network interface, and on the machine's RDMA ports. The caller holds the Net.
-func Open(networkInterface string) (*Net, *fault.Error) {
-	wantsDevice, failure := wantsDeviceMemory()
+// Open starts to listen on a network interface, and on the machine's RDMA ports. Its lanes may keep
+// the spare cores busy. The caller holds the Net.
+func Open(networkInterface string, spareCores int) (*Net, *fault.Error) {
+	wantsDevice, deviceFailure := wantsDeviceMemory()
+	lanes, failure := wantedLanes(spareCores)
+	failure = cmp.Or(deviceFailure, failure)
 	if failure == nil {
 		_, failure = Load()
 	}
@@ -62,31 +66,18 @@ func Open(networkInterface string) (*Net, *fault.Error) {
 	n := &Net{
 		holders: 1, resting: make(chan struct{}, 1), ports: map[ID]*Port{}, closed: map[ID]time.Time{}, transfers: map[uint64]transfer{},
 	}
-	if err := n.listen(devicesFor(networkInterface)); err != nil {
+	if n.overTCP = len(rdmaPorts()) == 0; wantsDevice || !n.overTCP {
+		lanes = 0
+	}
+	if err := n.listen(devicesFor(networkInterface), lanes); err != nil {
 		return nil, fault.New(fault.System, "UCX cannot start on %s (%v): check COMMSVC_INTERFACE, and any UCX_ variables", networkInterface, err)
 	}
-	n.takesDevice, n.overTCP = wantsDevice && n.worker.takesDevice(), len(rdmaPorts()) == 0
+	n.takesDevice = wantsDevice && n.worker.takesDevice()
 	return n, nil
 }
 
-func (n *Net) listen(devices string) (err error) {
-	var openErr error
-	if n.guard, err = doors.Open(func() { n.worker, openErr = openWorker(devices, n) }); err != nil {
-		return err
-	}
-	if err = openErr; err == nil {
-		if n.address, err = reachOf([]*worker{n.worker}, n.guard); err == nil {
-			n.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
-		}
-		if err != nil {
-			n.worker.close()
-		}
-	}
-	if err != nil {
-		n.guard.Close()
-	}
-	return err
-}
+// Lanes returns how many threads move long parcels, beside the caller's. After Start, that is the same on every node.
+func (n *Net) Lanes() int { return len(n.lanes) }
 
 // Address returns what the other nodes need to reach this one.
 func (n *Net) Address() []byte { return n.address }
@@ -105,9 +96,13 @@ func (n *Net) Start(me int, addresses [][]byte, key []byte, limit time.Duration)
 		if err != nil {
 			return fmt.Errorf("node %d: %w", node, err)
 		}
+		n.closeLanes(min(len(n.lanes), len(workers)-1))
 		n.links = append(n.links, link{node: node, addresses: workers, sealIn: sealOf(key, node, me), sealOut: sealOf(key, me, node)})
 	}
 	n.me, n.limit, n.ended = me, limit, make(chan struct{})
+	for _, l := range n.lanes {
+		l.start()
+	}
 	go n.pump()
 	return nil
 }
@@ -133,7 +128,7 @@ func (n *Net) Release() {
 		return
 	}
 	if n.ended != nil {
-		_, _ = unix.Write(n.bell, []byte{1, 0, 0, 0, 0, 0, 0, 0})
+		n.bell.ring()
 		<-n.ended
 		n.flush()
 	}
@@ -144,18 +139,19 @@ func (n *Net) Release() {
 		for _, l := range n.watched {
 			n.cut(l, errors.New("the job has ended"))
 		}
+	})
+	n.closeLanes(0)
+	n.call(func() {
 		n.worker.progress()
 		n.worker.close()
 		n.worker = nil
 	})
 	n.guard.Close()
-	_ = unix.Close(n.bell)
+	n.bell.close()
 	for _, t := range n.transfers {
 		t.space.Release()
 	}
-	for _, space := range n.landings {
-		n.drop(&Parcel{space: space})
-	}
+	n.landings.release()
 	n.spaces.close()
 }
 
@@ -185,9 +181,7 @@ func (n *Net) callLocked(f func()) {
 	withNews := func() error {
 		called = true
 		if f(); n.worker != nil && !n.worker.tell(n) {
-			for _, l := range n.watched {
-				n.cut(l, errors.New("this node is out of memory"))
-			}
+			n.cutAllForMemory()
 		}
 		return nil
 	}
@@ -206,8 +200,7 @@ const standBy = 4 * time.Millisecond
 // pump makes progress while nobody polls, and keeps the links' time.
 func (n *Net) pump() {
 	defer close(n.ended)
-	fds := []unix.PollFd{{Fd: int32(n.worker.fd()), Events: unix.POLLIN}, {Fd: int32(n.bell), Events: unix.POLLIN}}
-	timer := time.NewTimer(standBy)
+	fd, timer := n.worker.fd(), time.NewTimer(standBy)
 	for beat, open := time.Now(), true; open; {
 		if n.attended.Swap(false) {
 			timer.Reset(standBy)
@@ -222,11 +215,10 @@ func (n *Net) pump() {
 				beat = time.Now()
 				n.beat()
 			}
-			// Only a Port's own Poll can land its parcels in their places.
 			armed = !n.attended.Load() && !n.worker.progress() && !n.attended.Load() && n.worker.arm()
 		})
 		if armed && open {
-			_, _ = unix.Poll(fds, int(max(n.limit/beatsPerLimit-time.Since(beat), 0).Milliseconds())+1)
+			n.bell.await(fd, int(max(n.limit/beatsPerLimit-time.Since(beat), 0).Milliseconds())+1)
 		}
 	}
 }

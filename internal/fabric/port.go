@@ -13,10 +13,6 @@ type ID uint64
 
 // Port is one communicator's end of the links. What comes for it before it is opened is kept.
 type Port struct {
-	// Landing, if set, may be asked during Poll where a Parcel is going to be fetched to, and returns nil if it
-	// cannot tell. That saves keeping a copy. It must not call the Port.
-	Landing func(node int, label *wire.Label, bytes uint64) (_ *Space, offset uint64)
-
 	net *Net
 	id  ID
 	// pending says that the queue is not empty.
@@ -24,9 +20,10 @@ type Port struct {
 	commons commons
 
 	// Guarded by net.mu.
-	queue  []Event
-	wake   func()
-	closed bool
+	queue    []Event
+	expected map[parcelName]landing
+	wake     func()
+	closed   bool
 }
 
 // EventKind tells Events apart.
@@ -56,17 +53,19 @@ type Parcel struct {
 	Bytes uint64
 	Node  int
 
-	// It has one of these, unless it is empty or has gone straight to its Landing.
-	data  []byte
-	space *Space
-	offer uintptr
+	// It has one of these, unless it is empty.
+	inPlace bool // as it was expected
+	data    []byte
+	space   *Space
+	offer   uintptr
+	lane    *lane // that has the offer, unless the main worker has
 }
 
 // port returns nil for one that has been closed.
 func (n *Net) port(id ID) *Port {
 	p := n.ports[id]
 	if p == nil && n.closed[id].IsZero() {
-		p = &Port{net: n, id: id}
+		p = &Port{net: n, id: id, expected: map[parcelName]landing{}}
 		n.ports[id] = p
 	}
 	return p
@@ -110,6 +109,7 @@ func (p *Port) Close() {
 	n := p.net
 	n.call(func() {
 		p.dropQueue()
+		p.forgetAll()
 		p.closed, n.closed[p.id] = true, time.Now()
 		delete(n.ports, p.id)
 	})
@@ -127,12 +127,10 @@ func (p *Port) Poll(empty []Event) (news []Event, moved bool) {
 	}
 	if p.pending.Load() {
 		n.mu.Lock()
-	} else if !n.mu.TryLock() {
+	} else if n.visitors.Load() > 0 || !n.mu.TryLock() {
 		return empty, false
 	}
 	defer n.mu.Unlock()
-	n.polling = p
-	defer func() { n.polling = nil }()
 	n.callLocked(func() { moved = n.worker.progress() })
 	news, p.queue = p.queue, empty
 	p.pending.Store(false)
@@ -187,6 +185,13 @@ func (p *Port) Send(node int, label wire.Label, from *Space, span collectives.Sp
 // Fetch moves a parcel's data to an offset in a space, which must have room. If that takes a while, it
 // reports so, and an Event follows.
 func (p *Port) Fetch(parcel *Parcel, to *Space, offset uint64, token any) (later bool, _ error) {
+	if parcel.inPlace {
+		return false, nil
+	}
+	n := p.net
+	if parcel.Bytes >= leastLanding {
+		n.call(func() { p.forget(nameOf(parcel.Node, &parcel.Label, parcel.Bytes)) })
+	}
 	if own := parcel.space; own != nil {
 		defer own.Release()
 		return false, to.write(offset, hostBytes(own.Addr, parcel.Bytes))
@@ -194,14 +199,14 @@ func (p *Port) Fetch(parcel *Parcel, to *Space, offset uint64, token any) (later
 	if parcel.offer == 0 {
 		return false, to.write(offset, parcel.data)
 	}
-	n := p.net
 	n.call(func() {
 		if lost := n.links[parcel.Node].lost; lost != nil {
-			n.worker.drop(parcel.offer)
+			n.drop(parcel)
 			p.push(Event{Kind: Done, Node: parcel.Node, Token: token, Err: lost})
 			return
 		}
-		n.worker.fetch(parcel.offer, to.Addr+uintptr(offset), parcel.Bytes, n.track(transfer{p, parcel.Node, to, token}))
+		cookie := n.track(transfer{p, parcel.Node, to, token})
+		n.withWorkerOf(parcel, func(w *worker) { w.fetch(parcel.offer, to.Addr+uintptr(offset), parcel.Bytes, cookie) })
 	})
 	return true, nil
 }

@@ -121,9 +121,6 @@ static ucx_event *add_event(ucx_worker *w, int kind, uint64_t cookie, int status
     return &w->events[w->count++];
 }
 
-/* A shorter message is copied again in less time than it takes to ask where it goes. */
-enum { LEAST_LANDING = 4 << 10 };
-
 /* Whoever can reach the worker can send this. So it only copies, and only what has the right lengths. */
 static status_t on_arrival(void *arg, const void *header, size_t header_length, void *data, size_t length, const arrival *a) {
     ucx_worker *w = arg;
@@ -134,7 +131,7 @@ static status_t on_arrival(void *arg, const void *header, size_t header_length, 
     memcpy(e->header, header, UCX_HEADER_BYTES);
     e->length = length;
     if (offered) return e->data = (uintptr_t)data, IN_PROGRESS;
-    uintptr_t place = length >= LEAST_LANDING ? ucxLanding(w->owner, e->header, length) : 0;
+    uintptr_t place = length >= UCX_LEAST_LANDING ? ucxLanding(w->owner, e->header, length) : 0;
     if (place) return memcpy((void *)place, data, length), e->kind = UCX_LANDED, OK;
     if (length && (e->data = (uintptr_t)malloc(length)))
         memcpy((void *)e->data, data, length);

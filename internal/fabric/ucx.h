@@ -9,6 +9,8 @@
 #define UCX_HEADER_BYTES 104
 /* The longest message that comes without being fetched. */
 #define UCX_UNPACED_BYTES (4 << 20)
+/* A shorter message is copied again in less time than it takes to ask where it goes. */
+#define UCX_LEAST_LANDING (4 << 10)
 
 enum { UCX_ARRIVED, UCX_LANDED, UCX_OFFERED, UCX_DONE, UCX_BROKEN };
 

@@ -21,6 +21,8 @@ import (
 // MostUnpaced is the length of the longest letter, or parcel that is not paced.
 const MostUnpaced = C.UCX_UNPACED_BYTES
 
+const leastLanding = C.UCX_LEAST_LANDING
+
 // This compiles only if the sizes agree.
 var _ [C.UCX_HEADER_BYTES]byte = [unsafe.Sizeof(header{})]byte{}
 
