@@ -69,7 +69,7 @@ func (f *formation) isHere(rank int) bool {
 func (s *Server) attend(f *formation, delay time.Duration) {
 	var net *fabric.Net
 	roster, failure := f.guest.Attend(delay, func(networkInterface string) (_ []byte, failure *fault.Error) {
-		if net, failure = fabric.Open(networkInterface, s.spareCores()); failure != nil {
+		if net, failure = fabric.Open(networkInterface, s.spareCores(f)); failure != nil {
 			return nil, failure
 		}
 		s.log.Info("listening for other nodes", "interface", networkInterface, "device_memory", net.TakesDevice())

@@ -32,9 +32,15 @@ func paces(members []*member, processes int) (ranks, sidecar shm.Pace) {
 	return shm.Roomy, shm.Roomy
 }
 
-// spareCores returns how many are left when each process has one, and so has the sidecar.
-func (s *Server) spareCores() int {
+// spareCores returns how many are left when each process has one. The sidecar's GOMAXPROCS says nothing of that.
+func (s *Server) spareCores(f *formation) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return runtime.GOMAXPROCS(0) - len(s.sessions) - 1
+	cores := runtime.NumCPU()
+	for _, m := range f.members {
+		if m != nil && m.quota != 0 {
+			cores = min(cores, m.quota)
+		}
+	}
+	return cores - len(s.sessions)
 }
