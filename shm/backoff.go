@@ -56,25 +56,15 @@ type Backoff struct {
 	KeepsProcessor bool
 	// BeforeSleep, if set, is called whenever the wait is about to.
 	BeforeSleep func()
-	start       time.Duration
+	watch       Stopwatch
 	ticks       time.Duration
 }
 
 // Reset begins a new wait.
-func (b *Backoff) Reset() { b.start, b.ticks = 0, 0 }
+func (b *Backoff) Reset() { b.watch, b.ticks = Stopwatch{}, 0 }
 
-// Waited returns the time since the wait's first pause.
-func (b *Backoff) Waited() time.Duration {
-	at := now()
-	if b.start == 0 {
-		b.start = at
-	}
-	return at - b.start
-}
-
-var epoch = time.Now().Add(-time.Second)
-
-func now() time.Duration { return time.Since(epoch) }
+// Waited returns the time for which the process has run since the wait's first pause.
+func (b *Backoff) Waited() time.Duration { return b.watch.Elapsed() }
 
 // Ticked reports whether the wait has entered another Tick since the last call.
 func (b *Backoff) Ticked() bool {
@@ -102,7 +92,7 @@ func (b *Backoff) next(limit time.Duration) time.Duration {
 		limit = min(limit, minNap)
 	}
 	switch {
-	case (waited < pace.yieldFor || b.Polled && waited < pace.yieldForPolled) && b.yield(b.start+waited):
+	case (waited < pace.yieldFor || b.Polled && waited < pace.yieldForPolled) && b.yield(b.watch.last):
 		return 0
 	case b.Polled:
 		limit = min(max(waited/napFraction, minNap), maxNap, limit)

@@ -27,7 +27,7 @@ func TestStoreWakesASleeper(t *testing.T) {
 	a, b := twoViews[[2]Flag](t)
 	await := func(f *Flag, value uint32) {
 		// As if it had been waiting for long, so that it sleeps at once.
-		backoff := Backoff{start: now() - time.Second}
+		backoff := Backoff{watch: Stopwatch{last: now(), elapsed: time.Second}}
 		for seen := f.Load(); seen < value; seen = f.Load() {
 			f.Pause(seen, &backoff, time.Hour)
 		}
