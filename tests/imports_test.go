@@ -24,12 +24,16 @@ const (
 	belowTools   = "internal/fault internal/gpustat internal/observe "
 )
 
-// mayImport has a row for every package. Any may also import "include", which holds only the headers.
+// everywhere lists the headers, and the packages that do one small thing for all.
+const everywhere = "include internal/settings "
+
+// mayImport has a row for every package. Any may also import those of everywhere.
 var mayImport = map[string]string{
 	"include":               "",
 	"shm":                   "",
 	"collectives":           "",
 	"internal/fault":        "",
+	"internal/settings":     "internal/fault",
 	"internal/doors":        "",
 	"internal/cuda":         "internal/cuda/kernels",
 	"internal/cuda/kernels": "",
@@ -87,7 +91,7 @@ func TestImportsKeepTheirDirections(t *testing.T) {
 			imported, _ := strconv.Unquote(spec.Path.Value)
 			if own, ours := strings.CutPrefix(imported, modulePath+"/"); ours && listed {
 				checked++
-				assert.True(t, own == "include" || slices.Contains(strings.Fields(row), own), "%s may not import %s", path, own)
+				assert.True(t, slices.Contains(strings.Fields(everywhere+row), own), "%s may not import %s", path, own)
 			}
 		}
 		return nil

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/commsvc/commsvc/internal/doctor"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 func doctorCommand() *cobra.Command {
@@ -27,8 +28,8 @@ func doctorCommand() *cobra.Command {
 			if assistant {
 				return doctor.Assist(os.Stdin, os.Stdout)
 			}
-			for _, name := range skip {
-				if !slices.Contains(doctor.Checks(), name) {
+			for i, name := range skip {
+				if skip[i] = strings.ToLower(settings.Clean(name)); !slices.Contains(doctor.Checks(), skip[i]) {
 					return fmt.Errorf("--skip takes some of %s, not %q", names, name)
 				}
 			}

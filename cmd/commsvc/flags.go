@@ -8,7 +8,49 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 )
+
+// useSettingsParser makes the flags of a command and its subcommands read their values as variables are read.
+func useSettingsParser(cmd *cobra.Command) {
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return errors.New(fault.Plain(err.Error())) })
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		if _, isList := flag.Value.(pflag.SliceValue); isList || flag.Value.Type() == "bool" {
+			return
+		}
+		flag.Value = parsedValue{flag.Value}
+		// The help leaves out a default of "0s" only for pflag's own type.
+		if flag.DefValue == "0s" {
+			flag.DefValue = "0"
+		}
+	})
+	for _, child := range cmd.Commands() {
+		useSettingsParser(child)
+	}
+}
+
+// parsedValue hands a flag its value in the spelling that pflag reads.
+type parsedValue struct{ pflag.Value }
+
+func (v parsedValue) Set(text string) error {
+	switch v.Type() {
+	case "duration":
+		d, ok := settings.ParseDuration(text)
+		if !ok {
+			return errors.New("it takes a time, such as 30, 30s or 5m")
+		}
+		text = d.String()
+	case "int", "uint64":
+		// pflag would read 010 as 8.
+		if n, ok := settings.ParseInt(text); ok {
+			text = strconv.Itoa(n)
+		}
+	}
+	return v.Value.Set(settings.Clean(text))
+}
 
 // choice is a flag that takes one of some values, by the names that they print as.
 type choice[T any] struct {
@@ -54,7 +96,7 @@ func (b *byteSize) Type() string   { return "size" }
 
 func (b *byteSize) Set(text string) error {
 	const most = 1 << 40
-	if match := sizePattern.FindStringSubmatch(strings.ToUpper(strings.TrimSpace(text))); match != nil {
+	if match := sizePattern.FindStringSubmatch(strings.ToUpper(text)); match != nil {
 		shift := map[string]int{"K": 10, "M": 20, "G": 30}[match[2]]
 		if n, err := strconv.ParseUint(match[1], 10, 64); err == nil && n > 0 && n <= most>>shift {
 			*b = byteSize(n << shift)

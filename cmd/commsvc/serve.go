@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/commsvc/commsvc/internal/daemon"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 const (
@@ -44,18 +45,22 @@ func serveCommand() *cobra.Command {
 			if f.idle < 0 {
 				return fmt.Errorf("--idle takes a time of 0 or more, not %v", f.idle)
 			}
-			if setting := os.Getenv("COMMSVC_DRAIN"); setting != "" && !cmd.Flags().Changed("drain") {
-				if f.drain, err = time.ParseDuration(setting); err != nil {
-					return fmt.Errorf("COMMSVC_DRAIN is %q: set it to a time such as 30s", setting)
+			if f.drain < 0 {
+				return fmt.Errorf("--drain takes a time of 0 or more, not %v", f.drain)
+			}
+			env := settings.Env(os.Getenv)
+			if !cmd.Flags().Changed("drain") {
+				if f.drain, err = env.Duration("COMMSVC_DRAIN", f.drain, 0); err != nil {
+					return err
 				}
 			}
-			if f.drain < 0 {
-				return fmt.Errorf("--drain and COMMSVC_DRAIN take a time of 0 or more, not %v", f.drain)
+			if _, err = env.Switch("COMMSVC_SLICE_BY_RANK"); err != nil {
+				return err
 			}
 			if f.socket, err = findSocket(f.socket); err != nil {
 				return err
 			}
-			if f.log = cmp.Or(f.log, os.Getenv("COMMSVC_LOG")); f.log != "" {
+			if f.log = cmp.Or(f.log, env.Text("COMMSVC_LOG")); f.log != "" {
 				if f.log, err = filepath.Abs(f.log); err != nil {
 					return err
 				}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,9 +12,7 @@ import (
 
 const socketUsage = "the sidecar's socket (default $COMMSVC_SOCKET, or the one that ranks look for)"
 
-func findSocket(flag string) (string, error) {
-	return wire.SocketPath(cmp.Or(flag, os.Getenv("COMMSVC_SOCKET")), os.Getenv)
-}
+func findSocket(flag string) (string, error) { return wire.SocketPath(flag, os.Getenv) }
 
 // otherSockets returns a hint at the sidecars of other cgroups and MPS servers, or nothing.
 func otherSockets(socket string) string {

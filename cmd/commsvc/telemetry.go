@@ -13,6 +13,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/metrics"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 // telemetry holds the flags of `serve` for its log's format and its metrics.
@@ -30,7 +31,7 @@ func (t *telemetry) addFlags(flags *pflag.FlagSet) {
 // resolve adds the environment, and checks the result.
 func (t *telemetry) resolve() (err error) {
 	format := cmp.Or(t.logFormat, os.Getenv("COMMSVC_LOG_FORMAT"))
-	if t.logFormat = cmp.Or(strings.ToLower(strings.TrimSpace(format)), "text"); t.logFormat != "text" && t.logFormat != "json" {
+	if t.logFormat = cmp.Or(strings.ToLower(settings.Clean(format)), "text"); t.logFormat != "text" && t.logFormat != "json" {
 		return fmt.Errorf("--log-format or COMMSVC_LOG_FORMAT is %q: set it to text or json", format)
 	}
 	if t.metrics, err = metrics.Address(cmp.Or(t.metrics, os.Getenv("COMMSVC_METRICS"))); err != nil {

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../internal/settings/text.h"
+
 #define SONAME "libcommsvc.so.1"
 
 struct Library library;
@@ -23,9 +25,9 @@ __attribute__((constructor)) static void find_own_folder(void) {
 static void *open_library(void) {
     /* A program that links the library must share its copy: a process can hold only one Go runtime. */
     void *handle = dlopen(SONAME, RTLD_NOW | RTLD_NOLOAD);
-    const char *chosen = getenv("COMMSVC_LIBRARY");
+    char chosen[PATH_MAX];
     if (handle) return handle;
-    if (chosen && *chosen) return dlopen(chosen, RTLD_NOW);
+    if (*setting_text("COMMSVC_LIBRARY", chosen, sizeof chosen)) return dlopen(chosen, RTLD_NOW);
     return dlopen(access(beside, F_OK) == 0 ? beside : SONAME, RTLD_NOW);
 }
 

@@ -21,7 +21,7 @@ const leaveLimit = time.Second
 
 // Comm is one rank of a communicator.
 type Comm struct {
-	settings
+	options
 	p          *Process
 	member     uint64
 	rank, size int

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -65,7 +66,8 @@ func (c *Comm) attach() error {
 // here, also with a sidecar that is just leaving: whoever loses simply tries again.
 func (c *Comm) connect() (conn *wire.Conn, path string, err error) {
 	env := c.p.env
-	if path, err = wire.SocketPath(env.Getenv("COMMSVC_SOCKET"), env.Getenv); err != nil {
+	settings.WarnOfUnknown(env.Environ, env.Print)
+	if path, err = wire.SocketPath("", env.Getenv); err != nil {
 		return nil, "", fault.New(fault.Sidecar, "there is no place for the sidecar's socket: %v", err)
 	}
 	conn, err = c.connectAt(path)
@@ -152,7 +154,7 @@ func startSidecar(env Env, path string) error {
 		return nil
 	}
 
-	command := env.Getenv("COMMSVC_COMMAND")
+	command := settings.Env(env.Getenv).Text("COMMSVC_COMMAND")
 	if command == "" {
 		if command, err = env.Command(); err != nil {
 			return fault.New(fault.Sidecar, "cannot start the sidecar: %v; set COMMSVC_COMMAND to the commsvc program", err)

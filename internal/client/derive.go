@@ -116,7 +116,7 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		sequence := w.ops[0].Sequence
 		children := make([]*Comm, mine.Count)
 		for i := range children {
-			children[i] = &Comm{p: c.p, settings: c.settings, rank: first + i, size: size, parent: c, creator: thread}
+			children[i] = &Comm{p: c.p, options: c.options, rank: first + i, size: size, parent: c, creator: thread}
 			children[i].terms.Store(c.terms.Load())
 			children[i].setName(childName(c.Name(), fmt.Sprintf("/%v#%d", kind, sequence)))
 			if kind != collectives.CreateEndpoints {
@@ -135,7 +135,7 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 // Shrink makes a communicator of the ranks that have not died, left, or stayed away for the timeout. It
 // needs no operation, so works after a failure. It also returns each new rank's number in c.
 func (c *Comm) Shrink() (_ *Comm, survivors []int32, _ error) {
-	child := &Comm{p: c.p, settings: c.settings, rank: c.rank, size: c.size, gpu: c.gpu, parent: c, shrinks: true, creator: unix.Gettid()}
+	child := &Comm{p: c.p, options: c.options, rank: c.rank, size: c.size, gpu: c.gpu, parent: c, shrinks: true, creator: unix.Gettid()}
 	child.terms.Store(c.terms.Load())
 	child.setName(childName(c.Name(), "/shrink"))
 	if err := child.join(&wire.Join{Shrinks: c.member}); err != nil {

@@ -79,7 +79,7 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if err != nil {
 		return nil, err
 	}
-	c := &Comm{p: p, settings: settings, rank: rank, size: size, gpu: gpu, creator: unix.Gettid()}
+	c := &Comm{p: p, options: settings, rank: rank, size: size, gpu: gpu, creator: unix.Gettid()}
 	if !request.GetLaunched() {
 		c.joinName = string(request.GetName())
 	}

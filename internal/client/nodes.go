@@ -6,11 +6,11 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net"
-	"strings"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/launch"
+	"github.com/commsvc/commsvc/internal/settings"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -89,14 +89,10 @@ func (p *Process) configuredRendezvous(text string) (*wire.Rendezvous, error) {
 
 func (p *Process) describeRendezvous(r launch.Rendezvous, spans bool) (*wire.Rendezvous, error) {
 	chosen, err := launch.Interface(p.env.Getenv)
-	setting := p.env.Getenv("COMMSVC_NODE_TIMEOUT")
-	limit, ok := defaultNodeTimeout, true
-	if strings.TrimSpace(setting) != "" {
-		limit, ok = parseTime(setting)
+	if err != nil {
+		return nil, err
 	}
-	if !ok || limit < wire.LeastNodeTimeout {
-		err = fault.New(fault.Arg, "COMMSVC_NODE_TIMEOUT is %q: set it to a time of %v or more, such as 5, 30s or 5m", setting, wire.LeastNodeTimeout)
-	}
+	limit, err := settings.Env(p.env.Getenv).Duration("COMMSVC_NODE_TIMEOUT", defaultNodeTimeout, wire.LeastNodeTimeout)
 	return &wire.Rendezvous{Host: r.Host, Port: uint32(r.Port), Secret: []byte(r.Secret), Interface: chosen, NodeTimeoutNs: int64(limit), Spans: spans}, err
 }
 

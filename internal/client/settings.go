@@ -1,18 +1,16 @@
 package client
 
 import (
-	"math"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 const (
 	defaultTimeout = 10 * time.Minute
 	// Longer timeouts mean none, which keeps sums of durations from overflowing.
-	longestTimeout = 100 * 365 * 24 * time.Hour
+	longestTimeout = settings.Longest
 
 	// NoTimeout is the Config.Timeout of a communicator that waits for ever.
 	NoTimeout = -1
@@ -36,18 +34,18 @@ type terms struct {
 	isSet   bool          // by the user
 }
 
-// settings is what else a communicator keeps of the environment.
-type settings struct {
+// options is what else a communicator keeps of the environment.
+type options struct {
 	forceStaging bool
 	// shortcuts lets ranks do without the sidecar, and kernels lets them launch some.
 	shortcuts, kernels bool
 }
 
-func readTerms(seconds float64, getenv func(string) string) (_ *terms, err error) {
-	t := &terms{isSet: seconds != 0 || strings.TrimSpace(getenv("COMMSVC_TIMEOUT")) != ""}
+func readTerms(seconds float64, env settings.Env) (_ *terms, err error) {
+	t := &terms{isSet: seconds != 0 || env.Text("COMMSVC_TIMEOUT") != ""}
 	switch {
 	case seconds == 0:
-		t.timeout, err = parseTimeout(getenv("COMMSVC_TIMEOUT"))
+		t.timeout, err = env.Timeout("COMMSVC_TIMEOUT", defaultTimeout)
 	case seconds > 0:
 		t.timeout = fromSeconds(seconds)
 	case seconds != NoTimeout:
@@ -56,49 +54,20 @@ func readTerms(seconds float64, getenv func(string) string) (_ *terms, err error
 	return t, err
 }
 
-func readSettings(getenv func(string) string) (s settings, _ error) {
-	switch staging := getenv("COMMSVC_STAGING"); strings.ToLower(strings.TrimSpace(staging)) {
-	case "", "auto":
-	case "always":
-		s.forceStaging = true
-	default:
-		return s, fault.New(fault.Arg, "COMMSVC_STAGING is %q: set it to auto or always", staging)
+func readSettings(env settings.Env) (s options, _ error) {
+	staging, err := env.Choice("COMMSVC_STAGING", "auto", "always")
+	if err != nil {
+		return s, err
 	}
-	switch executor := getenv("COMMSVC_EXECUTOR"); strings.ToLower(strings.TrimSpace(executor)) {
-	case "", "auto":
-		s.shortcuts = true
-	case "sidecar":
-	default:
-		return s, fault.New(fault.Arg, "COMMSVC_EXECUTOR is %q: set it to auto or sidecar", executor)
+	executor, err := env.Choice("COMMSVC_EXECUTOR", "auto", "sidecar")
+	if err != nil {
+		return s, err
 	}
+	s.forceStaging, s.shortcuts = staging == "always", executor == "auto"
 	// With that setting a launch would block the caller until its stream has stopped waiting.
-	blocking := strings.TrimSpace(getenv("CUDA_LAUNCH_BLOCKING"))
+	blocking := env.Text("CUDA_LAUNCH_BLOCKING")
 	s.kernels = s.shortcuts && (blocking == "" || blocking == "0")
 	return s, nil
-}
-
-func parseTimeout(setting string) (time.Duration, error) {
-	switch strings.ToLower(strings.TrimSpace(setting)) {
-	case "":
-		return defaultTimeout, nil
-	case "off":
-		return 0, nil
-	}
-	timeout, ok := parseTime(setting)
-	if !ok {
-		return 0, fault.New(fault.Arg, "COMMSVC_TIMEOUT is %q: set it to a time above zero, such as 30, 30s or 5m, or to off", setting)
-	}
-	return timeout, nil
-}
-
-// parseTime reads one above zero, in seconds unless it has a unit.
-func parseTime(setting string) (_ time.Duration, ok bool) {
-	text := strings.ToLower(strings.TrimSpace(setting))
-	seconds, err := strconv.ParseFloat(text, 64)
-	if d, unitErr := time.ParseDuration(text); unitErr == nil {
-		seconds, err = d.Seconds(), nil
-	}
-	return fromSeconds(seconds), err == nil && !math.IsNaN(seconds) && seconds > 0
 }
 
 func fromSeconds(seconds float64) time.Duration {

@@ -11,10 +11,11 @@ import (
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
-// sliceByRank lets one GPU run the code for several. See docs/gpus.md.
-var sliceByRank = os.Getenv("COMMSVC_SLICE_BY_RANK") == "1"
+// sliceByRank lets one GPU run the code for several. See docs/gpus.md. The command has refused a wrong value.
+var sliceByRank, _ = settings.Env(os.Getenv).Switch("COMMSVC_SLICE_BY_RANK")
 
 // gpus opens GPUs as clients name them. A context takes hundreds of MiB, so no other GPU gets one.
 type gpus struct {

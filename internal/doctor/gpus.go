@@ -7,6 +7,8 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 func (e *exam) driver() {
@@ -33,7 +35,7 @@ func (e *exam) driver() {
 		e.gpus = append(e.gpus, gpu)
 		e.say(OK, "", "GPU %d (%s) loads the kernels", gpu, opened.Text)
 	}
-	if setting := strings.TrimSpace(os.Getenv("CUDA_LAUNCH_BLOCKING")); len(e.gpus) > 0 && setting != "" && setting != "0" {
+	if setting := settings.Env(os.Getenv).Text("CUDA_LAUNCH_BLOCKING"); len(e.gpus) > 0 && setting != "" && setting != "0" {
 		e.say(Warn, "unset CUDA_LAUNCH_BLOCKING", "launches block, so ranks launch none of our kernels")
 	}
 }
@@ -118,7 +120,7 @@ func (e *exam) free() {
 			continue
 		}
 		e.dismissPair()
-		if strings.EqualFold(strings.TrimSpace(os.Getenv("COMMSVC_STAGING")), "always") {
+		if settings.Env(os.Getenv).Word("COMMSVC_STAGING") == "always" {
 			e.say(Note, "keep COMMSVC_STAGING=always", "GPU %d: %v", gpu, l.err)
 		} else {
 			e.say(Fail, "set COMMSVC_STAGING=always, so that the sidecar imports nothing", "GPU %d: %v", gpu, l.err)

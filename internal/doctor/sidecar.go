@@ -20,7 +20,7 @@ import (
 // socket looks at the place where this user's ranks would meet.
 func (e *exam) socket() {
 	const advice = "set COMMSVC_SOCKET to a short path in a folder of your own"
-	path, err := wire.SocketPath(os.Getenv("COMMSVC_SOCKET"), os.Getenv)
+	path, err := wire.SocketPath("", os.Getenv)
 	if err != nil {
 		e.say(Fail, advice, "there is no place for the socket: %v", err)
 		return

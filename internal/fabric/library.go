@@ -5,17 +5,19 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 const (
 	libraryName = "libucp.so.0"
 	oldestMinor = 13
 )
+
+var env = settings.Env(os.Getenv)
 
 // UCX reads most of its settings from the environment alone.
 var (
@@ -39,11 +41,11 @@ var (
 
 // Configure puts UCX's settings into the environment. That is safe only while no C code has threads.
 func Configure() {
-	settings := maps.Clone(defaultSettings)
+	chosen := maps.Clone(defaultSettings)
 	if device, _ := wantsDeviceMemory(); !device && len(rdmaPorts()) == 0 && os.Getenv("UCX_TLS") == "" {
-		maps.Copy(settings, tcpSettings)
+		maps.Copy(chosen, tcpSettings)
 	}
-	for name, value := range settings {
+	for name, value := range chosen {
 		if _, set := os.LookupEnv(name); !set {
 			_ = os.Setenv(name, value)
 		}
@@ -85,7 +87,7 @@ func Load() (version string, _ *fault.Error) {
 }
 
 func libraryPaths() []string {
-	if chosen := os.Getenv("COMMSVC_UCX"); chosen != "" {
+	if chosen := env.Text("COMMSVC_UCX"); chosen != "" {
 		return []string{chosen}
 	}
 	paths := []string{libraryName}
@@ -121,30 +123,27 @@ func devicesFor(networkInterface string) string {
 // wantsDeviceMemory reports whether to hand device memory to a UCX that takes it. Over TCP that would
 // only copy it to the host again, in smaller parts.
 func wantsDeviceMemory() (bool, *fault.Error) {
-	switch setting := os.Getenv("COMMSVC_GPU_DIRECT"); strings.ToLower(strings.TrimSpace(setting)) {
-	case "", "auto":
+	const name = "COMMSVC_GPU_DIRECT"
+	if word := env.Word(name); word == "" || word == "auto" {
 		return len(rdmaPorts()) > 0, nil
-	case "on":
-		return true, nil
-	case "off":
-		return false, nil
-	default:
-		return false, fault.New(fault.Arg, "COMMSVC_GPU_DIRECT is %q: set it to auto, on or off", setting)
 	}
+	on, ok := settings.ParseSwitch(env(name))
+	if !ok {
+		return false, env.Refuse(name, "auto, on or off")
+	}
+	return on, nil
 }
 
 // wantedLanes returns how many a job over TCP gets.
 func wantedLanes(spareCores int) (int, *fault.Error) {
-	const mostByDefault, most = 4, 16
-	setting := os.Getenv("COMMSVC_TCP_THREADS")
-	text := strings.ToLower(strings.TrimSpace(setting))
-	if text == "" || text == "auto" {
+	const name, mostByDefault, most = "COMMSVC_TCP_THREADS", 4, 16
+	if word := env.Word(name); word == "" || word == "auto" {
 		// They go in pairs, one for each direction.
 		return min(max(spareCores, 0), mostByDefault) &^ 1, nil
 	}
-	count, err := strconv.Atoi(text)
-	if err != nil || count < 0 || count > most {
-		return 0, fault.New(fault.Arg, "COMMSVC_TCP_THREADS is %q: set it to auto, or to a number from 0 to %d", setting, most)
+	count, ok := settings.ParseInt(env(name))
+	if !ok || count < 0 || count > most {
+		return 0, env.Refuse(name, fmt.Sprint("auto, or to a number from 0 to ", most))
 	}
 	return count, nil
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 // World is a process's place in its job.
@@ -34,6 +35,7 @@ const (
 	Yes
 )
 
+// environment gives the clean value of a variable.
 type environment func(string) string
 
 // launcher describes one way of being started. Where a field lists several variables, the first
@@ -56,7 +58,7 @@ type launcher struct {
 // passerIf returns the passer field of a launcher that has a way if a variable has a value, or with "" any.
 func passerIf(variable, value string, pass passer) func(environment) passer {
 	return func(env environment) passer {
-		if env(variable) == "" || value != "" && env(variable) != value {
+		if env(variable) == "" || value != "" && !strings.EqualFold(env(variable), value) {
 			return nil
 		}
 		return pass
@@ -107,7 +109,8 @@ var launchers = []launcher{
 }
 
 // Detect returns the process's place. Without a launcher it is alone.
-func Detect(getenv func(string) string) (World, error) {
+func Detect(env settings.Env) (World, error) {
+	getenv := env.Text
 	for _, l := range launchers {
 		if l.present(getenv) {
 			return l.world(getenv)
@@ -129,7 +132,7 @@ func (l launcher) world(env environment) (World, error) {
 		return World{}, err
 	}
 	w := World{Rank: rank, Size: size, launcher: &l}
-	switch local, nodes := strings.TrimSpace(env(l.local)), strings.TrimSpace(env(l.nodes)); {
+	switch local, nodes := env(l.local), env(l.nodes); {
 	case local != "" && local != strconv.Itoa(size), nodes != "" && nodes != "1":
 		w.Spans = Yes
 	case local+nodes == "" && env("COMMSVC_RENDEZVOUS")+env("COMMSVC_SECRET") != "":
@@ -151,7 +154,7 @@ func (l launcher) number(env environment, variables ...string) (int, error) {
 			break
 		}
 	}
-	n, err := strconv.Atoi(strings.TrimSpace(env(name)))
+	n, err := strconv.Atoi(env(name))
 	if err != nil {
 		return 0, fault.New(fault.Arg, "the process seems started by %s, but %s is %q, not a number", l.name, name, env(name))
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 const (
@@ -31,7 +32,7 @@ var hostName = regexp.MustCompile(`^[\w][\w.-]{0,252}$`)
 // ParseRendezvous reads [SECRET@]HOST[:PORT]. Its errors are the rest of a sentence that begins with what the
 // text is, and never show the secret.
 func ParseRendezvous(text string) (r Rendezvous, _ error) {
-	place := strings.TrimSpace(text)
+	place := settings.Clean(text)
 	if at := strings.LastIndexByte(place, '@'); at >= 0 {
 		r.Secret, place = place[:at], place[at+1:]
 	}
@@ -63,8 +64,8 @@ func (r Rendezvous) String() string {
 var errNoSecret = errors.New("give every node the same COMMSVC_SECRET, such as the output of `openssl rand -hex 16`")
 
 // WithSecret takes $COMMSVC_SECRET unless r has a secret, and checks it.
-func (r Rendezvous) WithSecret(getenv func(string) string) (Rendezvous, error) {
-	switch r.Secret = cmp.Or(r.Secret, strings.TrimSpace(getenv("COMMSVC_SECRET"))); {
+func (r Rendezvous) WithSecret(env settings.Env) (Rendezvous, error) {
+	switch r.Secret = cmp.Or(r.Secret, env.Text("COMMSVC_SECRET")); {
 	case r.Secret == "":
 		return r, fault.New(fault.Arg, "nodes must prove a secret to each other: %v", errNoSecret)
 	case len(r.Secret) < leastSecret || len(r.Secret) > mostSecret:
@@ -74,8 +75,8 @@ func (r Rendezvous) WithSecret(getenv func(string) string) (Rendezvous, error) {
 }
 
 // Interface returns the network interface that the user has chosen, or "".
-func Interface(getenv func(string) string) (string, error) {
-	name := strings.TrimSpace(getenv("COMMSVC_INTERFACE"))
+func Interface(env settings.Env) (string, error) {
+	name := env.Text("COMMSVC_INTERFACE")
 	if name != "" && ownAddress(name) == "" {
 		return "", fault.New(fault.Arg, "COMMSVC_INTERFACE is %q, which is no network interface of this node that is up and has an address", name)
 	}
@@ -83,28 +84,28 @@ func Interface(getenv func(string) string) (string, error) {
 }
 
 // NewRendezvous returns one on this node, with a new secret.
-func NewRendezvous(getenv func(string) string) (Rendezvous, error) {
-	name, err := Interface(getenv)
+func NewRendezvous(env settings.Env) (Rendezvous, error) {
+	name, err := Interface(env)
 	return Rendezvous{Secret: rand.Text(), Host: cmp.Or(ownAddress(name), "127.0.0.1")}, err
 }
 
 // Rendezvous finds that of a world which may span nodes. What the user has not set comes from the launcher, which
 // may mean waiting for the other ranks. It also returns a name for the job that is the same on every node.
-func (w World) Rendezvous(getenv func(string) string) (r Rendezvous, job string, err error) {
-	l := w.launcher
-	if text := getenv("COMMSVC_RENDEZVOUS"); strings.TrimSpace(text) != "" {
+func (w World) Rendezvous(env settings.Env) (r Rendezvous, job string, err error) {
+	l, getenv := w.launcher, env.Text
+	if text := getenv("COMMSVC_RENDEZVOUS"); text != "" {
 		if r, err = ParseRendezvous(text); err != nil {
 			return r, "", fault.New(fault.Arg, "COMMSVC_RENDEZVOUS %v", err)
 		}
 	} else if l.host != nil {
 		r.Host = l.host(getenv)
 	}
-	job, r.Secret = l.name, cmp.Or(r.Secret, strings.TrimSpace(getenv("COMMSVC_SECRET")))
+	job, r.Secret = l.name, cmp.Or(r.Secret, getenv("COMMSVC_SECRET"))
 	for _, variable := range l.wholeJob {
 		job += " " + getenv(variable)
 	}
 	if pass := l.passer(getenv); pass != nil && (r.Host == "" || r.Secret == "") {
-		passed, err := NewRendezvous(getenv)
+		passed, err := NewRendezvous(env)
 		if err != nil {
 			return r, "", err
 		}
@@ -121,7 +122,7 @@ func (w World) Rendezvous(getenv func(string) string) (r Rendezvous, job string,
 	if r.Host == "" {
 		return r, "", fault.New(fault.Arg, "this job of %s spans nodes, and its launcher does not say which: set COMMSVC_RENDEZVOUS to one of them", l.name)
 	}
-	r, err = r.WithSecret(getenv)
+	r, err = r.WithSecret(env)
 	return r, job, err
 }
 

@@ -18,12 +18,13 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/observe"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 // Address turns a setting into an address to listen on, which is loopback unless the setting names a
 // host. It is empty for no metrics.
 func Address(setting string) (string, error) {
-	text := strings.TrimSpace(setting)
+	text := settings.Clean(setting)
 	if text == "" || strings.EqualFold(text, "off") {
 		return "", nil
 	}

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -14,16 +15,18 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 // The longest path that fits a sockaddr_un.
 const maxSocketPath = 107
 
 // SocketPath returns where this process meets its sidecar, and makes the folder if need be.
-// `chosen` is the user's choice, if any. The default is one sidecar for each user, protocol version,
-// MPS server and group of processes that the system stops together.
-func SocketPath(chosen string, getenv func(string) string) (string, error) {
-	if chosen != "" {
+// `chosen` is a flag's value, which comes before $COMMSVC_SOCKET.
+// The default is one sidecar for each user, protocol version, MPS server and group of processes that the system stops together.
+func SocketPath(chosen string, env settings.Env) (string, error) {
+	if chosen = cmp.Or(chosen, env.Text("COMMSVC_SOCKET")); chosen != "" {
 		path, err := filepath.Abs(chosen)
 		if err != nil {
 			return "", err
@@ -39,7 +42,7 @@ func SocketPath(chosen string, getenv func(string) string) (string, error) {
 		return "", fmt.Errorf("%w: remove it, or set COMMSVC_SOCKET", err)
 	}
 	cgroups, _ := os.ReadFile("/proc/self/cgroup")
-	key := sha256.Sum256([]byte(scope(string(cgroups)) + "\n" + getenv("CUDA_MPS_PIPE_DIRECTORY")))
+	key := sha256.Sum256([]byte(scope(string(cgroups)) + "\n" + env.Text("CUDA_MPS_PIPE_DIRECTORY")))
 	return fmt.Sprintf("%s/v%d-%x.sock", folder, Version, key[:6]), nil
 }
 

@@ -1,0 +1,25 @@
+/* settings.Clean for the layers in C, which read a few variables before they have loaded the library. */
+#ifndef COMMSVC_SETTINGS_TEXT_H
+#define COMMSVC_SETTINGS_TEXT_H
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static inline void setting_trim(const char **start, const char **end) {
+    while (*start < *end && strchr(" \t\r\n", **start)) ++*start;
+    while (*start < *end && strchr(" \t\r\n", (*end)[-1])) --*end;
+}
+
+/* Copies a variable's value to `text` without the white space around it or one pair of quotes, and returns `text`.
+ * That is "" if the variable is not set. */
+static inline const char *setting_text(const char *name, char *text, size_t room) {
+    const char *value = getenv(name), *start = value ? value : "", *end = start + strlen(start);
+    setting_trim(&start, &end);
+    if (end - start > 1 && *start == end[-1] && strchr("\"'", *start)) start++, end--;
+    setting_trim(&start, &end);
+    snprintf(text, room, "%.*s", (int)(end - start), start);
+    return text;
+}
+
+#endif
