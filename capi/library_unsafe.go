@@ -10,7 +10,6 @@ import (
 	"errors"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"unsafe"
 
 	"github.com/commsvc/commsvc/internal/client"
@@ -18,14 +17,6 @@ import (
 )
 
 func main() {}
-
-// A rank that is bound to one CPU would get one processor, and have none to spare for a wait that keeps its own.
-func init() {
-	const leastProcessors = 4
-	if runtime.NumCPU() < leastProcessors && runtime.GOMAXPROCS(0) == runtime.NumCPU() {
-		runtime.GOMAXPROCS(leastProcessors)
-	}
-}
 
 var process = client.NewProcess(client.Env{
 	Getenv:      getenv,

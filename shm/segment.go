@@ -9,6 +9,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/stdfd"
 )
 
 // With these seals no process can resize a segment, which would turn another's access into SIGBUS.
@@ -23,6 +25,7 @@ type Segment struct {
 
 // Create returns a zeroed, sealed segment. The label shows in /proc.
 func Create(label string, size int) (*Segment, error) {
+	defer stdfd.Reserve()()
 	fd, err := unix.MemfdCreate("commsvc-"+label, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, fmt.Errorf("cannot create shared memory: %w", err)

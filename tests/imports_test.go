@@ -25,7 +25,7 @@ const (
 )
 
 // everywhere lists the headers, and the packages that do one small thing for all.
-const everywhere = "include internal/settings "
+const everywhere = "include internal/settings internal/stdfd "
 
 // mayImport has a row for every package. Any may also import those of everywhere.
 var mayImport = map[string]string{
@@ -34,6 +34,7 @@ var mayImport = map[string]string{
 	"collectives":           "",
 	"internal/fault":        "",
 	"internal/settings":     "internal/fault",
+	"internal/stdfd":        "",
 	"internal/doors":        "",
 	"internal/cuda":         "internal/cuda/kernels",
 	"internal/cuda/kernels": "",

@@ -11,6 +11,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/settings"
+	"github.com/commsvc/commsvc/internal/stdfd"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -140,6 +141,7 @@ func (c *Comm) greet(conn *wire.Conn) error {
 
 // startSidecar starts one unless another process is doing so.
 func startSidecar(env Env, path string) error {
+	defer stdfd.Reserve()()
 	unlock, err := wire.LockStart(path)
 	if errors.Is(err, wire.ErrLocked) {
 		return nil

@@ -11,6 +11,8 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+
+	"github.com/commsvc/commsvc/internal/stdfd"
 )
 
 // Values of CUresult that callers tell apart.
@@ -50,6 +52,7 @@ var Load = sync.OnceValue(func() error {
 
 // Init loads and initialises the driver. It starts no context.
 func Init() error {
+	defer stdfd.Reserve()()
 	if err := Load(); err != nil {
 		return err
 	}

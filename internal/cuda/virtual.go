@@ -3,6 +3,8 @@ package cuda
 // #include "driver.h"
 import "C"
 
+import "github.com/commsvc/commsvc/internal/stdfd"
+
 // fileDescriptor is CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.
 const fileDescriptor = 1
 
@@ -13,6 +15,7 @@ func ExportPiece(addr uintptr) (int, error) {
 		return -1, err
 	}
 	defer C.drv_cuMemRelease(piece)
+	defer stdfd.Reserve()()
 	fd := C.int(-1)
 	err := check("cuMemExportToShareableHandle", C.drv_cuMemExportToShareableHandle(&fd, piece, fileDescriptor, 0))
 	return int(fd), err

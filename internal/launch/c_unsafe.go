@@ -9,10 +9,13 @@ import "C"
 import (
 	"fmt"
 	"unsafe"
+
+	"github.com/commsvc/commsvc/internal/stdfd"
 )
 
 // ownAddress returns "" if the interface has none.
 func ownAddress(networkInterface string) string {
+	defer stdfd.Reserve()()
 	name := C.CString(networkInterface)
 	defer C.free(unsafe.Pointer(name))
 	var text [C.INET6_ADDRSTRLEN]C.char

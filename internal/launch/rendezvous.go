@@ -12,6 +12,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/settings"
+	"github.com/commsvc/commsvc/internal/stdfd"
 )
 
 const (
@@ -92,6 +93,7 @@ func NewRendezvous(env settings.Env) (Rendezvous, error) {
 // Rendezvous finds that of a world which may span nodes. What the user has not set comes from the launcher, which
 // may mean waiting for the other ranks. It also returns a name for the job that is the same on every node.
 func (w World) Rendezvous(env settings.Env) (r Rendezvous, job string, err error) {
+	defer stdfd.Reserve()()
 	l, getenv := w.launcher, env.Text
 	if text := getenv("COMMSVC_RENDEZVOUS"); text != "" {
 		if r, err = ParseRendezvous(text); err != nil {

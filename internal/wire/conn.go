@@ -1,8 +1,10 @@
 package wire
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"time"
@@ -11,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/stdfd"
 )
 
 const (
@@ -37,6 +40,7 @@ var ErrOtherUser = errors.New("it belongs to another user")
 
 // Dial connects to the sidecar at path.
 func Dial(path string) (*Conn, error) {
+	defer stdfd.Reserve()()
 	socket, err := net.DialUnix(Network, nil, &net.UnixAddr{Name: path, Net: Network})
 	if err != nil {
 		return nil, err
@@ -81,13 +85,27 @@ func (c *Conn) Send(m proto.Message, fd int) error {
 
 // Receive reads a message. The descriptor that came with it, or NoFD, is the caller's to close.
 func (c *Conn) Receive(m proto.Message) (int, error) {
-	n, rightsLength, flags, _, err := c.socket.ReadMsgUnix(c.data, c.rights)
-	// The kernel reports a peer that closed with input unread ahead of the messages that it sent.
-	if errors.Is(err, unix.ECONNRESET) {
-		n, rightsLength, flags, _, err = c.socket.ReadMsgUnix(c.data, c.rights)
-	}
+	raw, err := c.socket.SyscallConn()
 	if err != nil {
 		return NoFD, err
+	}
+	var n, rightsLength, flags int
+	waitErr := raw.Read(func(socket uintptr) bool {
+		defer stdfd.Reserve()()
+		for {
+			n, rightsLength, flags, _, err = unix.Recvmsg(int(socket), c.data, c.rights, unix.MSG_CMSG_CLOEXEC)
+			// The kernel reports a peer that closed with input unread ahead of the messages that it sent.
+			if !errors.Is(err, unix.ECONNRESET) && !errors.Is(err, unix.EINTR) {
+				return !errors.Is(err, unix.EAGAIN)
+			}
+		}
+	})
+	if err = cmp.Or(waitErr, err); err != nil {
+		return NoFD, err
+	}
+	if n == 0 {
+		CloseFD(firstFD(c.rights[:rightsLength]))
+		return NoFD, io.EOF
 	}
 	fd := firstFD(c.rights[:rightsLength])
 	if flags&unix.MSG_TRUNC != 0 {

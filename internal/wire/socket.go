@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/internal/settings"
+	"github.com/commsvc/commsvc/internal/stdfd"
 )
 
 // The longest path that fits a sockaddr_un.
@@ -26,6 +27,7 @@ const maxSocketPath = 107
 // `chosen` is a flag's value, which comes before $COMMSVC_SOCKET.
 // The default is one sidecar for each user, protocol version, MPS server and group of processes that the system stops together.
 func SocketPath(chosen string, env settings.Env) (string, error) {
+	defer stdfd.Reserve()()
 	if chosen = cmp.Or(chosen, env.Text("COMMSVC_SOCKET")); chosen != "" {
 		path, err := filepath.Abs(chosen)
 		if err != nil {
@@ -87,6 +89,7 @@ var ErrLocked = errors.New("locked by another process")
 // TryLock takes an exclusive lock, which ends with unlock or with the process. Its file exists only
 // while it is held, or after its holder was killed.
 func TryLock(path string) (unlock func(), err error) {
+	defer stdfd.Reserve()()
 	for {
 		file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 		if err != nil {

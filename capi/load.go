@@ -1,0 +1,21 @@
+package main
+
+// #include "load.h"
+import "C"
+
+import (
+	"runtime"
+	"time"
+)
+
+// The thread that loads the library waits for this. See load.c.
+func init() {
+	// A rank that is bound to one CPU would get one processor, and have none to spare for a wait that keeps its own.
+	const leastProcessors = 4
+	if runtime.NumCPU() < leastProcessors && runtime.GOMAXPROCS(0) == runtime.NumCPU() {
+		runtime.GOMAXPROCS(leastProcessors)
+	}
+	// The first timer opens the poller's descriptors, which must happen while 0, 1 and 2 are reserved.
+	time.AfterFunc(time.Hour, func() {}).Stop()
+	C.load_runtime_started()
+}
