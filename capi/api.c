@@ -1,13 +1,18 @@
 /* The functions of commsvc.h, but for those that a group can hold. */
 #define _DEFAULT_SOURCE
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "_cgo_export.h"
 
 static void on_process_exit(int status, void *unused) {
     (void)unused;
-    if (status == 0 && !shim_refuse_if_forked()) goExiting();
+    if (status != 0 || shim_refuse_if_forked() || goExiting()) return;
+    /* A failure that the program has never been told of must not end in success. */
+    fflush(NULL);
+    _exit(1);
 }
 
 __attribute__((constructor)) static void watch_exit(void) { on_exit(on_process_exit, NULL); }
@@ -122,6 +127,8 @@ int commsvc_comm_set_timeout(commsvc_comm_t comm, double seconds) { return GO(go
 
 int commsvc_comm_get_timeout(commsvc_comm_t comm, double *seconds) { return GO(goCommGetTimeout(N(comm), seconds)); }
 
+int commsvc_comm_set_on_failure(commsvc_comm_t comm, int action) { return GO(goCommSetOnFailure(N(comm), action)); }
+int commsvc_comm_get_on_failure(commsvc_comm_t comm, int *action) { return GO(goCommGetOnFailure(N(comm), action)); }
 int commsvc_comm_free(commsvc_comm_t *comm) { return GO(goCommFree((uintptr_t *)comm)); }
 
 int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats) { return GO(goCommStats(N(comm), stats)); }

@@ -192,6 +192,27 @@ func goCommGetTimeout(handle C.uintptr_t, out *C.double) C.int {
 	})
 }
 
+//export goCommSetOnFailure
+func goCommSetOnFailure(handle C.uintptr_t, action C.int) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		if action != C.COMMSVC_FAILURE_HOLD && action != C.COMMSVC_FAILURE_RELEASE {
+			return fault.New(fault.Arg, "%d is not COMMSVC_FAILURE_HOLD or COMMSVC_FAILURE_RELEASE", action)
+		}
+		c.SetReleaseAtOnce(action == C.COMMSVC_FAILURE_RELEASE)
+		return nil
+	})
+}
+
+//export goCommGetOnFailure
+func goCommGetOnFailure(handle C.uintptr_t, out *C.int) C.int {
+	return withComm(handle, func(c *client.Comm) error {
+		if c.ReleasesAtOnce() {
+			return give(out, "action", C.COMMSVC_FAILURE_RELEASE)
+		}
+		return give(out, "action", C.COMMSVC_FAILURE_HOLD)
+	})
+}
+
 //export goCommFree
 func goCommFree(handle *C.uintptr_t) C.int {
 	return guard(func() error {

@@ -85,4 +85,4 @@ func goFinalize() C.int {
 func goEnableHooks() { shm.SetHook(func() bool { return C.shim_progress() != 0 }) }
 
 //export goExiting
-func goExiting() { process.Exiting() }
+func goExiting() C.bool { return C.bool(process.Exiting()) }

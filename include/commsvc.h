@@ -5,7 +5,8 @@
  * Errors.   Every call returns COMMSVC_SUCCESS or an error code, and commsvc_last_error() explains
  *           the code. A refused argument changes nothing, and a truncation concerns one receive.
  *           Any other failure of an operation sticks to its communicator, on every rank: free it
- *           and join a new one, or shrink it.
+ *           and join a new one, or shrink it. A failed operation holds its stream until the program
+ *           has been told; see "Failure on a stream".
  * Threads.  Every call may be made from any thread. Operations on one communicator match in the
  *           order in which each rank calls them.
  * Fork.     The library does not survive fork(): in the child of a process that has loaded it,
@@ -184,17 +185,27 @@ typedef struct CUstream_st *commsvc_stream_t;
 /* Makes a host stream. */
 int commsvc_stream_create(commsvc_stream_t *stream);
 
-/* Runs fn(arg) in a host stream's order, on a thread of the library. It runs even if an operation
- * before it has failed. It must not wait for its own stream. */
+/* Runs fn(arg) in a host stream's order, on a thread of the library. If an operation before it
+ * fails, it runs once the program has been told. It must not wait for its own stream. */
 int commsvc_stream_enqueue(commsvc_stream_t stream, void (*fn)(void *arg), void *arg);
 
-/* Waits for the work on any stream, and returns the first error of its operations since the last
- * such call.
+/* Failure on a stream. CUDA has no way to fail a stream, so one that goes on looks like a success.
+ * An operation that fails, or a receive that is truncated, therefore holds the stream that waits for
+ * it, and its error is printed. The stream goes on once the program has been told:
  *
- * A failed operation releases its stream like one that succeeded, so cudaStreamSynchronize cannot
- * tell them apart: before you trust a result, call this, commsvc_comm_synchronize or
- * commsvc_comm_error. Until some call has returned the error, operations behind it on the same
- * stream fail too, with their communicators. */
+ *   - a call returns the error to the thread that enqueued the operation or its wait, or that
+ *     captured it in a graph;
+ *   - any thread waits for it with commsvc_stream_synchronize or commsvc_comm_synchronize; or
+ *   - any thread aborts, shrinks or frees the communicator.
+ *
+ * The work behind it then runs on undefined data, except that the operations among it fail too, with
+ * their communicators. If nobody is told within $COMMSVC_HOLD_TIMEOUT (5 s), or before the process
+ * exits, the process ends with the message and status 1. So a program that is to survive a failure
+ * waits with these calls rather than with CUDA's, or chooses COMMSVC_FAILURE_RELEASE. */
+
+/* Waits for the work on any stream, and returns the first error of its operations since the last
+ * such call. If the stream seems to lie behind another that a failure of this thread's holds, it
+ * returns that error. */
 int commsvc_stream_synchronize(commsvc_stream_t stream);
 
 /* Synchronizes a host stream, frees it and sets *stream to COMMSVC_BLOCKING. It is freed even if
@@ -211,13 +222,15 @@ typedef struct commsvc_comm *commsvc_comm_t;
 typedef struct {
     size_t size;    /* sizeof(commsvc_config_t) */
     double timeout; /* seconds that a wait for other ranks may last; 0: $COMMSVC_TIMEOUT, or else
-                       600; COMMSVC_NO_TIMEOUT: for ever */
+                       600; COMMSVC_NO_TIMEOUT: for ever, and without a warning;
+                       COMMSVC_NO_DEFAULT_TIMEOUT: $COMMSVC_TIMEOUT, or else for ever */
     int64_t device; /* the CUDA ordinal of this rank's GPU, which the sidecar then opens during the
                        join instead of the first operation; or COMMSVC_NO_DEVICE */
     const char *rendezvous; /* where ranks on several nodes meet, as for commsvc_rendezvous_create;
                                or NULL if they are on one */
 } commsvc_config_t;
 #define COMMSVC_NO_TIMEOUT (-1.0)
+#define COMMSVC_NO_DEFAULT_TIMEOUT (-2.0)
 #define COMMSVC_NO_DEVICE (-1)
 #define COMMSVC_CONFIG_INIT {sizeof(commsvc_config_t), 0.0, COMMSVC_NO_DEVICE, 0}
 
@@ -260,8 +273,8 @@ int commsvc_comm_rank(commsvc_comm_t comm, int *rank);
 int commsvc_comm_size(commsvc_comm_t comm, int *size);
 
 /* The next four calls are collective: every rank of the parent makes the same one, and waits for
- * the others. A new communicator has the parent's timeout, and from then on is independent of it:
- * its operations match, fail and are freed on their own. */
+ * the others. A new communicator has the parent's timeout and action on failure, and from then on is
+ * independent of it: its operations match, fail and are freed on their own. */
 
 /* Makes a communicator of the same ranks. */
 int commsvc_comm_dup(commsvc_comm_t comm, commsvc_comm_t *out);
@@ -283,10 +296,7 @@ int commsvc_comm_split_type(commsvc_comm_t comm, int by, int key, commsvc_comm_t
  *
  * Each endpoint acts as a process does, and is freed on its own. Give each a thread, or make one
  * thread's calls for all of them inside a group. The reason is that a call does not make a CUDA
- * stream wait until this process's other ranks have made the calls that it waits for.
- *
- * A thread that waits for endpoints that no other thread has ever used gets COMMSVC_ERR_TIMEOUT
- * after 10 s, unless a timeout has been set. */
+ * stream wait until this process's other ranks have made the calls that it waits for. */
 int commsvc_comm_create_endpoints(commsvc_comm_t parent, int count, commsvc_comm_t out[]);
 
 /* This rank's name for the communicator, which its errors show: at most COMMSVC_MAX_NAME bytes, the
@@ -296,11 +306,11 @@ int commsvc_comm_set_name(commsvc_comm_t comm, const char *name);
 int commsvc_comm_get_name(commsvc_comm_t comm, char *name, size_t size);
 #define COMMSVC_MAX_NAME 256
 
-/* Returns the communicator's sticky error, or COMMSVC_SUCCESS, without waiting. An error is always
- * recorded before the streams that it affects are released.
+/* Returns the communicator's sticky error, or COMMSVC_SUCCESS, without waiting. It releases only the
+ * streams on which the calling thread has enqueued the failed work, so a watchdog may poll it.
  *
  * This call, commsvc_comm_synchronize and commsvc_comm_free also return the truncation of a receive
- * that a stream has passed, if no call has returned it yet. */
+ * on a stream, if no call has returned it yet. */
 int commsvc_comm_error(commsvc_comm_t comm);
 
 /* Waits until this rank's operations so far, requests included, have finished and their streams
@@ -308,8 +318,8 @@ int commsvc_comm_error(commsvc_comm_t comm);
  * failed, it waits at most a second. */
 int commsvc_comm_synchronize(commsvc_comm_t comm);
 
-/* Fails the communicator on every rank with COMMSVC_ERR_ABORTED, which releases its streams and
- * waiting callers. It does not wait. The handle must still be freed. */
+/* Fails the communicator on every rank with COMMSVC_ERR_ABORTED, which releases this rank's streams
+ * and every rank's waiting callers. It does not wait. The handle must still be freed. */
 int commsvc_comm_abort(commsvc_comm_t comm);
 
 /* Makes a communicator of the ranks that survive, in their old order. It works whether or not `comm`
@@ -322,10 +332,21 @@ int commsvc_comm_abort(commsvc_comm_t comm);
  * Nodes that have lost each other go on apart, so check that enough ranks are left. */
 int commsvc_comm_shrink(commsvc_comm_t comm, int survivors[], commsvc_comm_t *out);
 
-/* This rank's timeout, as in commsvc_config_t. A change also holds for the waits that have begun, but
- * not for device handles that exist, or communicators that have been made from this one. */
+/* This rank's timeout, as in commsvc_config_t. It counts only time in which a stream or a caller waits
+ * and the process runs, so a request has no clock until something waits for it. A change also holds for
+ * the waits that have begun, but not for device handles that exist, or communicators that have been made
+ * from this one. */
 int commsvc_comm_set_timeout(commsvc_comm_t comm, double seconds);
 int commsvc_comm_get_timeout(commsvc_comm_t comm, double *seconds);
+
+/* What this rank's failed operations do with their streams: at first $COMMSVC_ON_FAILURE, or else hold.
+ * With COMMSVC_FAILURE_RELEASE a stream goes on at once, like one that has succeeded, and the process is
+ * never ended. As with MPI_ERRORS_RETURN, the program must then ask before it trusts a result, by
+ * commsvc_stream_synchronize, commsvc_comm_synchronize or commsvc_comm_error. */
+int commsvc_comm_set_on_failure(commsvc_comm_t comm, int action);
+int commsvc_comm_get_on_failure(commsvc_comm_t comm, int *action);
+#define COMMSVC_FAILURE_HOLD 1
+#define COMMSVC_FAILURE_RELEASE 2
 
 /* Waits for this rank's operations, leaves, and sets *comm to COMMSVC_COMM_NULL. It does not wait
  * for other ranks to leave, and they can still receive what it has sent. If an operation failed and
@@ -430,7 +451,8 @@ typedef struct {
 
 /* With COMMSVC_BLOCKING, waits for the operation and returns its result. With any other stream, not
  * necessarily the one that started it, holds back that stream's later work instead. Then `status`
- * must be NULL, and an error that is not yet known shows as that of a plain call on the stream. */
+ * must be NULL. An error or a truncation that is known is returned, and any other shows as that of a
+ * plain call on the stream. */
 int commsvc_wait(commsvc_request_t *request, commsvc_status_t *status, commsvc_stream_t stream);
 
 /* commsvc_wait for each. It completes them all, even if some fail, and returns the first error. */
@@ -664,9 +686,10 @@ int commsvc_ireduce_scatterv(const void *send, void *recv, const size_t counts[]
  * call and cannot see that pages were remapped, so all that is recorded stages virtual memory that is
  * not registered. It keeps its staging memory; if there is no room, the communicator fails.
  *
- * After a failure, every replay and start passes at once, and does nothing. A graph or a kernel can
- * run on any stream, so while a communicator has graphs or device handles, it counts as having an
- * operation on every CUDA stream of the process. See commsvc_stream_synchronize. */
+ * After a failure, a replay holds its stream as a plain call does. Once the program has been told, every
+ * replay passes at once, and does nothing. A graph or a kernel can run on any stream, so while a
+ * communicator has graphs or device handles, it counts as having an operation on every CUDA stream of the
+ * process. See commsvc_stream_synchronize. */
 typedef struct commsvc_persistent *commsvc_persistent_t;
 #define COMMSVC_PERSISTENT_NULL ((commsvc_persistent_t)0)
 

@@ -214,11 +214,14 @@ func TestFailureSpreadsAlongAStream(t *testing.T) {
 		first, behind, later, apart := r.join("first"), r.join("behind"), r.join("later"), r.join("apart")
 		s, x := r.stream(p.order), r.prepare(sumOf(1000), p.memory, 1)
 		if r.me == 0 {
+			first.SetReleaseAtOnce(true)
+			behind.SetReleaseAtOnce(true)
 			r.ok(x.issue(first, s))
 			r.ok(x.issue(behind, s))
 			r.signal("enqueued")
 			eventually(r.T, "both are released", func() bool { return behind.Stats().Retired == 1 })
-			// No call has returned an error yet, so the stream is still poisoned.
+			// A poll is no telling, so the stream is still poisoned.
+			r.fails(first.Err(), fault.Aborted)
 			r.fails(x.issue(later, s), fault.Aborted, "an earlier operation on its stream failed")
 			r.fails(r.synchronize(s), fault.Aborted, `"first", allreduce #1`)
 			r.ok(r.synchronize(s))

@@ -125,6 +125,7 @@ func timeoutsNameWhoIsMissing(v *scene) {
 	for i, c := range cases {
 		eventually(v.T, "the timeout", func() bool { return all[i].c.Err() != nil })
 		v.fails(all[i].c.Err(), fault.Timeout, c.says...)
+		all[i].c.Abort()
 	}
 	release()
 	for _, own := range all {

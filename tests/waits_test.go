@@ -107,16 +107,12 @@ func TestDeadlockOfBlockingCalls(t *testing.T) {
 // No timeout is needed to see that each rank's second call lies behind its first.
 func TestDeadlockAcrossCommunicators(t *testing.T) {
 	onEach(t, []path{mainPaths[0], hostPaths[1]}, 2, func(r *rank, p path) {
-		r.signalWarnings()
 		comms, s := []*client.Comm{r.join("left"), r.join("unnamed")}, r.stream(p.order)
 		r.ok(comms[1].SetName("\x1b[2Jright\n"))
 		for i := range comms {
 			r.ok(comms[i].SetTimeout(client.NoTimeout))
 			r.ok(comms[(r.me+i)%2].Issue(barrier, 0, 0, s))
 		}
-		r.await("warned")
-		r.meet("deadlocked")
-		r.ok(comms[r.me].SetTimeout(0.1))
 		err := r.synchronize(s)
 		r.fails(err, fault.Timeout, "This is a deadlock: ",
 			`of "left" waits in barrier #1 for rank 1`, `of "\x1b[2Jright\n" waits in barrier #1 for rank 0`)

@@ -49,6 +49,26 @@ func (c *Comm) SetTimeout(timeout time.Duration) error {
 	return convert(err)
 }
 
+// OnFailure is what a failed operation does with its stream.
+type OnFailure int
+
+const (
+	// Hold keeps the stream from going on until Stream.Synchronize, Comm.Synchronize, Abort, Shrink or Close is called,
+	// or a call on that stream returns the error. If none is within $COMMSVC_HOLD_TIMEOUT (5 s), the process ends.
+	Hold OnFailure = iota + 1
+	// Release lets it go on at once, so the program must ask before it trusts a result.
+	Release
+)
+
+// SetOnFailure changes this rank's choice, which is at first $COMMSVC_ON_FAILURE, or else Hold.
+func (c *Comm) SetOnFailure(action OnFailure) error {
+	if action != Hold && action != Release {
+		return convert(fault.New(fault.Arg, "%d is neither Hold nor Release", action))
+	}
+	c.client.SetReleaseAtOnce(action == Release)
+	return nil
+}
+
 // Rank returns this rank's number.
 func (c *Comm) Rank() int { return c.client.Rank() }
 
@@ -64,7 +84,7 @@ func fitInt32(values ...int) error {
 	return nil
 }
 
-// Err returns the error that has stuck to the communicator, if any, without waiting.
+// Err returns the error that has stuck to the communicator, if any, without waiting. It releases no stream.
 func (c *Comm) Err() error { return convert(c.client.Err()) }
 
 // Synchronize waits for this rank's operations so far, and returns an error if one has failed.
@@ -78,7 +98,7 @@ func (c *Comm) Synchronize() error {
 func (c *Comm) Abort() { c.client.Abort() }
 
 // Close waits for this rank's operations, and leaves. It returns the error of a failed operation if
-// no call has yet.
+// no call has yet, or if that still holds a stream.
 func (c *Comm) Close() error {
 	defer c.tidy()
 	return convert(c.client.Free())

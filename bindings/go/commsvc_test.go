@@ -94,6 +94,33 @@ func TestCollectives(t *testing.T) {
 	})
 }
 
+func TestFailureHoldsAStreamUnlessReleaseIsChosen(t *testing.T) {
+	t.Setenv("COMMSVC_HOLD_TIMEOUT", "off")
+	for _, action := range []commsvc.OnFailure{commsvc.Hold, commsvc.Release} {
+		c, err := commsvc.Join(t.Name(), 0, 1)
+		require.NoError(t, err)
+		assert.ErrorIs(t, c.SetOnFailure(0), commsvc.ErrArg)
+		require.NoError(t, c.SetOnFailure(action))
+		stream, consumed := commsvc.NewHostStream(), make(chan struct{})
+		require.NoError(t, c.Recv(commsvc.Slice([]int{0}), 0, 0).Run(stream))
+		require.NoError(t, stream.Enqueue(func() { close(consumed) }))
+		require.NoError(t, c.SetTimeout(time.Millisecond))
+		require.Eventually(t, func() bool { return c.Err() != nil }, patience, time.Millisecond)
+		if action == commsvc.Release {
+			<-consumed
+		} else {
+			select {
+			case <-consumed:
+				t.Error("a poll has released the stream")
+			case <-time.After(50 * time.Millisecond):
+			}
+		}
+		assert.ErrorIs(t, stream.Synchronize(), commsvc.ErrTimeout)
+		<-consumed
+		assert.NoError(t, c.Close())
+	}
+}
+
 func TestVaryingCollectives(t *testing.T) {
 	together(t, func(c *commsvc.Comm, rank int) {
 		type buffer = commsvc.Buffer

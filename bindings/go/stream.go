@@ -36,8 +36,8 @@ func (s Stream) resolve() (streams.Stream, error) {
 	return streams.CUDA(s.cuda), nil
 }
 
-// Enqueue runs f in a host stream's order, even after an operation has failed. f must not wait for
-// that stream.
+// Enqueue runs f in a host stream's order: behind a failed operation, once that has let the stream go.
+// f must not wait for that stream.
 func (s Stream) Enqueue(f func()) error {
 	if s.host == nil || f == nil {
 		return convert(fault.New(fault.Arg, "Enqueue needs a host stream and a function"))
@@ -47,8 +47,7 @@ func (s Stream) Enqueue(f func()) error {
 }
 
 // Synchronize waits for the stream's work, and returns the first error of its operations since the
-// last call. A failed operation releases its stream like one that succeeded, so the driver's own
-// synchronize cannot tell them apart.
+// last call. A failed operation holds its stream until then; see OnFailure.
 func (s Stream) Synchronize() error {
 	stream, err := s.resolve()
 	if err == nil {

@@ -41,7 +41,6 @@ type Comm struct {
 	joinName string // empty unless the application chose it
 	parent   *Comm
 	shrinks  bool // its parent
-	creator  int  // the thread that asked for it
 
 	// Set under p.mu while joining, and constant afterwards.
 	session  *session
@@ -58,6 +57,10 @@ type Comm struct {
 	// Guarded by p.mu.
 	failure    *failure
 	truncation *failure // the first on a stream that no call has returned
+	// waiters counts the calls under way that will tell the program of any failure.
+	waiters int
+	// releasesAtOnce says that a failed operation does not hold its stream.
+	releasesAtOnce bool
 	// The hand-offs in flight: with a waiter, in the order of their marks; and without.
 	waited, loose         list
 	spare                 list // retired, for blankWork
@@ -85,8 +88,6 @@ type Comm struct {
 	freed                 bool
 	// lingers says that it is freed, and leaves when its graphs and device handles are gone.
 	lingers, left bool
-	// struckEveryStream says that its failure has released a graph or a kernel.
-	struckEveryStream bool
 	// tainted says that the sidecar or a broken stream may yet write to the mailbox.
 	tainted bool
 }
@@ -114,10 +115,7 @@ func (c *Comm) open() (err error) {
 }
 
 // Rank returns this rank's number.
-func (c *Comm) Rank() int {
-	c.siblings.noteThread()
-	return c.rank
-}
+func (c *Comm) Rank() int { return c.rank }
 
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return c.size }
@@ -156,7 +154,7 @@ func (c *Comm) configure(change func()) error {
 	c.configuring.Lock()
 	defer c.configuring.Unlock()
 	change()
-	request := &wire.Configure{Member: c.member, TimeoutNs: int64(c.timeout()), Title: []byte(c.Name())}
+	request := &wire.Configure{Member: c.member, TimeoutNs: int64(c.timeout()), Warns: c.terms.Load().warns, Title: []byte(c.Name())}
 	c.session.askWithin(&wire.Request{Body: &wire.Request_Configure{Configure: request}}, leaveLimit)
 	return nil
 }
@@ -226,16 +224,21 @@ func (c *Comm) Free() error {
 		return errFreed
 	}
 	c.awaitShortcuts()
+	c.beginTelling()
 	for !c.drain(c.timeout(), nil) {
 		c.fail(errInterrupted)
 	}
 
 	c.p.mu.Lock()
-	f := c.failure
-	if f == nil || f.operation == "" || f.seen {
-		f = c.truncation
+	f := c.endTellingLocked()
+	if sticky := c.failure; sticky != nil && sticky.operation != "" && !sticky.returned && !sticky.accepted {
+		f = sticky
 	}
-	c.p.forgetLocked(c)
+	f = cmp.Or(f, c.truncation)
+	if c.failure != nil {
+		c.failure.accepted = true
+	}
+	c.p.forgetLocked(func(s *streamFailure) bool { return s.comm == c })
 	c.p.forgetGraphsLocked()
 	lingers := c.blindLocked()
 	c.lingers = lingers

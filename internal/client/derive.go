@@ -7,8 +7,6 @@ import (
 	"slices"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -104,7 +102,6 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 	if err != nil {
 		return nil, err
 	}
-	thread := unix.Gettid()
 	w.sequel = func(err error) error {
 		if err != nil {
 			return err
@@ -116,7 +113,7 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		sequence := w.ops[0].Sequence
 		children := make([]*Comm, mine.Count)
 		for i := range children {
-			children[i] = &Comm{p: c.p, options: c.options, rank: first + i, size: size, parent: c, creator: thread}
+			children[i] = &Comm{p: c.p, options: c.options, rank: first + i, size: size, parent: c}
 			children[i].terms.Store(c.terms.Load())
 			children[i].setName(childName(c.Name(), fmt.Sprintf("/%v#%d", kind, sequence)))
 			if kind != collectives.CreateEndpoints {
@@ -135,9 +132,11 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 // Shrink makes a communicator of the ranks that have not died, left, or stayed away for the timeout. It
 // needs no operation, so works after a failure. It also returns each new rank's number in c.
 func (c *Comm) Shrink() (_ *Comm, survivors []int32, _ error) {
-	child := &Comm{p: c.p, options: c.options, rank: c.rank, size: c.size, gpu: c.gpu, parent: c, shrinks: true, creator: unix.Gettid()}
+	child := &Comm{p: c.p, options: c.options, rank: c.rank, size: c.size, gpu: c.gpu, parent: c, shrinks: true}
 	child.terms.Store(c.terms.Load())
 	child.setName(childName(c.Name(), "/shrink"))
+	c.beginTelling()
+	defer c.endTelling()
 	if err := child.join(&wire.Join{Shrinks: c.member}); err != nil {
 		return nil, nil, err
 	}

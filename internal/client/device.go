@@ -116,7 +116,11 @@ func (h *handoff) forKernels(name string, prepare func(ctx cuda.Context, shift u
 	}
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
-	h.recording.kernels, h.recording.uncounted = true, true
+	if h.recording.kernels, h.recording.uncounted = true, true; h.recording.graphs == 0 {
+		h.thread = c.p.currentThread()
+	}
+	// A kernel does not say when it waits.
+	h.flags.Detached.Store(false)
 	return nil
 }
 

@@ -8,6 +8,7 @@ import (
 // GoEnv returns the Env of a Go program whose sidecar is the given commsvc program.
 func GoEnv(command string) Env {
 	return Env{
+		Goroutines:  true,
 		Getenv:      os.Getenv,
 		Environ:     os.Environ,
 		Print:       func(line string) { fmt.Fprintln(os.Stderr, line) },

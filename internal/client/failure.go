@@ -12,11 +12,26 @@ import (
 type failure struct {
 	comm  *Comm
 	cause *fault.Error
+	// earlier is set if the communicator has failed only because one of its operations lay behind that failure.
+	earlier *failure
 	// operation names the first operation that it struck, if any.
 	operation string
-	// seen says that some call has returned it. Until then it spreads along streams.
-	seen  bool
-	print func() // prints it once, and returns when that is done
+	// returned says that some call has returned it, and returnedTo lists the threads of those calls.
+	returned   bool
+	returnedTo []thread
+	// accepted says that the program has aborted or freed the communicator, and so expects no result.
+	accepted bool
+	print    func() // prints it once, and returns when that is done
+}
+
+// knownTo reports whether a thread needs no telling. The ranks that one process has in a communicator fail
+// together, so it is enough to have heard from one of them.
+func (f *failure) knownTo(t thread) bool {
+	if f.accepted || slices.Contains(f.returnedTo, t) {
+		return true
+	}
+	s := f.comm.siblings
+	return s != nil && f.sticky() && slices.Contains(s.failureReturnedTo, t)
 }
 
 func (f *failure) errorLocked() *fault.Error {
@@ -41,28 +56,45 @@ func (f *failure) strikeLocked(operation string) {
 
 func (f *failure) sticky() bool { return f.cause.Code != fault.Truncate }
 
-// report returns the failure, which may be nil, for the application to see.
+// report returns the failure, which may be nil, for the calling thread to see.
 func (f *failure) report() error {
 	if f == nil {
 		return nil
 	}
-	f.comm.p.mu.Lock()
-	if f.seen = true; f.comm.truncation == f {
-		f.comm.truncation = nil
-	}
+	p := f.comm.p
+	p.mu.Lock()
+	f.returnToLocked(p.currentThread())
 	err, printOnce := f.errorLocked(), f.print
-	f.comm.p.mu.Unlock()
+	p.mu.Unlock()
 	if printOnce != nil {
 		printOnce()
 	}
 	return err
 }
 
+// returnToLocked notes that a call of the thread returns the failure, and releases the streams on which that
+// thread has enqueued the failed work.
+func (f *failure) returnToLocked(t thread) {
+	// The text of each error includes that of the earlier one.
+	for g := f; g != nil; g = g.earlier {
+		if g.returned = true; g.comm.truncation == g {
+			g.comm.truncation = nil
+		}
+		if t == noThread || slices.Contains(g.returnedTo, t) {
+			continue
+		}
+		g.returnedTo = append(g.returnedTo, t)
+		if s := g.comm.siblings; s != nil && g.sticky() {
+			s.failureReturnedTo = append(s.failureReturnedTo, t)
+		}
+	}
+	f.comm.p.tellLocked(func(s *streamFailure) bool { return s.thread == t && s.knownTo(t) })
+}
+
 // Err returns the communicator's sticky error, or else a truncation, without waiting.
 func (c *Comm) Err() error {
 	c.p.mu.Lock()
-	c.retireWaitedLocked()
-	f := cmp.Or(c.failure, c.truncation)
+	f := cmp.Or(c.failure, c.truncationForLocked(c.p.currentThread()))
 	c.p.mu.Unlock()
 	return f.report()
 }
@@ -76,7 +108,8 @@ func (c *Comm) Abort() {
 	defer c.p.mu.Unlock()
 	if c.p.comms[c.member] == c {
 		c.failLocked(fault.New(fault.Aborted, "the application aborted the communicator"))
-		c.failure.seen = true
+		c.failure.accepted = true
+		c.p.tellLocked(func(s *streamFailure) bool { return s.comm == c })
 	}
 }
 
@@ -105,44 +138,30 @@ func (c *Comm) fail(cause *fault.Error) {
 	c.failLocked(cause)
 }
 
-func (c *Comm) failLocked(cause *fault.Error) { c.p.failAllLocked([]*Comm{c}, cause) }
+func (c *Comm) failLocked(cause *fault.Error) { c.p.failAllLocked([]*Comm{c}, cause, nil) }
 
-// unseenLocked returns a sticky failure on the stream that no call has returned yet, or nil.
-func (p *Process) unseenLocked(stream uint64) *failure {
+// failBehindLocked fails a communicator whose operation would take the garbage of an earlier failure for input.
+func (c *Comm) failBehindLocked(earlier *failure) {
+	c.p.failAllLocked([]*Comm{c}, earlier.consequenceLocked(), earlier)
+}
+
+// untoldLocked returns a sticky failure on the stream of which the program has not been told, or nil.
+func (p *Process) untoldLocked(stream uint64) *failure {
 	for _, id := range [2]uint64{stream, everyStream} {
-		for _, f := range p.streamFailures[id] {
-			if overlaps(id, stream) && !f.seen && f.sticky() {
-				return f
+		for _, s := range p.streamFailures[id] {
+			if overlaps(id, stream) && !s.told && s.sticky() {
+				return s.failure
 			}
 		}
 	}
 	return nil
 }
 
-// forgetLocked takes a freed communicator's failures off every stream.
-func (p *Process) forgetLocked(c *Comm) {
+// forgetLocked drops the stream failures that match.
+func (p *Process) forgetLocked(match func(*streamFailure) bool) {
 	for stream, failures := range p.streamFailures {
-		if p.streamFailures[stream] = slices.DeleteFunc(failures, func(f *failure) bool { return f.comm == c }); len(p.streamFailures[stream]) == 0 {
+		if p.streamFailures[stream] = slices.DeleteFunc(failures, match); len(p.streamFailures[stream]) == 0 {
 			delete(p.streamFailures, stream)
 		}
-	}
-}
-
-// recordTruncationLocked leaves a retired hand-off's truncation for whoever synchronises its waiter or
-// its communicator. A blocking call returns its own. Until one is seen, later ones add nothing.
-func (h *handoff) recordTruncationLocked(waiter target) {
-	c, p := h.comm, h.comm.p
-	for _, o := range h.ops {
-		cause := o.truncation()
-		if cause == nil || waiter.blocking() {
-			continue
-		}
-		failures := slices.DeleteFunc(p.streamFailures[waiter.id], func(f *failure) bool { return f.seen && !f.sticky() })
-		if !slices.ContainsFunc(failures, func(f *failure) bool { return f.comm == c }) {
-			f := &failure{comm: c, cause: cause}
-			f.strikeLocked(o.Label())
-			failures, c.truncation = append(failures, f), cmp.Or(c.truncation, f)
-		}
-		p.streamFailures[waiter.id] = failures
 	}
 }

@@ -54,7 +54,8 @@ func (p *Process) graphOf(on target) (*graph, error) {
 	return g, nil
 }
 
-func (g *graph) holdLocked(h *handoff) {
+func (g *graph) holdLocked(h *handoff, capturer thread) {
+	h.thread = capturer
 	// The list only has to find most repeats, and a persistent operation's wait follows its start.
 	if !slices.Contains(g.handoffs[max(len(g.handoffs)-8, 0):], h) {
 		g.handoffs = append(g.handoffs, h)

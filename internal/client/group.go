@@ -96,7 +96,10 @@ func run(works []*Work) (first error) {
 			if err = status.Err; w.OnStatus != nil {
 				w.OnStatus(status)
 			}
-		case w.handoff != nil && (w.request == nil || w.handoff.refusal != nil):
+		case w.handoff == nil:
+		case w.request != nil:
+			err = w.handoff.startErr()
+		default:
 			err = w.handoff.err()
 		}
 		if w.request != nil {
@@ -123,7 +126,7 @@ func fuse(works []*Work, handoffs []*handoff) []*handoff {
 		case last == nil || w.request != nil || last.isRequest || last.comm != w.comm || last.on != w.on:
 			first, last = w, &w.own
 			last.comm, last.ops, last.on, last.isRequest = w.comm, slices.Clip(w.ops), w.on, w.request != nil
-			if w.on.capture.Active() {
+			if last.thread = w.thread; w.on.capture.Active() {
 				last.recording = &recording{}
 			}
 			handoffs = append(handoffs, last)

@@ -3,7 +3,6 @@ package client
 import (
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -46,31 +45,53 @@ type handoff struct {
 	waitTicket uint64
 	mark       uint64 // what Stats.Retired stays below while it is in flight
 	attached   bool
+	thread     thread // that has enqueued the wait, or captured it
 	place      place
 	watchers   int    // callers that read its flags, and keep it from retiring
 	announced  uint32 // the pieces whose "ready" needs no further driver call
 	cancelling bool
 	spoiled    *operation // the first that has failed
-	released   bool       // the failure of its communicator has dealt with it
+	stopped    bool       // it has failed or was truncated, and nothing uses its buffers any more
 	orphaned   bool       // a stream of its is broken, and may never pass it
 	retired    bool
 	spent      *Work // which holds it, once the call has returned
 	kept       bool  // something may look at it after it has retired
 
-	// vigilLimit is how long it may wait, whatever the timeout becomes, if its kernel keeps a vigil.
-	vigilLimit   time.Duration
-	waitingSince time.Time
-	waitingFor   [2]uint32 // which run and piece
+	// failures are those of the streams that wait for it.
+	failures []*streamFailure
+	// starting says that the call which starts it has yet to look for its error. If it fails meanwhile, errorDue is set.
+	starting, errorDue bool
+	// callers counts the calls that wait for it without being its waiter.
+	callers    int
+	stalled    shm.Stopwatch
+	stalledFor [3]uint32 // which run, piece and wait
 }
 
-// err returns the hand-off's failure, if it has had one so far.
+// err returns the hand-off's failure, if it has had one so far, to a call that has enqueued its wait or has waited for it.
 func (h *handoff) err() error {
 	c := h.comm
 	c.p.mu.Lock()
 	spoiled := h.spoiled != nil
+	if h.starting = false; spoiled {
+		h.tellLocked()
+		// Its stream's failure may be yet to come.
+		h.errorDue = true
+	}
 	c.p.mu.Unlock()
 	if spoiled {
 		return c.failure.report()
+	}
+	return h.refusal
+}
+
+// startErr is err for the call that starts a request. The request's wait returns the error, unless it is due here.
+func (h *handoff) startErr() error {
+	h.comm.p.mu.Lock()
+	due := h.errorDue
+	h.starting = false
+	h.comm.p.mu.Unlock()
+	if due {
+		return h.err()
 	}
 	return h.refusal
 }
@@ -129,6 +150,7 @@ func (h *handoff) startOnCUDA(alone bool) {
 		switch {
 		case h.hasBeacon():
 			h.needsWait = false
+			h.flags.HoldsStream.Store(true)
 			q.(*streams.Enqueued).Launch(func(s cuda.Stream) error { return s.KeepVigil(h.kit.vigil, h.vigil()) })
 			return
 		case h.recording == nil:
@@ -138,6 +160,7 @@ func (h *handoff) startOnCUDA(alone bool) {
 		}
 		if alone && h.needsWait && (h.recording != nil || c.siblings == nil && !h.carriesDevice()) {
 			h.needsWait = false
+			h.flags.HoldsStream.Store(true)
 			h.conclude(q)
 			return
 		}
@@ -207,8 +230,11 @@ func (h *handoff) flushAnnouncement(q streams.Queue, k uint32) {
 // conclude is the second half.
 func (h *handoff) conclude(q streams.Queue) {
 	if h.recording != nil {
-		h.endRun(q, false)
+		h.endRun(q, h.isRequest)
 		return
+	}
+	if h.isRequest && h.flags.Done.Load() != wire.All {
+		q.Post(&h.flags.Waiting, 1)
 	}
 	if h.ferry() != 0 && h.comm.siblings == nil {
 		q.(*streams.Enqueued).Launch(func(s cuda.Stream) error {
@@ -254,6 +280,9 @@ func (h *handoff) carriesDevice() bool { return slices.ContainsFunc(h.ops, (*ope
 // await does the second half on the waiter: it enqueues it, or for a blocking one does it now.
 func (h *handoff) await() {
 	c := h.comm
+	if !h.isRequest {
+		h.flags.HoldsStream.Store(true)
+	}
 	switch stream := h.waiter.stream.(type) {
 	case streams.CUDA:
 		if err := h.waiter.context.Do(func() error { return h.enqueue(h.waiter, h.conclude) }); err != nil {
@@ -264,11 +293,7 @@ func (h *handoff) await() {
 		defer c.p.mu.Unlock()
 		c.enqueueLocked(stream, func() { h.concludeInline(nil) })
 	default:
-		start := time.Now()
-		h.concludeInline(func() {
-			c.checkInterrupt()
-			h.checkForgottenGroup(time.Since(start))
-		})
+		h.concludeInline(c.checkInterrupt)
 	}
 }
 
@@ -281,7 +306,10 @@ func (h *handoff) announceInline() {
 }
 
 func (h *handoff) concludeInline(onTick func()) {
-	h.inline(onTick, h.conclude, func() { h.flags.Passed.Store(1) })
+	h.inline(onTick, h.conclude, func() {
+		h.awaitTelling()
+		h.flags.Passed.Store(1)
+	})
 	c := h.comm
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()

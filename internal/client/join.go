@@ -79,7 +79,7 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if err != nil {
 		return nil, err
 	}
-	c := &Comm{p: p, options: settings, rank: rank, size: size, gpu: gpu, creator: unix.Gettid()}
+	c := &Comm{p: p, options: settings, rank: rank, size: size, gpu: gpu}
 	if !request.GetLaunched() {
 		c.joinName = string(request.GetName())
 	}
@@ -97,7 +97,10 @@ func (c *Comm) join(request *wire.Join) error {
 		return err
 	}
 	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(c.rank), int32(c.size), int64(c.timeout())
-	request.Title = []byte(c.Name())
+	request.Title, request.Warns = []byte(c.Name()), c.terms.Load().warns
+	if c.releasesAtOnce = c.releaseAtOnce; c.parent != nil {
+		c.releasesAtOnce = c.parent.ReleasesAtOnce()
+	}
 	request.Cpus, request.Quota = cpus()
 	if c.p.env.Joining != nil {
 		c.p.env.Joining()
@@ -196,7 +199,7 @@ func (c *Comm) enrol(request *wire.Join) error {
 	c.pace = min(shm.Pace(reply.GetJoined().GetPace()), shm.Sleepy)
 	c.desks.open(board, c.size)
 	c.takeNodesLocked(reply.GetJoined())
-	c.joinSiblingsLocked(reply.GetJoined(), c.creator)
+	c.joinSiblingsLocked(reply.GetJoined())
 	c.joined, c.number, c.parent = true, reply.GetJoined().GetCommunicator(), nil
 	// An abort that came too late for the join must still reach the sidecar.
 	c.bell.Ring()
@@ -207,7 +210,7 @@ func (c *Comm) enrol(request *wire.Join) error {
 func (c *Comm) call(request *wire.Request, fd int) (answer, error) {
 	reply, forget := c.session.ask(request, fd)
 	defer forget()
-	start := time.Now()
+	var waited shm.Stopwatch
 	for {
 		select {
 		case a := <-reply:
@@ -224,7 +227,8 @@ func (c *Comm) call(request *wire.Request, fd int) (answer, error) {
 			}
 			c.checkInterrupt()
 			c.checkParent()
-			c.checkOverdue(time.Since(start))
+			c.mailbox.Heartbeat.Add(1)
+			c.checkOverdue(waited.Elapsed(), true)
 		}
 	}
 }

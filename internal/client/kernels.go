@@ -1,9 +1,9 @@
 package client
 
 import (
-	"cmp"
 	"math/rand/v2"
 	"slices"
+	"time"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/wire"
@@ -23,6 +23,8 @@ const (
 	ferryArena = 64 << 20
 
 	beaconCount = 4096
+	// vigilPatience bounds the spin of a waiting kernel whose rank and sidecar both show no sign of life.
+	vigilPatience = time.Hour
 )
 
 // ticketBase keeps tickets apart from whatever new device memory holds.
@@ -77,10 +79,9 @@ func (h *handoff) ferry() cuda.Kernel {
 	return h.kit.ferry
 }
 
-// suitsVigil wants a timeout, because that bounds the kernel's wait.
 func (h *handoff) suitsVigil(alone bool) bool {
 	c := h.comm
-	return alone && c.siblings == nil && c.timeout() != 0 &&
+	return alone && c.siblings == nil &&
 		!slices.ContainsFunc(h.ops, func(o *operation) bool { return o.IsMessage() && !o.pairs() || !o.inContext(h.on.context) })
 }
 
@@ -120,7 +121,8 @@ func (h *handoff) takeBeaconLocked() {
 	}
 	b.Offset, h.kit.freeBeacons = free[len(free)-1], free[:len(free)-1]
 	b.Ticket, b.Early = ticketBase+h.ticket, h.comm.shelteredLocked(h.on)
-	h.announced, h.vigilLimit = wire.All, cmp.Or(h.comm.timeout(), defaultTimeout)+stuckLimit
+	h.announced = wire.All
+	h.flags.Turn.Store(0)
 }
 
 func (h *handoff) returnBeaconLocked() {
@@ -134,7 +136,6 @@ func (h *handoff) vigil() cuda.Vigil {
 	return cuda.Vigil{
 		Beacon: cuda.Beacon{Addr: h.kit.beacons.Start + uintptr(b.Offset), Ticket: b.Ticket},
 		Ready:  f.Ready.Addr(), Done: f.Done.Addr(), Passed: f.Passed.Addr(), All: wire.All,
-		// The monitor releases it long before, unless the whole process is stopped.
-		Patience: h.vigilLimit + stuckLimit,
+		Pulse: f.Turn.Addr(), Patience: vigilPatience,
 	}
 }

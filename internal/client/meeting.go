@@ -182,7 +182,7 @@ func (m *meeting) publishLocked() bool {
 		c, on := works[0].comm, works[0].on
 		c.retireSomeLocked()
 		if c.failure != nil || c.freed || c.desks.held&collecting != 0 || c.collectives != first.collectives || !c.hasSlotsLocked(len(works)) ||
-			c.p.unseenLocked(on.id) != nil || !c.shelteredLocked(on) {
+			c.p.untoldLocked(on.id) != nil || !c.shelteredLocked(on) {
 			return false
 		}
 	}
@@ -199,6 +199,7 @@ func (m *meeting) publishLocked() bool {
 			o.slot.State.Store(wire.Finished)
 		}
 		h.announced = wire.All
+		h.gate().Store(1)
 	}
 	m.handoffs[0].halt().Store(uint32(cuda.Pending))
 	first.p.monitorLocked()
@@ -242,6 +243,7 @@ func (m *meeting) enqueue(k *kit) (err error) {
 		}
 		for _, h := range m.handoffs {
 			if h.on == leader.on {
+				q.Wait(h.gate(), 1)
 				q.Post(&h.flags.Passed, 1)
 			}
 		}
@@ -250,6 +252,7 @@ func (m *meeting) enqueue(k *kit) (err error) {
 		if h.on != leader.on {
 			on(h, func(q *streams.Enqueued) {
 				q.Wait(&h.flags.Done, wire.All)
+				q.Wait(h.gate(), 1)
 				q.Post(&h.flags.Passed, 1)
 			})
 		}

@@ -15,6 +15,10 @@ import (
 // halt returns the flag that the meeting's kernels read before they touch a buffer.
 func (h *handoff) halt() *shm.Flag { return &h.leader.flags.Error }
 
+// gate returns the flag for which a rank's stream waits after "done". The leader's stream sets "done" even if the
+// kernels have halted, so this is what holds a stream after a failure.
+func (h *handoff) gate() *shm.Flag { return &h.flags.Turn }
+
 func (h *handoff) atMeetingLocked() bool { return h.leader != nil && !h.doneLocked() }
 
 // withFellowsLocked adds the siblings of ranks that have a meeting on their streams. Halting it costs them all.
@@ -37,8 +41,8 @@ func (c *Comm) hasMeetingLocked() bool {
 	return !c.waited.each(func(h *handoff) bool { return !h.atMeetingLocked() })
 }
 
-// haltMeetingsLocked stops the kernels of communicators that have just failed. Their streams may then go on
-// by themselves, so every error is recorded first.
+// haltMeetingsLocked stops the kernels of communicators that have just failed. Every error is
+// recorded first.
 func haltMeetingsLocked(comms []*Comm) {
 	var unfinished []*handoff
 	for _, c := range comms {
@@ -49,10 +53,13 @@ func haltMeetingsLocked(comms []*Comm) {
 		}
 	}
 	for _, h := range unfinished {
+		// Closed before the halt is set, so a stream whose kernel has seen the halt finds it closed.
+		h.gate().Store(0)
 		h.spoilLocked()
 	}
 	for _, h := range unfinished {
 		h.halt().Store(uint32(cuda.GaveUp))
+		h.releaseLocked()
 	}
 }
 
@@ -77,7 +84,7 @@ func (h *handoff) leaveMeetingLocked() (free bool) {
 func (h *handoff) timeMeetingLocked(waited time.Duration) {
 	c, o := h.comm, h.ops[0]
 	timeout := c.timeout()
-	if timeout == 0 || c.failure != nil || waited < fault.SlowAfter(timeout) {
+	if !c.terms.Load().warns || c.failure != nil || waited < fault.SlowAfter(timeout) {
 		return
 	}
 	var late fault.Ranks
@@ -90,7 +97,7 @@ func (h *handoff) timeMeetingLocked(waited time.Duration) {
 	}
 	switch m := &c.siblings.meeting; {
 	case len(late) == 0:
-	case waited >= timeout:
+	case timeout != 0 && waited >= timeout:
 		c.failLocked(fault.New(fault.Timeout, "%s timed out after %v: %s", o.Label(), timeout, fault.Late(late)))
 	case m.warned < o.Sequence:
 		m.warned = o.Sequence

@@ -23,29 +23,48 @@ func (p *Process) monitorLocked() {
 	}
 	p.monitoring = true
 	go func() {
-		for busy := true; busy; {
-			time.Sleep(shm.Tick)
-			var stalls map[*Comm]time.Duration
-			stalls, busy = p.inspect()
-			for c, stalled := range stalls {
-				c.checkOverdue(stalled)
+		// sinceResume starts again after each suspension of the process.
+		var sinceResume shm.Stopwatch
+		for busy, last := true, time.Now(); busy; last = time.Now() {
+			if time.Sleep(shm.Tick); time.Since(last) > shm.LongestStep {
+				sinceResume = shm.Stopwatch{}
+			}
+			var stalls map[*Comm]stall
+			stalls, busy = p.inspect(sinceResume.Elapsed())
+			for c, s := range stalls {
+				c.checkOverdue(s.awaited, true)
+				c.checkOverdue(s.pending, false)
 			}
 		}
 	}()
 }
 
-// inspect retires what it can, and returns how long each busy communicator has been stalled.
-func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
+// stall is how long a communicator's hand-offs have been without progress: the longest of those that something
+// waits for, and of the others.
+type stall struct{ awaited, pending time.Duration }
+
+// inspect retires what it can, and returns the stall of each busy communicator.
+func (p *Process) inspect(sinceResume time.Duration) (stalls map[*Comm]stall, busy bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	stalls, now := map[*Comm]time.Duration{}, time.Now()
+	stalls = map[*Comm]stall{}
+	note := func(h *handoff, stalled time.Duration) {
+		s := stalls[h.comm]
+		if h.flags.CurrentWait() != 0 {
+			s.awaited = max(s.awaited, stalled)
+		} else {
+			s.pending = max(s.pending, stalled)
+		}
+		stalls[h.comm] = s
+	}
 	p.forgetGraphsLocked()
 	for _, c := range p.comms {
+		c.mailbox.Heartbeat.Add(1)
 		c.retireLocked()
 		for h := range c.recordingsLocked {
 			if !c.retireIfOverLocked(h) && c.failure == nil {
-				stalls[c] = max(stalls[c], h.stalledLocked(now))
-				h.checkHeldLocked(now)
+				note(h, h.stalledLocked())
+				h.checkHeldLocked(sinceResume)
 			}
 		}
 		if c.lingers && !c.blindLocked() {
@@ -54,44 +73,49 @@ func (p *Process) inspect() (stalls map[*Comm]time.Duration, busy bool) {
 		}
 		c.closeIfUnusedLocked()
 		for h := range c.inflightLocked {
-			stalled := h.stalledLocked(now)
+			stalled := h.stalledLocked()
 			if h.leader != nil {
 				h.timeMeetingLocked(stalled)
 				stalled = 0
 			}
-			if stalls[c] = max(stalls[c], stalled); h.vigilLimit != 0 && stalled > h.vigilLimit {
-				c.failLocked(fault.New(fault.Timeout, "%s has waited for %v, which is the most that its kernel can", h.ops[0].Label(), h.vigilLimit))
+			if note(h, stalled); h.hasBeacon() {
+				h.flags.Turn.Ring()
 			}
 		}
 		busy = busy || c.lingers || c.recorded.length > 0
 	}
-	p.monitoring = busy || len(stalls) > 0 || len(p.graphs) > 0
+	p.monitoring = p.checkHoldsLocked() || busy || len(stalls) > 0 || len(p.graphs) > 0
 	return stalls, p.monitoring
 }
 
-// stalledLocked returns how long the hand-off has been waiting for the sidecar's next piece.
-func (h *handoff) stalledLocked(now time.Time) time.Duration {
+// stalledLocked returns how long the hand-off has been waiting for the sidecar's next piece, with the same waiter.
+func (h *handoff) stalledLocked() time.Duration {
 	done := h.flags.Done.Load()
-	if done == wire.All || h.flags.Ready.Load() <= done {
-		h.waitingSince = time.Time{}
+	if done == wire.All || h.flags.Ready.Load() <= done || h.stopped {
+		h.stalled = shm.Stopwatch{}
 		return 0
 	}
-	if progress := [2]uint32{h.flags.Runs.Load(), done}; h.waitingSince.IsZero() || progress != h.waitingFor {
-		h.waitingSince, h.waitingFor = now, progress
+	if now := [...]uint32{h.flags.Runs.Load(), done, h.flags.CurrentWait()}; now != h.stalledFor {
+		h.stalled, h.stalledFor = shm.Stopwatch{}, now
 	}
-	return now.Sub(h.waitingSince)
+	return h.stalled.Elapsed()
 }
 
-// checkOverdue acts on a wait for the sidecar that has lasted this long.
-func (c *Comm) checkOverdue(waited time.Duration) {
+// checkOverdue acts on an operation or a request that the sidecar has left unanswered for this long. `awaited`
+// says that something waits for it.
+func (c *Comm) checkOverdue(waited time.Duration, awaited bool) {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
-	switch overdue := c.timeout() != 0 && waited >= c.timeout()+grace; {
-	case overdue:
+	switch t := c.terms.Load(); {
+	case t.timeout != 0 && waited >= t.timeout+grace && awaited:
 		c.session.probe(pingLimit)
 	// The other nodes give up on a frozen sidecar within their limit, and so do its own ranks.
 	case c.spans() && waited >= c.nodeTimeout/10:
 		c.session.probe(max(c.nodeTimeout/4*3, pingLimit))
+		return
+	// This wait may be a healthy one, so a sidecar that is only short of CPU must survive the probe.
+	case t.warns && waited >= fault.SlowAfter(t.timeout):
+		c.session.probe(stuckLimit)
 		return
 	default:
 		return
@@ -115,7 +139,7 @@ type pulse struct {
 
 // stillFor returns how long the count has been watched without a change.
 func (p *pulse) stillFor(count uint32, now time.Time) time.Duration {
-	if count != p.count || now.Sub(p.seen) > stuckLimit {
+	if count != p.count || now.Sub(p.seen) > shm.LongestStep {
 		p.count, p.since = count, now
 	}
 	p.seen = now

@@ -23,7 +23,7 @@ func TestSidecarThatIsBusyWithOtherOperationsIsNotStuck(t *testing.T) {
 
 	checkLater := func() {
 		c.pulse.since = c.pulse.since.Add(-2 * stuckLimit)
-		c.checkOverdue(time.Hour)
+		c.checkOverdue(time.Hour, true)
 	}
 	for range 3 {
 		shm.View[wire.Board](board).Pulse.Add(1)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/shm"
@@ -142,12 +141,13 @@ func (h *handoff) awaitHostSteps() {
 func (h *handoff) checkStep(on target, waits bool) (needed bool, _ error) {
 	c, r := h.comm, h.recording
 	c.p.mu.Lock()
-	if earlier := c.p.unseenLocked(on.id); earlier != nil && !waits {
-		c.failLocked(earlier.consequenceLocked())
+	if earlier := c.p.untoldLocked(on.id); earlier != nil && !waits {
+		c.failBehindLocked(earlier)
 	}
 	f, started, capture, checked := c.failure, r.started, r.capture, !r.kernels
 	if f != nil && !waits {
 		f.strikeLocked(h.ops[0].Label())
+		c.p.tellCallerLocked(on, c.p.currentThread())
 	}
 	c.p.mu.Unlock()
 	switch {
@@ -168,9 +168,9 @@ func (h *handoff) take(on target, g *graph, waits bool) error {
 	c, p, r := h.comm, h.comm.p, h.recording
 	p.mu.Lock()
 	r.started, r.capture = !waits, on.capture.ID
-	s, follows := step{on: on, waits: waits}, false
+	s, follows := step{on: on, thread: p.currentThread(), waits: waits}, false
 	if g != nil {
-		g.holdLocked(h)
+		g.holdLocked(h, s.thread)
 	} else {
 		s, follows = h.addStepLocked(s)
 	}
@@ -180,7 +180,7 @@ func (h *handoff) take(on target, g *graph, waits bool) error {
 			q.Wait(&h.flags.Turn, s.turn-1)
 		}
 		if waits {
-			h.endRun(q, watched)
+			h.endRun(q, true)
 		} else {
 			h.startRun(q, watched)
 		}
@@ -209,6 +209,7 @@ func (h *handoff) take(on target, g *graph, waits bool) error {
 	f := c.failure
 	if f != nil && (r.abandoned || !h.succeededLocked(s.run)) {
 		f.strikeLocked(h.ops[0].Label())
+		h.tellLocked()
 	} else {
 		f = nil
 	}
@@ -228,7 +229,7 @@ func (h *handoff) addStepLocked(s step) (_ step, follows bool) {
 	}
 	p.tickets++
 	s.ticket, s.turn, s.run = p.tickets, r.turn, r.starts
-	if r.steps = append(r.steps, s); h.released {
+	if r.steps = append(r.steps, s); h.stopped {
 		h.strikeStepLocked(s)
 	}
 	return s, follows
@@ -236,23 +237,25 @@ func (h *handoff) addStepLocked(s step) (_ step, follows bool) {
 
 // takeInline takes a step on the calling goroutine. `polled` says that a GPU may set its flags.
 func (h *handoff) takeInline(s step, polled bool, steps func(streams.Queue)) {
-	c, start := h.comm, time.Now()
+	c := h.comm
 	q := &streams.Inline{Bell: c.bell, Polled: polled}
 	if s.on.blocking() {
 		q.OnTick = func() {
 			c.checkInterrupt()
-			h.checkForgottenGroup(time.Since(start))
 			c.p.mu.Lock()
 			defer c.p.mu.Unlock()
+			h.tellLocked()
 			// Then it can only be waiting for another stream.
-			if h.released && int32(h.flags.Turn.Load()+1-s.turn) < 0 {
+			if h.stopped && int32(h.flags.Turn.Load()+1-s.turn) < 0 {
 				q.Quit(c.failure.cause)
 			}
 		}
 	}
 	steps(q)
 	if err := q.Flush(); err != nil {
-		h.abandon(s, copyFailure(err))
+		if h.abandon(s, copyFailure(err)); !s.on.blocking() {
+			h.awaitTelling()
+		}
 	}
 }
 
@@ -263,7 +266,7 @@ func (h *handoff) abandon(s step, cause *fault.Error) {
 	defer c.p.mu.Unlock()
 	c.failLocked(cause)
 	h.recording.abandoned = true
-	c.failure.strikeStreamLocked(h.ops[0], s.on.id)
+	c.failure.strikeStreamLocked(h, h.ops[0], s.on.id, s.thread)
 	c.failure.spreadLocked(s.on.id, s.ticket)
 	h.abandonStepsLocked(func(other step) bool { return other.turn == s.turn })
 }
@@ -273,9 +276,16 @@ func (ps *Persistent) Test() (done bool, err error) {
 	err = ps.use(func() error {
 		ps.p.mu.Lock()
 		done = !slices.ContainsFunc(ps.handoffs, func(h *handoff) bool { return !h.ranLocked() })
+		var held *failure
+		for _, h := range ps.handoffs {
+			if h.isHeldLocked() {
+				held = h.comm.failure
+			}
+		}
 		ps.p.mu.Unlock()
 		if !done {
-			return nil
+			// A held stream would keep it from ever being done.
+			return held.report()
 		}
 		return ps.take(target{stream: streams.Blocking{}}, true)
 	})

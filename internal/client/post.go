@@ -126,7 +126,7 @@ func (h *handoff) commit(err error, then func()) error {
 	if !h.ops[0].IsMessage() || len(h.ops) > 1 {
 		c.awaitRoundLocked()
 	}
-	earlier := p.unseenLocked(h.on.id)
+	earlier := p.untoldLocked(h.on.id)
 	switch {
 	case c.freed:
 		h.giveBackLocked()
@@ -135,12 +135,13 @@ func (h *handoff) commit(err error, then func()) error {
 	case err != nil:
 		c.failLocked(fault.From(err, fault.System))
 	case earlier != nil:
-		c.failLocked(earlier.consequenceLocked())
+		c.failBehindLocked(earlier)
 	}
 	if f := c.failure; f != nil {
 		h.giveBackLocked()
 		h.ops[0].Sequence = *c.counterLocked(h.ops[0]) + 1
 		f.strikeLocked(h.ops[0].Label())
+		p.tellCallerLocked(h.on, h.thread)
 		p.mu.Unlock()
 		return f.report()
 	}
@@ -175,6 +176,7 @@ func (h *handoff) publishLocked() {
 		f.Store(0)
 	}
 	h.flags.Awaited.Store(false)
+	h.starting = h.on.onCUDA()
 	if !h.on.onCUDA() && !slices.ContainsFunc(h.ops, (*operation).stagesDevice) {
 		h.announced = wire.All
 	}
@@ -182,6 +184,7 @@ func (h *handoff) publishLocked() {
 	h.ticket = p.tickets
 	c.loose.push(h)
 	h.takeBeaconLocked()
+	h.flags.ResetWait(h.isRequest || h.buffered)
 	c.stats.Issued++
 	if !h.isRequest {
 		h.attachLocked(h.on)

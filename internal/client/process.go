@@ -1,5 +1,5 @@
 // Package client is a rank's side of commsvc: it joins communicators, hands operations to the
-// sidecar in stream order, and releases every stream and caller when something fails.
+// sidecar in stream order, and ends every wait when something fails; hold.go says how.
 //
 // Locks, in the order in which they may be taken:
 //
@@ -33,6 +33,8 @@ type Env struct {
 	Joining func()
 	// CloseOnFork, if set, says whether the child of a fork should close a descriptor.
 	CloseOnFork func(fd int, closes bool)
+	// Goroutines says that the callers move between threads, so a thread does not identify one.
+	Goroutines bool
 }
 
 // Process holds what the ranks of one process share.
@@ -57,7 +59,9 @@ type Process struct {
 	members uint64 // the last key of comms
 	tickets uint64 // the last handoff.ticket
 	// streamFailures lists what has failed on each stream since it was last synchronised.
-	streamFailures map[uint64][]*failure
+	streamFailures map[uint64][]*streamFailure
+	synchronizing  map[uint64]int    // by stream, the calls that wait for it
+	lastWait       uint32            // the last wire.Slot.CallersWait
 	graphs         map[uint64]*graph // by capture
 	monitoring     bool
 	kits           map[uint64]*kit // by context
@@ -74,7 +78,8 @@ func NewProcess(env Env) *Process {
 		mailboxes:      ipc.Pool{Label: "mailbox", Size: shm.SizeOf[wire.Mailbox]()},
 		connecting:     make(chan struct{}, 1),
 		comms:          map[uint64]*Comm{},
-		streamFailures: map[uint64][]*failure{},
+		streamFailures: map[uint64][]*streamFailure{},
+		synchronizing:  map[uint64]int{},
 		graphs:         map[uint64]*graph{},
 		kits:           map[uint64]*kit{},
 		tails:          map[uint64]tail{},
@@ -82,13 +87,19 @@ func NewProcess(env Env) *Process {
 }
 
 // Exiting says that the process is about to exit successfully, perhaps without freeing its
-// communicators. They go on working until it does.
-func (p *Process) Exiting() {
+// communicators. They go on working until it does. If it returns false, the program has never been told
+// of a failure, and must exit with an error instead.
+func (p *Process) Exiting() (succeeds bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	for s := range p.holdsLocked {
+		p.printLastWordsLocked(s, "it exits without having taken this error")
+		return false
+	}
 	for _, c := range p.comms {
 		c.mailbox.Exiting.Store(true)
 	}
+	return true
 }
 
 // unlocked lets go of p.mu while f runs.

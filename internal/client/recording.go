@@ -21,6 +21,8 @@ type recording struct {
 	graphs          int
 	// uncounted says that it may have had runs that no call has seen.
 	uncounted bool
+	// replayed says that a graph has reached it since its communicator failed.
+	replayed bool
 
 	// The starts and waits of a persistent operation, outside graphs.
 	turn, starts uint32
@@ -30,13 +32,14 @@ type recording struct {
 
 	abandoned bool // a step could not be taken
 	dropping  bool
-	heldSince time.Time
+	held      shm.Stopwatch
 	heldAfter uint32 // so many runs
 }
 
 // step is a start or a wait on its stream.
 type step struct {
 	on        target
+	thread    thread
 	ticket    uint64
 	mark      uint64 // as a hand-off's, for a wait
 	turn, run uint32
@@ -94,10 +97,11 @@ func (h *handoff) recordLocked() {
 	f.Runs.Store(0)
 	f.Dropped.Store(false)
 	f.Awaited.Store(true)
+	f.ResetWait(h.isRequest || h.recording.handle)
 	c.recorded.push(h)
 	c.p.recordings++
 	if h.graph != nil {
-		h.graph.holdLocked(h)
+		h.graph.holdLocked(h, h.thread)
 		h.waiter, h.attached, h.needsWait = h.on, !h.isRequest, !h.isRequest
 	}
 	for _, o := range h.ops {
@@ -114,8 +118,8 @@ func (h *handoff) recordLocked() {
 	h.describeLocked(wire.Record)
 }
 
-// held wraps a wait that the application, and no other rank, may have made endless. The flag lets
-// the monitor see that.
+// held wraps a wait that does not follow from "ready". The flag tells the sidecar that the operation's clock runs,
+// and lets the monitor see a wait that the application itself has made endless.
 func held(q streams.Queue, flag *shm.Flag, watched bool, wait func()) {
 	if watched {
 		q.Post(flag, 1)
@@ -133,8 +137,8 @@ func (h *handoff) startRun(q streams.Queue, watched bool) {
 }
 
 // endRun is the second.
-func (h *handoff) endRun(q streams.Queue, watched bool) {
-	held(q, &h.flags.Waiting, watched, func() { h.takePieces(q) })
+func (h *handoff) endRun(q streams.Queue, detached bool) {
+	held(q, &h.flags.Waiting, detached, func() { h.takePieces(q) })
 	q.Post(&h.flags.Done, 0)
 	q.Post(&h.flags.Passed, 1)
 }
@@ -180,16 +184,19 @@ func (h *handoff) dropLocked() bool {
 		c.mailbox.Posted.Push(wire.Drop | h.ops[0].index)
 		c.bell.Ring()
 	}
-	return c.courier.inside != h && (c.left || h.released || h.flags.Dropped.Load())
+	return c.courier.inside != h && (c.left || h.stopped || h.flags.Dropped.Load())
 }
 
 // checkHeldLocked fails the communicator if a stream or a kernel has waited for too long in a
 // hand-off that is not running. One that is running is the sidecar's to explain.
-func (h *handoff) checkHeldLocked(now time.Time) {
+func (h *handoff) checkHeldLocked(sinceResume time.Duration) {
 	c, r, f := h.comm, h.recording, h.flags
 	limit, why := c.timeout()+2*grace, ""
 	switch {
 	case c.timeout() == 0:
+	case f.Overdue.Load() != 0 && sinceResume < c.timeout():
+		// A kernel's clock also runs while its process is suspended. If it still waits, it sets the flag again.
+		f.Overdue.Store(0)
 	case f.Overdue.Load() != 0:
 		limit, why = grace, "a kernel has waited for it"
 	case f.Ready.Load() != 0:
@@ -198,76 +205,46 @@ func (h *handoff) checkHeldLocked(now time.Time) {
 	case f.Waiting.Load() != 0:
 		why = "it has not been started, and a stream has waited for it"
 	}
-	if runs := f.Runs.Load(); why == "" || r.heldSince.IsZero() || runs != r.heldAfter {
-		r.heldSince, r.heldAfter = now, runs
-	} else if now.Sub(r.heldSince) > limit {
+	if runs := f.Runs.Load(); why == "" || runs != r.heldAfter {
+		r.held, r.heldAfter = shm.Stopwatch{}, runs
+	} else if r.held.Elapsed() > limit {
 		c.failLocked(fault.New(fault.Timeout, "%s timed out: %s for more than %v", h.ops[0].Label(), why, c.timeout()))
 	}
 }
 
-// releaseRecordingsLocked lets the runs of a failed communicator pass, after it has made sure that
-// their errors cannot be missed. It must be repeated, since each run resets the flags. It reports
-// whether the sidecar or the courier still holds any.
-func (c *Comm) releaseRecordingsLocked(sidecarGone bool) (held bool) {
+// stopRecordingsLocked is stopLocked for the recorded hand-offs of a failed communicator. It must be repeated, since
+// each run resets the flags. It reports whether the sidecar or the courier still uses any, and whether it has released a run.
+func (c *Comm) stopRecordingsLocked(sidecarGone bool) (inUse, released bool) {
 	for h := range c.recordingsLocked {
 		r, f := h.recording, h.flags
-		if r.kernels || r.blind() && f.Ready.Load()|f.Starting.Load()|f.Waiting.Load() != 0 {
-			c.strikeEveryStreamLocked(h)
+		replays := r.graphs > 0 && f.Ready.Load()|f.Starting.Load()|f.Waiting.Load()|f.Overdue.Load() != 0
+		if !r.replayed && (replays || r.kernels && r.graphs == 0) {
+			r.replayed = true
+			c.failure.strikeStreamLocked(h, h.ops[0], everyStream, h.thread)
+			c.failure.spreadLocked(everyStream, 0)
 		}
 		f.Error.Store(uint32(c.failure.cause.Code))
-		if !h.released && h.cancelLocked(sidecarGone) {
-			h.released = true
+		if !h.stopped && h.cancelLocked(sidecarGone) {
+			h.stopped = true
 			h.passStepsLocked()
 			for _, s := range slices.Clone(r.steps) {
 				h.strikeStepLocked(s)
 			}
 		}
-		held = held || !h.released
+		inUse = inUse || !h.stopped
 	}
 	for h := range c.recordingsLocked {
-		// A graph's flags stay as they are until a replay shows itself, so that an idle one fails no stream.
-		if h.released && (!h.recording.blind() || c.struckEveryStream) {
-			h.flags.Done.Store(wire.All)
-			h.flags.Passed.Store(1)
-		}
+		waits := h.flags.Done.Load() != wire.All
+		h.releaseLocked()
+		released = released || waits && h.flags.Done.Load() == wire.All
 		c.retireIfOverLocked(h)
 	}
-	return held
+	return inUse, released
 }
 
 func (h *handoff) strikeStepLocked(s step) {
 	if s.waits && !h.succeededLocked(s.run) {
-		h.comm.failure.strikeStreamLocked(h.ops[0], s.on.id)
+		h.comm.failure.strikeStreamLocked(h, h.ops[0], s.on.id, s.thread)
 		h.comm.failure.spreadLocked(s.on.id, s.ticket)
-	}
-}
-
-func (c *Comm) strikeEveryStreamLocked(h *handoff) {
-	if !c.struckEveryStream {
-		c.struckEveryStream = true
-		c.failure.strikeStreamLocked(h.ops[0], everyStream)
-		c.failure.spreadLocked(everyStream, 0)
-	}
-}
-
-// keepReleasing lasts as long as a failed communicator has recorded hand-offs. It makes no driver
-// call, so nothing can block it.
-func (c *Comm) keepReleasing() {
-	defer c.exit()
-	var total shm.Backoff
-	for backoff, more := (shm.Backoff{Polled: true}), true; more; backoff.Pause() {
-		gone := c.session.isGone()
-		c.p.mu.Lock()
-		for h := range c.recordingsLocked {
-			if h.released && h.flags.Done.Load() != wire.All && (c.struckEveryStream || !h.recording.blind()) {
-				backoff.Reset()
-			}
-		}
-		held := c.releaseRecordingsLocked(gone)
-		more = c.recorded.length > 0
-		c.p.mu.Unlock()
-		if held && total.Waited() > grace {
-			c.session.probe(pingLimit)
-		}
 	}
 }

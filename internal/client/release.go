@@ -3,18 +3,18 @@ package client
 import (
 	"cmp"
 	"slices"
-	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // failAllLocked fails those of the communicators that have not failed yet: it records the cause,
-// tells the sidecar, and releases their operations.
-func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
+// tells the sidecar, and stops their operations. `earlier` is the failure that has led to this one, or nil.
+func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error, earlier *failure) {
 	comms = withFellowsLocked(slices.DeleteFunc(comms, func(c *Comm) bool { return c.failure != nil || p.comms[c.member] != c }))
 	for _, c := range comms {
-		c.failure = &failure{comm: c, cause: cause}
+		c.failure = &failure{comm: c, cause: cause, earlier: earlier}
 		close(c.failed)
 		c.broken.Store(true)
 		c.mailbox.Failure.Set(cause)
@@ -26,39 +26,36 @@ func (p *Process) failAllLocked(comms []*Comm, cause *fault.Error) {
 	// Every operation is cancelled before any is released, so that none can start behind another.
 	var ended []*handoff
 	for _, c := range comms {
-		cancelled, held := c.cancelLocked(false)
+		cancelled, _ := c.cancelLocked(false)
 		ended = append(ended, cancelled...)
-		if held {
-			c.users++
-			go c.releaseWhenSafe()
-		}
 		for h := range c.recordingsLocked {
 			h.cancelLocked(false)
 		}
 	}
 	for _, c := range comms {
-		if c.recorded.length > 0 {
+		if c.stopRecordingsLocked(false); c.recorded.length > 0 || !c.waited.each(isStopped) || !c.loose.each(isStopped) {
 			c.users++
-			c.releaseRecordingsLocked(false)
-			go c.keepReleasing()
+			go c.keepStopping()
 		}
 	}
 	haltMeetingsLocked(comms)
-	p.releaseLocked(ended)
+	stopLocked(ended)
 }
 
-// cancelLocked returns the hand-offs of a failed communicator that can be released now, and reports
-// whether the sidecar or the courier holds any other.
-func (c *Comm) cancelLocked(sidecarGone bool) (ended []*handoff, held bool) {
+func isStopped(h *handoff) bool { return h.stopped }
+
+// cancelLocked returns the hand-offs of a failed communicator that nothing uses now, and reports
+// whether the sidecar or the courier still uses any other.
+func (c *Comm) cancelLocked(sidecarGone bool) (ended []*handoff, inUse bool) {
 	ahead := false
 	for h := range c.inflightLocked {
 		switch {
-		case h.released:
+		case h.stopped:
 		case h.cancelLocked(sidecarGone):
 			// A finished one is released here too, in case the sidecar died before it could.
 			ended = append(ended, h)
 		default:
-			held, ahead = true, ahead || h.ops[0].Beacon.Early
+			inUse, ahead = true, ahead || h.ops[0].Beacon.Early
 		}
 	}
 	// A kernel that waits for a stream would take what a release lets through. It soon gives up.
@@ -66,9 +63,9 @@ func (c *Comm) cancelLocked(sidecarGone bool) (ended []*handoff, held bool) {
 		return nil, true
 	}
 	for _, h := range ended {
-		h.released = true
+		h.stopped = true
 	}
-	return ended, held
+	return ended, inUse
 }
 
 // cancelLocked takes back what operations it can, and reports whether nothing uses the buffers now.
@@ -89,33 +86,38 @@ func (h *handoff) cancelLocked(sidecarGone bool) (free bool) {
 	return free
 }
 
-// releaseLocked lets the hand-offs' waiters go on, after it has made sure that the errors of the
-// spoiled ones cannot be missed.
-func (p *Process) releaseLocked(ended []*handoff) {
+// stopLocked takes hand-offs that nothing uses any more. It makes sure that their errors cannot be missed, and
+// then releases those whose streams need not be held.
+func stopLocked(ended []*handoff) {
+	var struck []*handoff
 	for _, h := range ended {
-		if h.spoiled != nil {
-			h.comm.failure.strikeStreamLocked(h.spoiled, h.waiter.id)
+		switch {
+		// A meeting's hand-off was struck when its kernels were halted, and its stream may have gone on since.
+		case h.leader != nil:
+		case h.spoiled != nil:
+			h.comm.failure.strikeStreamLocked(h, h.spoiled, h.waiter.id, h.thread)
+			struck = append(struck, h)
+		default:
+			h.strikeTruncationLocked(h.waiter, h.thread)
 		}
 	}
 	// Behind any of them, and the first on each stream has the most behind it.
 	poisoned := map[uint64]bool{}
-	slices.SortFunc(ended, func(a, b *handoff) int { return cmp.Compare(a.waitTicket, b.waitTicket) })
-	for _, h := range ended {
-		if h.spoiled != nil && !poisoned[h.waiter.id] {
+	slices.SortFunc(struck, func(a, b *handoff) int { return cmp.Compare(a.waitTicket, b.waitTicket) })
+	for _, h := range struck {
+		if !poisoned[h.waiter.id] {
 			poisoned[h.waiter.id] = true
 			h.comm.failure.spreadLocked(h.waiter.id, h.waitTicket)
 		}
 	}
 	for _, h := range ended {
-		h.flags.Done.Store(wire.All)
-	}
-}
-
-// strikeStreamLocked records that the failure has cost an operation that a stream waits for.
-func (f *failure) strikeStreamLocked(o *operation, stream uint64) {
-	p := f.comm.p
-	if f.strikeLocked(o.Label()); stream != 0 && !slices.Contains(p.streamFailures[stream], f) {
-		p.streamFailures[stream] = append(p.streamFailures[stream], f)
+		// The call that is starting it will return the error, but a full queue may block it until the release.
+		if h.spoiled != nil && h.starting {
+			h.starting, h.errorDue = false, true
+			h.comm.failure.returnToLocked(h.thread)
+			h.comm.p.tellCallerLocked(h.on, h.thread)
+		}
+		h.releaseLocked()
 	}
 }
 
@@ -131,7 +133,7 @@ func (f *failure) spreadLocked(stream, ticket uint64) {
 			behind = append(behind, c)
 		}
 	}
-	f.comm.p.failAllLocked(behind, f.consequenceLocked())
+	f.comm.p.failAllLocked(behind, f.consequenceLocked(), f)
 }
 
 func (c *Comm) startsBehindLocked(stream, ticket uint64) bool {
@@ -170,37 +172,39 @@ func (h *handoff) spoil(cause *fault.Error) {
 func (h *handoff) spoilLocked() {
 	c := h.comm
 	h.spoiled = cmp.Or(h.spoiled, h.ops[0])
-	c.failure.strikeStreamLocked(h.spoiled, h.waiter.id)
+	c.failure.strikeStreamLocked(h, h.spoiled, h.waiter.id, h.thread)
 	c.failure.spreadLocked(h.waiter.id, h.waitTicket)
 }
 
-// orphan fails a hand-off whose stream is broken.
+// orphan fails a hand-off whose stream is broken. The caller returns an error, and nothing is left to hold.
 func (h *handoff) orphan(cause *fault.Error) {
 	h.spoil(cause)
 	h.comm.p.mu.Lock()
 	defer h.comm.p.mu.Unlock()
 	h.orphaned = true
+	h.tellLocked()
 }
 
-// releaseWhenSafe releases the hand-offs that were held when the communicator
-// failed, as soon as the sidecar and the courier have let go of them.
-func (c *Comm) releaseWhenSafe() {
+// keepStopping stops the hand-offs that were in use when the communicator failed, as soon as the sidecar and the
+// courier have let go of them. It lasts as long as any is recorded, since each run resets the flags. It makes no driver
+// call, so nothing can block it.
+func (c *Comm) keepStopping() {
 	defer c.exit()
-	start := time.Now()
-	for held := true; held; {
-		gone := false
-		select {
-		case <-c.session.gone:
-			gone = true
-		case <-time.After(time.Millisecond + time.Since(start)/100):
-		}
-		if time.Since(start) > grace {
+	var total shm.Stopwatch
+	for backoff, more := (shm.Backoff{Polled: true}), true; more; backoff.Pause() {
+		gone := c.session.isGone()
+		c.p.mu.Lock()
+		ended, inUse := c.cancelLocked(gone)
+		stopLocked(ended)
+		recordedInUse, released := c.stopRecordingsLocked(gone)
+		inUse = inUse || recordedInUse
+		more = inUse || c.recorded.length > 0
+		c.p.mu.Unlock()
+		if inUse && total.Elapsed() > grace {
 			c.session.probe(pingLimit)
 		}
-		c.p.mu.Lock()
-		var ended []*handoff
-		ended, held = c.cancelLocked(gone)
-		c.p.releaseLocked(ended)
-		c.p.mu.Unlock()
+		if released {
+			backoff.Reset()
+		}
 	}
 }

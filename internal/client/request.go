@@ -122,9 +122,26 @@ func (h *handoff) tryAttachLocked(waiter target) bool {
 	if h.comm.p.tickets++; h.recording != nil {
 		h.waiter, h.attached = waiter, true
 	} else {
-		h.attachLocked(waiter)
+		if h.attachLocked(waiter); !waiter.blocking() {
+			h.thread = h.comm.p.currentThread()
+		}
 	}
 	return true
+}
+
+// beginWaitLocked starts the clock of a hand-off that a call waits for without being its waiter.
+func (h *handoff) beginWaitLocked() {
+	if h.callers++; h.callers == 1 && !h.retired {
+		p := h.comm.p
+		p.lastWait = max(p.lastWait+1, wire.FirstCallersWait)
+		h.flags.CallersWait.Store(p.lastWait)
+	}
+}
+
+func (h *handoff) endWaitLocked() {
+	if h.callers--; h.callers == 0 && !h.retired {
+		h.flags.CallersWait.Store(0)
+	}
 }
 
 // watch blocks until the hand-off is done, without becoming its waiter. It returns false if it is
@@ -138,21 +155,20 @@ func (h *handoff) watch() bool {
 	}
 	h.watchers++
 	h.flags.Awaited.Store(true)
+	h.beginWaitLocked()
 	c.p.mu.Unlock()
 	defer func() {
 		c.p.mu.Lock()
 		defer c.p.mu.Unlock()
+		h.endWaitLocked()
 		h.watchers--
 		h.flags.Awaited.Store(h.attached)
 	}()
 
 	var backoff shm.Backoff
 	for seen := h.flags.Done.Load(); seen != wire.All; seen = h.flags.Done.Load() {
-		if h.flags.Done.Pause(seen, &backoff, shm.Tick); backoff.Ticked() {
-			if c.p.env.Interrupted() {
-				return false
-			}
-			h.checkForgottenGroup(backoff.Waited())
+		if h.flags.Done.Pause(seen, &backoff, shm.Tick); backoff.Ticked() && c.p.env.Interrupted() {
+			return false
 		}
 	}
 	return true
@@ -188,6 +204,7 @@ func (p *Process) Wait(requests []*Request, stream streams.Stream) ([]Status, er
 
 func (p *Process) waitOnStream(requests []*Request, waiter target) (err error) {
 	var attached []*handoff
+	var truncation *failure
 	for _, r := range requests {
 		h := r.posted()
 		if h == nil {
@@ -195,16 +212,18 @@ func (p *Process) waitOnStream(requests []*Request, waiter target) (err error) {
 		}
 		p.mu.Lock()
 		mine := !h.comm.retireIfOverLocked(h) && h.tryAttachLocked(waiter)
+		// It is too late to hold the stream for a truncation that has already happened, so this call returns it.
+		if h.stopped && h.spoiled == nil && h.recording == nil && h.strikeTruncationLocked(waiter, p.currentThread()) != nil && h.isHeldLocked() {
+			truncation = cmp.Or(truncation, h.failures[len(h.failures)-1].failure)
+			h.tellLocked()
+		}
 		p.mu.Unlock()
 		if mine {
 			defer h.comm.exit()
 			attached = append(attached, h)
-			continue
+		} else {
+			h.collect()
 		}
-		h.collect()
-		p.mu.Lock()
-		h.recordTruncationLocked(waiter)
-		p.mu.Unlock()
 	}
 	awaitAll(attached)
 	for _, r := range requests {
@@ -212,7 +231,7 @@ func (p *Process) waitOnStream(requests []*Request, waiter target) (err error) {
 			err = cmp.Or(err, r.work.handoff.err())
 		}
 	}
-	return err
+	return cmp.Or(err, truncation.report())
 }
 
 // WaitAny blocks until one of the requests is done, and completes it. The index is -1 if it has
@@ -236,6 +255,14 @@ func (p *Process) WaitAny(requests []*Request) (index int, _ Status, _ error) {
 
 // firstDone polls, since no one futex covers several flags. It returns -1 if it is interrupted.
 func (p *Process) firstDone(requests []*Request) int {
+	var timed []*handoff
+	defer func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		for _, h := range timed {
+			h.endWaitLocked()
+		}
+	}()
 	for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
 		p.mu.Lock()
 		index := slices.IndexFunc(requests, func(r *Request) bool { return r != nil && r.doneLocked() })
@@ -249,9 +276,16 @@ func (p *Process) firstDone(requests []*Request) int {
 		if p.env.Interrupted() {
 			return -1
 		}
-		// With several, any other could still end the wait.
-		if live := slices.DeleteFunc(slices.Clone(requests), func(r *Request) bool { return r == nil }); len(live) == 1 {
-			live[0].posted().checkForgottenGroup(backoff.Waited())
+		// A short wait is spared this.
+		if timed == nil {
+			p.mu.Lock()
+			for _, r := range requests {
+				if h := r.posted(); h != nil {
+					h.beginWaitLocked()
+					timed = append(timed, h)
+				}
+			}
+			p.mu.Unlock()
 		}
 	}
 }
@@ -262,7 +296,9 @@ func (p *Process) Test(r *Request) (done bool, _ Status, _ error) {
 		return false, EmptyStatus(), err
 	}
 	p.mu.Lock()
-	done = r.doneLocked()
+	if done = r.doneLocked(); !done {
+		r.posted().flags.Polled.Store(true)
+	}
 	p.mu.Unlock()
 	if !done {
 		r.taken.Store(false)

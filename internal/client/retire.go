@@ -25,7 +25,7 @@ func (h *handoff) overLocked() bool {
 	case h.watchers > 0:
 		return false
 	case h.orphaned:
-		return h.released
+		return h.stopped
 	case h.leader != nil && h.spoiled != nil && !h.leader.retired && h.leader.flags.Passed.Load() == 0:
 		return false
 	case !h.attached || h.buffered:
@@ -64,16 +64,6 @@ func (c *Comm) retireSomeLocked() {
 	}
 }
 
-// retireWaitedLocked makes known the truncations that streams have passed.
-func (c *Comm) retireWaitedLocked() {
-	for h := range c.inflightLocked {
-		if !h.attached {
-			return
-		}
-		c.retireIfOverLocked(h)
-	}
-}
-
 func (c *Comm) retireIfOverLocked(h *handoff) bool {
 	if h.retired || !h.overLocked() {
 		return h.retired
@@ -102,9 +92,6 @@ func (c *Comm) retireIfOverLocked(h *handoff) bool {
 		} else {
 			c.stats.OnCPU++
 		}
-	}
-	if h.attached && h.spoiled == nil {
-		h.recordTruncationLocked(h.waiter)
 	}
 	h.giveBackLocked()
 	h.recycleLocked()

@@ -133,6 +133,8 @@ func (s *session) takeNews(news *wire.Reply) {
 	case c == nil || c.session != s:
 	case news.GetFailure() != nil:
 		c.failLocked(news.GetFailure().Err())
+	case news.GetTruncated():
+		c.takeTruncationsLocked()
 	case news.GetWarning() != "":
 		c.warn(news.GetWarning())
 	}
@@ -152,7 +154,7 @@ func (s *session) lose(err *fault.Error) {
 			lost = append(lost, c)
 		}
 	}
-	s.p.failAllLocked(lost, err)
+	s.p.failAllLocked(lost, err, nil)
 }
 
 // ask sends a request. The caller must call forget when it no longer waits for the reply.

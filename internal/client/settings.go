@@ -8,12 +8,15 @@ import (
 )
 
 const (
-	defaultTimeout = 10 * time.Minute
+	defaultTimeout     = 10 * time.Minute
+	defaultHoldTimeout = 5 * time.Second
 	// Longer timeouts mean none, which keeps sums of durations from overflowing.
 	longestTimeout = settings.Longest
 
 	// NoTimeout is the Config.Timeout of a communicator that waits for ever.
 	NoTimeout = -1
+	// NoDefaultTimeout is that of one which has a timeout only if the user sets one, and still warns of slow waits.
+	NoDefaultTimeout = -2
 	// NoDevice is the Config.Device of a rank that names no GPU.
 	NoDevice = -1
 )
@@ -31,7 +34,7 @@ func DefaultConfig() Config { return Config{Device: NoDevice} }
 // terms is a communicator's timeout, which can change.
 type terms struct {
 	timeout time.Duration // 0 for none
-	isSet   bool          // by the user
+	warns   bool          // of a slow wait
 }
 
 // options is what else a communicator keeps of the environment.
@@ -39,18 +42,26 @@ type options struct {
 	forceStaging bool
 	// shortcuts lets ranks do without the sidecar, and kernels lets them launch some.
 	shortcuts, kernels bool
+	// releaseAtOnce is the first value of Comm.releasesAtOnce.
+	releaseAtOnce bool
+	// holdTimeout is how long a failure may hold a stream before the process ends, or 0 for ever.
+	holdTimeout time.Duration
 }
 
 func readTerms(seconds float64, env settings.Env) (_ *terms, err error) {
-	t := &terms{isSet: seconds != 0 || env.Text("COMMSVC_TIMEOUT") != ""}
+	t := &terms{}
 	switch {
 	case seconds == 0:
 		t.timeout, err = env.Timeout("COMMSVC_TIMEOUT", defaultTimeout)
+	case seconds == NoDefaultTimeout:
+		t.timeout, err = env.Timeout("COMMSVC_TIMEOUT", 0)
 	case seconds > 0:
 		t.timeout = fromSeconds(seconds)
 	case seconds != NoTimeout:
-		err = fault.New(fault.Arg, "the timeout %v is not a number of seconds, 0 or COMMSVC_NO_TIMEOUT", seconds)
+		err = fault.New(fault.Arg, "the timeout %v is not a number of seconds, 0, COMMSVC_NO_TIMEOUT or COMMSVC_NO_DEFAULT_TIMEOUT", seconds)
 	}
+	// Whoever turns the timeout off means waits to be long.
+	t.warns = t.timeout != 0 || seconds == NoDefaultTimeout && env.Text("COMMSVC_TIMEOUT") == ""
 	return t, err
 }
 
@@ -63,7 +74,14 @@ func readSettings(env settings.Env) (s options, _ error) {
 	if err != nil {
 		return s, err
 	}
-	s.forceStaging, s.shortcuts = staging == "always", executor == "auto"
+	onFailure, err := env.Choice("COMMSVC_ON_FAILURE", "hold", "release")
+	if err != nil {
+		return s, err
+	}
+	if s.holdTimeout, err = env.Timeout("COMMSVC_HOLD_TIMEOUT", defaultHoldTimeout); err != nil {
+		return s, err
+	}
+	s.forceStaging, s.shortcuts, s.releaseAtOnce = staging == "always", executor == "auto", onFailure == "release"
 	// With that setting a launch would block the caller until its stream has stopped waiting.
 	blocking := env.Text("CUDA_LAUNCH_BLOCKING")
 	s.kernels = s.shortcuts && (blocking == "" || blocking == "0")

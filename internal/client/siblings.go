@@ -2,13 +2,8 @@ package client
 
 import (
 	"slices"
-	"sync/atomic"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/collectives"
-	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -23,23 +18,20 @@ type siblings struct {
 	communicator uint64
 	ranks        []int32       // in order
 	members      map[int]*Comm // by rank; guarded by p.mu
-	// thread is the only one that has used them, or 0 once there have been two.
-	thread  atomic.Int64
-	meeting meeting
+	meeting      meeting
+	// failureReturnedTo lists the threads that know of the communicator's failure. It is guarded by p.mu.
+	failureReturnedTo []thread
 }
 
-// joinSiblingsLocked makes a new member, which the given thread asked for, known to its siblings.
-func (c *Comm) joinSiblingsLocked(joined *wire.Joined, thread int) {
+// joinSiblingsLocked makes a new member known to its siblings.
+func (c *Comm) joinSiblingsLocked(joined *wire.Joined) {
 	if len(joined.GetLocalRanks()) < 2 {
 		return
 	}
 	s := c.session.siblings[joined.GetCommunicator()]
 	if s == nil {
 		s = &siblings{communicator: joined.GetCommunicator(), ranks: joined.GetLocalRanks(), members: map[int]*Comm{}}
-		s.thread.Store(int64(thread))
 		c.session.siblings[s.communicator] = s
-	} else if s.thread.Load() != int64(thread) {
-		s.thread.Store(0)
 	}
 	s.members[c.rank], c.siblings, c.bySequence = c, s, map[uint64]*operation{}
 }
@@ -55,12 +47,6 @@ func (c *Comm) leaveSiblingsLocked() {
 // isLocal reports whether a rank is in this process.
 func (c *Comm) isLocal(rank int32) bool {
 	return int(rank) == c.rank || c.siblings != nil && slices.Contains(c.siblings.ranks, rank)
-}
-
-func (s *siblings) noteThread() {
-	if s != nil && s.thread.Load() != 0 && s.thread.Load() != int64(unix.Gettid()) {
-		s.thread.Store(0)
-	}
 }
 
 // holdBack returns when it is safe to make a CUDA stream wait for the given pieces of the hand-off.
@@ -86,7 +72,6 @@ func (h *handoff) holdBack(pieces uint32) {
 		}
 		if total.Ticked() {
 			c.checkInterrupt()
-			h.checkForgottenGroup(total.Waited())
 		}
 	}
 }
@@ -169,28 +154,4 @@ func (o *operation) aheadOfLocked(other *operation) bool {
 	}
 	mine, its := o.handoff.recording, other.handoff.recording
 	return mine != nil && its != nil && !its.uncounted && int32(mine.starts-its.starts) > 0
-}
-
-// lonePatience is how long a thread waits for ranks that only it has ever used. Another thread
-// could still turn up for them, so a timeout that the user has set counts instead.
-const lonePatience = 10 * time.Second
-
-// checkForgottenGroup fails the communicator if the calling thread seems to be waiting for itself.
-func (h *handoff) checkForgottenGroup(waited time.Duration) {
-	c := h.comm
-	if c.siblings == nil || c.terms.Load().isSet || waited < lonePatience || c.siblings.thread.Load() != int64(unix.Gettid()) {
-		return
-	}
-	c.p.mu.Lock()
-	defer c.p.mu.Unlock()
-	if h.retired {
-		return
-	}
-	for _, o := range h.ops {
-		if rank := o.missingSiblingLocked(); rank != noRank && o.slot.State.Load() == wire.Posted {
-			c.failLocked(fault.New(fault.Timeout, "this thread has waited %v for rank %d, which is in this process and which no other "+
-				"thread has used: make one thread's calls for several ranks inside a group, or give each rank a thread "+
-				"(and set COMMSVC_TIMEOUT if that takes so long to start)", lonePatience, rank))
-		}
-	}
 }

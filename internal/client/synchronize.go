@@ -25,61 +25,117 @@ func (p *Process) Synchronize(stream streams.Stream) (finished bool, err error) 
 	if t.capture.Active() {
 		return false, fault.New(fault.Arg, "the stream is capturing a graph, so it has nothing to wait for: end the capture first")
 	}
+	me := p.currentThread()
+	p.mu.Lock()
+	p.synchronizing[t.id]++
+	p.tellWaiterLocked(func(s *streamFailure) bool { return s.stream == t.id })
+	p.mu.Unlock()
+
+	// The stream may also lie behind a graph, an event or a hardware queue that a failure holds.
+	var blocker *failure
+	var waited shm.Stopwatch
+	onTick := func() error {
+		p.mu.Lock()
+		long := waited.Elapsed() >= blockedAfter
+		p.tellLocked(func(s *streamFailure) bool {
+			blocks := s.holds && (s.stream == everyStream && t.onCUDA() && (s.thread == me || long) || long && s.thread == me && me != noThread)
+			if blocks {
+				blocker = cmp.Or(blocker, s.failure)
+			}
+			return blocks
+		})
+		p.mu.Unlock()
+		if p.env.Interrupted() {
+			return errInterrupted
+		}
+		return nil
+	}
 	switch s := stream.(type) {
 	case *streams.Host:
-		err = p.awaitHost(s)
+		err = awaitHost(s, onTick)
 	case streams.CUDA:
-		if err = p.awaitCUDA(t.context, cuda.Stream(s)); err == nil {
+		if err = p.awaitCUDA(t.context, cuda.Stream(s), onTick); err == nil {
 			err = p.awaitVerdicts(t.id)
 		}
 	}
-	if err != nil {
-		return false, err
-	}
+	finished = err == nil
 
 	p.mu.Lock()
-	for _, c := range p.comms {
-		c.retireWaitedLocked()
+	if p.synchronizing[t.id]--; p.synchronizing[t.id] == 0 {
+		delete(p.synchronizing, t.id)
 	}
-	failures := slices.DeleteFunc(p.streamFailures[t.id], func(f *failure) bool { return f.seen && !f.sticky() })
-	delete(p.streamFailures, t.id)
-	if blind := p.streamFailures[everyStream]; t.onCUDA() && len(blind) > 0 {
-		// These stay for as long as a later replay can fail.
-		p.forgetGraphsLocked()
-		blind = slices.DeleteFunc(p.streamFailures[everyStream], func(f *failure) bool { return f.seen && (f.comm.freed || !f.comm.blindLocked()) })
-		failures, p.streamFailures[everyStream] = append(failures, blind...), blind
-	}
+	failures := p.takeFailuresLocked(t, me, finished)
 	p.mu.Unlock()
-	p.equipIfWanted(t)
-	for _, f := range failures {
-		err = cmp.Or(err, f.report())
+	if finished {
+		p.equipIfWanted(t)
 	}
-	return true, err
+	// An interrupted call may have released the stream too, so a failure comes first.
+	var first error
+	for _, f := range append(failures, blocker) {
+		first = cmp.Or(first, f.report())
+	}
+	return finished, cmp.Or(first, err)
 }
 
-func (p *Process) awaitHost(stream *streams.Host) error {
+// blockedAfter is how long a wait for a stream lasts before it takes the errors that may be holding it from elsewhere.
+const blockedAfter = 3 * shm.Tick
+
+// takeFailuresLocked returns the failures on a stream that Synchronize has yet to return to this thread. Each stays
+// until the thread that has enqueued the work has had it, and a graph's for as long as a later replay can fail.
+func (p *Process) takeFailuresLocked(t target, me thread, finished bool) (failures []*failure) {
+	if len(p.streamFailures) == 0 {
+		return nil
+	}
+	for _, s := range p.streamFailures[t.id] {
+		if !slices.Contains(s.returnedTo, me) && (s.sticky() || s.due || !s.returned || s.thread == me && me != noThread && !s.knownTo(me)) {
+			failures = append(failures, s.failure)
+		}
+		if finished {
+			s.returnedTo, s.due = append(s.returnedTo, me), s.due && s.comm.waiters > 0
+		}
+	}
+	p.forgetGraphsLocked()
+	p.forgetLocked(func(s *streamFailure) bool {
+		if s.stream == everyStream {
+			return s.told && s.returned && (s.comm.freed || !s.comm.blindLocked())
+		}
+		return s.stream == t.id && finished && s.thread == me
+	})
+	for _, s := range p.streamFailures[everyStream] {
+		if t.onCUDA() {
+			failures = append(failures, s.failure)
+		}
+	}
+	p.tellLocked(func(s *streamFailure) bool { return s.stream == everyStream && t.onCUDA() && s.thread == me })
+	return failures
+}
+
+func awaitHost(stream *streams.Host, onTick func() error) error {
 	reached := stream.Mark()
 	for {
 		select {
 		case <-reached:
 			return nil
 		case <-time.After(shm.Tick):
-			if p.env.Interrupted() {
-				return errInterrupted
+			if err := onTick(); err != nil {
+				return err
 			}
 		}
 	}
 }
 
 // awaitCUDA polls, because nothing can interrupt the driver's own wait.
-func (p *Process) awaitCUDA(ctx cuda.Context, stream cuda.Stream) error {
+func (p *Process) awaitCUDA(ctx cuda.Context, stream cuda.Stream, onTick func() error) error {
 	err := ctx.Do(func() error {
 		for backoff := (shm.Backoff{Polled: true}); ; backoff.Pause() {
 			if idle, err := stream.Idle(); idle || err != nil {
 				return err
 			}
-			if backoff.Ticked() && p.env.Interrupted() {
-				return errInterrupted
+			if !backoff.Ticked() {
+				continue
+			}
+			if err := onTick(); err != nil {
+				return err
 			}
 		}
 	})
@@ -107,6 +163,7 @@ func (p *Process) orphanContext(ctx cuda.Context, err error) *fault.Error {
 			if h.passStepsLocked(); h.on.context == ctx || slices.ContainsFunc(h.recording.steps, inContext) {
 				c.failLocked(cause)
 				h.abandonStepsLocked(inContext)
+				h.tellLocked()
 			}
 		}
 	}
@@ -124,15 +181,18 @@ func (c *Comm) Synchronize() error {
 		return err
 	}
 	defer c.exit()
-	if !c.drain(0, nil) {
-		return errInterrupted
-	}
+	c.beginTelling()
+	drained := c.drain(0, nil)
+
 	c.p.mu.Lock()
-	f := c.failure
+	f, due := c.failure, c.endTellingLocked()
 	if f == nil || f.operation == "" {
-		f = c.truncation
+		f = cmp.Or(due, c.truncationForLocked(c.p.currentThread()))
 	}
 	c.p.mu.Unlock()
+	if f == nil && !drained {
+		return errInterrupted
+	}
 	return f.report()
 }
 
@@ -147,8 +207,16 @@ func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 	for _, h := range remaining {
 		h.kept = true
 		h.flags.Awaited.Store(true)
+		h.beginWaitLocked()
 	}
 	c.p.mu.Unlock()
+	defer func(all []*handoff) {
+		c.p.mu.Lock()
+		defer c.p.mu.Unlock()
+		for _, h := range all {
+			h.endWaitLocked()
+		}
+	}(remaining)
 
 	var sinceFailure, ticks shm.Backoff
 	var turn uint32
@@ -179,6 +247,10 @@ func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 			oldest.collect()
 		case failed:
 			if sinceFailure.Waited() > leaveLimit {
+				// The operation has no result, even if the sidecar has yet to let go of it.
+				c.p.mu.Lock()
+				c.failure.strikeLocked(oldest.ops[0].Label())
+				c.p.mu.Unlock()
 				return true
 			}
 		case !ticks.Ticked():

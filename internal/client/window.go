@@ -140,7 +140,7 @@ func (w *Window) withdraw() {
 		c.p.mu.Unlock()
 		if backoff.Pause(); backoff.Ticked() {
 			c.checkInterrupt()
-			c.checkOverdue(backoff.Waited())
+			c.checkOverdue(backoff.Waited(), true)
 		}
 		c.p.mu.Lock()
 	}
@@ -160,6 +160,9 @@ func (w *Window) Free(freed func()) (*Work, error) {
 	var again bool
 	// This rank's operations and kernels have ended by the time that any rank returns.
 	work.prelude = func() {
+		// The collective that follows returns the error.
+		w.comm.beginTelling()
+		defer w.comm.endTelling()
 		for c := w.comm; !c.drain(c.timeout(), func(o *operation) bool { return o.Access.Window == w.id() }); {
 			c.fail(errInterrupted)
 		}

@@ -15,6 +15,7 @@ type Work struct {
 	comm    *Comm
 	ops     []*operation // none if its only peer is the null one
 	on      target
+	thread  thread // that has made the call, if its stream is not the blocking one
 	request *Request
 	handoff *handoff // once its group has ended
 	// status holds what is known without the operations.
@@ -185,7 +186,9 @@ func (w *Work) checked() (*Work, error) {
 			return nil, err
 		}
 	}
-	w.comm.siblings.noteThread()
+	if !w.on.blocking() {
+		w.thread = w.comm.p.currentThread()
+	}
 	return w, nil
 }
 

@@ -38,19 +38,20 @@ func (s Stream) Ferry(k Kernel, l *FerryLoad) error {
 }
 
 // Vigil is a hand-off by a kernel. It lights the Beacon and sets Ready to All; waits for an answer in
-// the beacon, or for Done to be All; and sets Passed to 1. The zero Vigil does nothing.
+// the beacon, or for Done to be All; and sets Passed to 1. It traps if Pulse stands still for Patience.
+// The zero Vigil does nothing.
 type Vigil struct {
 	Beacon
-	Ready, Done, Passed uintptr
-	All                 uint32
-	Patience            time.Duration
+	Ready, Done, Passed, Pulse uintptr
+	All                        uint32
+	Patience                   time.Duration
 }
 
 // KeepVigil enqueues a Vigil.
 func (s Stream) KeepVigil(k Kernel, v Vigil) error {
 	argument := C.vigil{
 		beacon: C.uint64_t(v.Addr), ticket: C.uint64_t(v.Ticket), patience: C.uint64_t(v.Patience), all: C.uint32_t(v.All),
-		ready: C.uint64_t(v.Ready), done: C.uint64_t(v.Done), passed: C.uint64_t(v.Passed),
+		ready: C.uint64_t(v.Ready), done: C.uint64_t(v.Done), passed: C.uint64_t(v.Passed), pulse: C.uint64_t(v.Pulse),
 	}
 	return check("cuLaunchKernel", C.driver_launch(C.handle(k), 1, 1, C.handle(s), unsafe.Pointer(&argument)))
 }

@@ -56,8 +56,9 @@ type communicator struct {
 
 	checked   time.Time // for timeouts
 	checkCost time.Duration
-	advanced  bool // since then
-	stalled   bool // the server has waits of it
+	searched  time.Time // for deadlocks
+	advanced  bool      // since then
+	stalled   bool      // the server has waits of it
 	warnings  warnings
 }
 

@@ -6,7 +6,28 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/commsvc/commsvc/internal/fault"
 )
+
+// A wait that has lasted this long is searched for a deadlock.
+const suspectWait = 2 * time.Second
+
+// checkDeadlock returns an error if one of the communicator's waits is in a cycle that nothing can break. That needs no
+// timeout. `longest` is the time of its longest wait.
+func (c *communicator) checkDeadlock(longest time.Duration) *fault.Error {
+	if longest < suspectWait || c.checked.Sub(c.searched) < suspectWait/4 {
+		return nil
+	}
+	c.searched = c.checked
+	found := c.server.stalls.search(true, c.waits())
+	for _, l := range found {
+		if l.member.watch.c == c && found.certain() {
+			return fault.New(fault.Timeout, "%s can never end: rank %d called it, but the stream cannot get there. %v", l.label, l.awaits.rank, found)
+		}
+	}
+	return nil
+}
 
 // stalls holds every communicator's slow waits, so that a cycle can be followed from one to another.
 type stalls struct {
@@ -39,13 +60,18 @@ type link struct {
 // cycle is links of which the last leads to the first.
 type cycle []link
 
-// certain reports whether no further call can break the cycle.
-func (y cycle) certain() bool { return !slices.ContainsFunc(y, func(l link) bool { return !l.behind }) }
+// certain reports whether no further call can break the cycle. Its waits were seen at different times, so they must
+// also have had a moment in common.
+func (y cycle) certain() bool {
+	return !slices.ContainsFunc(y, func(l link) bool {
+		return !l.behind || !l.holdsStream || slices.ContainsFunc(y, func(other link) bool { return other.since.After(l.seen) })
+	})
+}
 
 func (y cycle) String() string {
 	const mostTold = 6
 	text := "This is a deadlock: "
-	if !y.certain() {
+	if slices.ContainsFunc(y, func(l link) bool { return !l.behind }) {
 		text = "This is a deadlock, unless a thread can still make a missing call: "
 	}
 	var told []string
@@ -59,12 +85,15 @@ func (y cycle) String() string {
 }
 
 // cycleThrough returns a cycle that one of the waits is in or is held up by, or nil.
-func (s *stalls) cycleThrough(starts ...wait) cycle {
-	search := search{held: map[*session][]*wait{}, place: map[*wait]int{}}
+func (s *stalls) cycleThrough(starts ...wait) cycle { return s.search(false, starts) }
+
+// search is cycleThrough. With `onStreams` it follows only calls that lie behind a wait on their stream.
+func (s *stalls) search(onStreams bool, starts []wait) cycle {
+	search := search{onStreams: onStreams, held: map[*session][]*wait{}, place: map[*wait]int{}}
 	s.mu.Lock()
 	for _, waits := range s.waits {
 		for i := range waits {
-			if w := &waits[i]; w.awaited {
+			if w := &waits[i]; w.awaited && (w.holdsStream || !onStreams) {
 				search.held[w.member.session] = append(search.held[w.member.session], w)
 			}
 		}
@@ -80,9 +109,10 @@ func (s *stalls) cycleThrough(starts ...wait) cycle {
 
 // search goes depth first.
 type search struct {
-	held  map[*session][]*wait
-	path  cycle
-	place map[*wait]int // 1 plus its index in the path, or deadEnd
+	onStreams bool
+	held      map[*session][]*wait
+	path      cycle
+	place     map[*wait]int // 1 plus its index in the path, or deadEnd
 }
 
 const deadEnd = -1
@@ -96,7 +126,9 @@ func (s *search) from(w *wait) cycle {
 	}
 	s.place[w] = len(s.path) + 1
 	peers, absent := w.member.communicator.members, w.absent
-	if w.anyone && len(peers) == 2 {
+	if s.onStreams {
+		absent = nil
+	} else if w.anyone && len(peers) == 2 {
 		absent = ranks{1 - w.member.rank}
 	}
 	for i, rank := range slices.Concat(w.late, absent) {

@@ -3,7 +3,6 @@ package daemon
 import (
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/engine"
@@ -207,7 +206,7 @@ func (c *communicator) checkOpening() *fault.Error {
 		if c.spread.open {
 			break
 		}
-		if timeout := m.timeout(); timeout != 0 && time.Since(c.spread.opened) > timeout {
+		if timeout := m.timeout(); timeout != 0 && !m.departed && m.runningTime.now(m.mailbox) > timeout {
 			return fault.New(fault.Timeout, "the ranks of other nodes did not join within %v", timeout)
 		}
 	}

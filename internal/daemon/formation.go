@@ -45,7 +45,7 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 		return fault.New(fault.Arg, "the sidecar refuses a malformed join, as rank %d of %d", rank, size)
 	}
 	m := &member{session: s, id: join.GetMember(), rank: rank, joinRequest: request, cpus: join.GetCpus(), quota: int(join.GetQuota())}
-	if err := cmp.Or(s.checkMembers(), m.configure(join.GetTimeoutNs(), join.GetTitle())); err != nil {
+	if err := cmp.Or(s.checkMembers(), m.configure(join.GetTimeoutNs(), join.GetWarns(), join.GetTitle())); err != nil {
 		return err
 	}
 	segment, err := shm.Map(fd, shm.SizeOf[wire.Mailbox]())
@@ -118,50 +118,54 @@ func (f *formation) advice() string {
 
 // timeJoinLocked starts the clock of a member that must wait for others.
 func (s *Server) timeJoinLocked(m *member) {
-	timeout := m.timeout()
-	if timeout == 0 {
+	t := m.terms.Load()
+	if t.timeout == 0 && !t.warns {
 		return
 	}
-	after := func(wait time.Duration, act func(*formation)) *time.Timer {
-		return time.AfterFunc(wait, func() {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			if m.formation != nil {
-				act(m.formation)
+	m.runningTime.now(m.mailbox)
+	period := max(min(shm.Tick, fault.SlowAfter(t.timeout)), time.Millisecond)
+	m.joinTimer = time.AfterFunc(period, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if m.formation != nil {
+			m.joinTimer.Reset(period)
+			s.checkJoinLocked(m, t)
+		}
+	})
+}
+
+// checkJoinLocked warns of a slow join, and ends one that is overdue.
+func (s *Server) checkJoinLocked(m *member, t *terms) {
+	f, waited := m.formation, m.runningTime.now(m.mailbox)
+	if t.warns && !f.warned && waited >= fault.SlowAfter(t.timeout) {
+		if f.warned = true; len(f.missing()) > 0 {
+			what := map[bool]string{false: "the join", true: "the shrink"}[f.shrinks != nil]
+			text := fmt.Sprintf("%s for %v", fault.Waited(what, fault.SlowAfter(t.timeout), t.timeout), f.missing())
+			if f.guest != nil {
+				text += "; " + f.advice()
 			}
-		})
+			m.warn(text)
+		}
 	}
-	slow := fault.SlowAfter(timeout)
-	m.joinTimers = []*time.Timer{
-		after(slow, func(f *formation) {
-			if !f.warned && len(f.missing()) > 0 {
-				what := map[bool]string{false: "join", true: "shrink"}[f.shrinks != nil]
-				text := fmt.Sprintf("the %s has waited %v of %v for %v", what, slow, timeout, f.missing())
-				if f.guest != nil {
-					text += "; " + f.advice()
-				}
-				m.warn(text)
-			}
-			f.warned = true
-		}),
-		after(timeout, func(f *formation) {
-			switch missing := f.missing(); {
-			case f.shrinks != nil:
-				s.stopAwaitingLocked(f.shrinks, missing)
-			case len(missing) == 0:
-				s.dissolveLocked(f, fault.New(fault.Timeout, "every rank has come, but some sidecar did not start UCX within %v", timeout))
-			default:
-				s.dissolveLocked(f, fault.New(fault.Timeout, "%v did not join within %v; %s", missing, timeout, f.advice()))
-			}
-		}),
+	if t.timeout == 0 || waited < t.timeout {
+		return
+	}
+	m.joinTimer.Stop()
+	switch missing := f.missing(); {
+	case f.shrinks != nil:
+		s.stopAwaitingLocked(f.shrinks, missing)
+	case len(missing) == 0:
+		s.dissolveLocked(f, fault.New(fault.Timeout, "every rank has come, but some sidecar did not start UCX within %v", t.timeout))
+	default:
+		s.dissolveLocked(f, fault.New(fault.Timeout, "%v did not join within %v; %s", missing, t.timeout, f.advice()))
 	}
 }
 
 func (m *member) endJoinLocked() {
-	for _, timer := range m.joinTimers {
-		timer.Stop()
+	if m.joinTimer != nil {
+		m.joinTimer.Stop()
 	}
-	m.formation, m.joinTimers = nil, nil
+	m.formation, m.joinTimer, m.runningTime = nil, nil, runningTime{}
 }
 
 // endLocked frees the formation's name, and returns the members that it had.

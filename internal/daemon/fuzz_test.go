@@ -128,7 +128,7 @@ func newBench(t *testing.T) *bench {
 			b.guards = append(b.guards, guard)
 		}
 		members[rank] = &member{session: s, rank: rank, mailbox: shm.View[wire.Mailbox](mailbox)}
-		require.Nil(t, members[rank].configure(int64(time.Second), nil))
+		require.Nil(t, members[rank].configure(int64(time.Second), true, nil))
 	}
 	b.communicator = newCommunicator(members, newSegment(t, wire.BoardBytes(len(members))), server.gpus.newExecutor(), shm.Wary, slog.New(slog.DiscardHandler))
 	b.server = server
@@ -146,10 +146,8 @@ func (b *bench) settle() {
 		b.poll()
 		for _, m := range b.members {
 			m.mailbox.Errand.Served.Store(m.courier.asked)
-			for _, p := range m.parts {
-				if poll > 4 && !p.waitingSince.IsZero() {
-					p.waitingSince = p.waitingSince.Add(-time.Second / 2)
-				}
+			if poll > 4 {
+				m.runningTime.total += time.Second / 2
 			}
 		}
 	}

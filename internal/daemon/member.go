@@ -22,12 +22,14 @@ type member struct {
 	quota   int
 	segment *shm.Segment
 	mailbox *wire.Mailbox
+	// runningTime is guarded by Server.mu while it joins, and then belongs to the communicator's goroutine.
+	runningTime runningTime
 
 	// Guarded by Server.mu. At most one of the first two is set.
 	formation    *formation
 	communicator *communicator
 	joinRequest  uint64
-	joinTimers   []*time.Timer
+	joinTimer    *time.Timer
 	out          bool // of its communicator's shrinks
 	hasSiblings  bool // constant once it has a communicator
 
@@ -59,14 +61,15 @@ type traffic struct {
 // terms is what a rank can change after its join.
 type terms struct {
 	timeout time.Duration
+	warns   bool // of a slow wait
 	name    string
 }
 
-func (m *member) configure(timeout int64, name []byte) *fault.Error {
+func (m *member) configure(timeout int64, warns bool, name []byte) *fault.Error {
 	if m == nil || timeout < 0 || len(name) > wire.MaxName {
 		return fault.New(fault.Arg, "the sidecar refuses a malformed timeout or name")
 	}
-	m.terms.Store(&terms{time.Duration(timeout), string(name)})
+	m.terms.Store(&terms{time.Duration(timeout), warns, string(name)})
 	return nil
 }
 

@@ -3,6 +3,7 @@ package daemon
 import (
 	"time"
 
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
@@ -14,6 +15,8 @@ type handoff struct {
 	parts   []*part
 	open    int // the parts that have not finished
 	reached bool
+	// truncated says that a receive has not fitted its buffer.
+	truncated bool
 	// recording is set if this is one run of it.
 	recording *recording
 	convoy    *convoy
@@ -39,6 +42,7 @@ type part struct {
 	claimed   bool
 	// waitingSince is when the part was first seen waiting for its next piece.
 	waitingSince time.Time
+	clock        waitClock
 }
 
 const beaconRegion = 2
@@ -102,11 +106,17 @@ func (p *part) finish() {
 		p.claimed = false
 		p.slot.State.Store(wire.Finished)
 	}
-	h := p.handoff
-	if h.open--; h.open == 0 && p.recorded() {
-		p.member.endRun(h.recording)
-	} else if h.open == 0 {
+	h, m := p.handoff, p.member
+	h.truncated = h.truncated || p.Message.Verb == collectives.Receives && p.outcome.Found.Bytes > p.Message.Bytes
+	switch h.open--; {
+	case h.open > 0:
+	case p.recorded():
+		m.endRun(h.recording)
+	case !h.truncated:
 		h.flags.Done.Store(wire.All)
+	// The stream must not take a truncated message for a whole one, so its rank decides when it goes on.
+	case !m.mailbox.Truncated.Swap(true):
+		m.session.send(&wire.Reply{Member: m.id, Truncated: true}, wire.NoFD)
 	}
 }
 

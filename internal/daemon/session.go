@@ -152,7 +152,7 @@ func (s *session) handle(request *wire.Request, fd int) {
 		delete(s.members, m.id)
 		s.server.depart(departure{member: m, request: id})
 	case *wire.Request_Configure:
-		s.answer(id, s.members[body.Configure.GetMember()].configure(body.Configure.GetTimeoutNs(), body.Configure.GetTitle()))
+		s.answer(id, s.members[body.Configure.GetMember()].configure(body.Configure.GetTimeoutNs(), body.Configure.GetWarns(), body.Configure.GetTitle()))
 	case *wire.Request_Borrow:
 		if !s.lend(id, body.Borrow) {
 			s.answer(id, fault.New(fault.PeerLost, "rank %d no longer shares its buffer", body.Borrow.GetRank()))

@@ -62,8 +62,7 @@ type spread struct {
 	unsent []int   // the nodes that have one
 	lost   []bool  // by node
 	others int     // the ranks of other nodes that have not gone
-	opened time.Time
-	open   bool // every node has formed it
+	open   bool    // every node has formed it
 	// failure is found where the communicator cannot be stopped at once.
 	failure *fault.Error
 	// finished is the last collective that any node is known to have finished.
@@ -90,7 +89,7 @@ type farRank struct {
 }
 
 func newSpread(p *placement, wake func()) *spread {
-	s := &spread{placement: p, port: p.net.Port(p.id, wake), nodes: collectives.NodesOf(p.homes), numbers: map[int]int{}, opened: time.Now()}
+	s := &spread{placement: p, port: p.net.Port(p.id, wake), nodes: collectives.NodesOf(p.homes), numbers: map[int]int{}}
 	for node := range s.nodes.Ranks {
 		s.numbers[s.inCluster(node)] = node
 	}

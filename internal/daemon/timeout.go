@@ -14,7 +14,7 @@ import (
 )
 
 // checkWaits returns an error if a rank waits for one that has left, or has waited for longer than
-// its own timeout. A part's clock starts when its stream reaches it, and again with each piece.
+// its own timeout, or is in a deadlock. A part's clock starts when something begins to wait for it, and again with each piece.
 func (c *communicator) checkWaits() *fault.Error {
 	// A failure is due anyway. One of a later operation would cut short the reprieve of an earlier one.
 	if c.spread != nil && c.spread.reprieve.failure != nil {
@@ -43,22 +43,27 @@ func (c *communicator) checkWaits() *fault.Error {
 	}
 
 	var overdue, slowest *part
+	var longest time.Duration
 	stalled := false
 	for _, m := range c.local {
-		timeout := m.timeout()
+		if len(m.parts) == 0 {
+			continue
+		}
+		timeout, now := m.timeout(), m.runningTime.now(m.mailbox)
 		for _, p := range m.parts {
 			if peer := c.deserter(p); peer != nil {
 				return peer.deserted(p)
 			}
-			waited := c.clock(p)
+			stalled = c.timeWait(p, now) || stalled
+			waited := p.clock.elapsed
 			if waited == 0 {
 				continue
 			}
-			stalled = true
+			longest = max(longest, waited)
 			if timeout != 0 && waited >= timeout && p.outwaits(overdue) && holdupOf(p).exists() {
 				overdue = p
 			}
-			if c.warnings.isNews(p) && p.warnsBefore(slowest) && holdupOf(p).exists() {
+			if p.isSlow() && c.warnings.isNews(p) && p.outwaits(slowest) && holdupOf(p).exists() {
 				slowest = p
 			}
 		}
@@ -67,9 +72,12 @@ func (c *communicator) checkWaits() *fault.Error {
 		c.server.stalls.publish(c, c.waits())
 	}
 	c.stalled = stalled
+	if err := c.checkDeadlock(longest); err != nil {
+		return err
+	}
 	if s := c.spread; s != nil {
 		// It takes the other nodes to say who is missing.
-		if overdue == nil && (slowest == nil || !c.isSlow(slowest)) {
+		if overdue == nil && slowest == nil {
 			s.inquiries.forWaits = inquiry{}
 		} else if !s.informed(&s.inquiries.forWaits) {
 			return nil
@@ -79,7 +87,7 @@ func (c *communicator) checkWaits() *fault.Error {
 		return c.timedOut(overdue)
 	}
 	if slowest != nil {
-		c.warnIfSlow(slowest)
+		c.warnOf(slowest)
 	}
 	return nil
 }
@@ -101,15 +109,7 @@ func (m *member) deserted(p *part) *fault.Error {
 
 // outwaits reports whether p has waited for longer than another part, which may be nil.
 func (p *part) outwaits(other *part) bool {
-	return other == nil || cmp.Or(p.waitingSince.Compare(other.waitingSince), p.member.rank-other.member.rank, cmp.Compare(p.Sequence, other.Sequence)) < 0
-}
-
-// warnsBefore is outwaits, but a part without a timeout must not hide one that has.
-func (p *part) warnsBefore(other *part) bool {
-	if timed := p.member.timeout() != 0; other != nil && timed != (other.member.timeout() != 0) {
-		return timed
-	}
-	return p.outwaits(other)
+	return other == nil || cmp.Or(p.clock.since.Compare(other.clock.since), p.member.rank-other.member.rank, cmp.Compare(p.Sequence, other.Sequence)) < 0
 }
 
 func (p *part) unmatched() bool {
@@ -127,10 +127,15 @@ func (c *communicator) deserter(p *part) *member {
 			return left
 		}
 	}
-	if c.left == nil || !p.unmatched() && !p.awaitsSignal() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
+	if !p.handoff.flags.Awaited.Load() || p.Message.Verb == collectives.Probes && !p.reached() {
 		return nil
 	}
-	if !p.handoff.flags.Awaited.Load() || p.Message.Verb == collectives.Probes && !p.reached() {
+	return c.departedPeer(p)
+}
+
+// departedPeer returns the rank that a message or a wait for a signal needs, if that has left; or nil.
+func (c *communicator) departedPeer(p *part) *member {
+	if c.left == nil || !p.unmatched() && !p.awaitsSignal() || p.Message.Peer < 0 || !c.members[p.Message.Peer].departed {
 		return nil
 	}
 	return c.members[p.Message.Peer]
@@ -141,17 +146,6 @@ func (p *part) piece() uint32 {
 		return 0
 	}
 	return p.operation.piece
-}
-
-// clock returns how long a part has been seen waiting for its next piece.
-func (c *communicator) clock(p *part) time.Duration {
-	if !p.readyFor(p.piece()) {
-		return 0
-	}
-	if p.waitingSince.IsZero() {
-		p.waitingSince = c.checked
-	}
-	return c.checked.Sub(p.waitingSince)
 }
 
 // explainWait names the ranks that a part waits for, and the deadlock or else the likely reasons.

@@ -14,9 +14,12 @@ type wait struct {
 	member *member
 	label  string
 	stream uint64
-	since  time.Time
+	// It has lasted from `since` at least until `seen`.
+	since, seen time.Time
 	// awaited says that a stream or a caller is held until it ends, which a bare request is not.
 	awaited bool
+	// holdsStream says that its stream has been held in it for long enough to be suspect.
+	holdsStream bool
 	holdup
 }
 
@@ -103,12 +106,15 @@ func (c *communicator) waits() (waits []wait) {
 }
 
 func waitOf(p *part) wait {
-	return wait{p.member, p.Label(), p.Stream, p.waitingSince, p.casualness() == 0, holdupOf(p)}
+	return wait{
+		member: p.member, label: p.Label(), stream: p.Stream, since: p.waitingSince, seen: p.member.watch.c.checked,
+		awaited: p.casualness() == 0, holdsStream: p.handoff.flags.HoldsStream.Load() && p.clock.elapsed >= suspectWait, holdup: holdupOf(p),
+	}
 }
 
 // casualness is 0 if something is held until the part ends, and otherwise 1.
 func (p *part) casualness() int {
-	if p.recorded() || p.handoff.flags.Awaited.Load() {
+	if p.handoff.flags.CurrentWait() != 0 {
 		return 0
 	}
 	return 1

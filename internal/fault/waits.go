@@ -44,8 +44,14 @@ func Late(r Ranks) string {
 	return fmt.Sprintf("%v called it, but the stream has not got there: it is behind long work, or behind another operation that waits. %s", r, Hazards)
 }
 
-// SlowAfter returns how long a wait with a timeout lasts before it has a warning.
-func SlowAfter(timeout time.Duration) time.Duration { return min(timeout/2, 30*time.Second) }
+// SlowAfter returns how long a wait lasts before it has a warning. A timeout of 0 is none.
+func SlowAfter(timeout time.Duration) time.Duration {
+	const longest = 30 * time.Second
+	if timeout == 0 {
+		return longest
+	}
+	return min(timeout/2, longest)
+}
 
 // Waited begins such a warning. A timeout of 0 is none.
 func Waited(operation string, waited, timeout time.Duration) string {

@@ -257,6 +257,7 @@ type Reply struct {
 	Warning       string   `protobuf:"bytes,10,opt,name=warning,proto3" json:"warning,omitempty"` // for `member` to print
 	// New joins belong at the next sidecar. With a failure, this join should be made again there.
 	Retired       bool `protobuf:"varint,11,opt,name=retired,proto3" json:"retired,omitempty"`
+	Truncated     bool `protobuf:"varint,12,opt,name=truncated,proto3" json:"truncated,omitempty"` // some receives of `member` have been
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -343,6 +344,13 @@ func (x *Reply) GetWarning() string {
 func (x *Reply) GetRetired() bool {
 	if x != nil {
 		return x.Retired
+	}
+	return false
+}
+
+func (x *Reply) GetTruncated() bool {
+	if x != nil {
+		return x.Truncated
 	}
 	return false
 }
@@ -471,6 +479,7 @@ type Join struct {
 	Rendezvous *Rendezvous `protobuf:"bytes,12,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	// If the parent spans nodes, each rank's as the parent's Joined has them.
 	Homes         []int32 `protobuf:"varint,13,rep,packed,name=homes,proto3" json:"homes,omitempty"`
+	Warns         bool    `protobuf:"varint,14,opt,name=warns,proto3" json:"warns,omitempty"` // a slow wait has a warning
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -596,6 +605,13 @@ func (x *Join) GetHomes() []int32 {
 	return nil
 }
 
+func (x *Join) GetWarns() bool {
+	if x != nil {
+		return x.Warns
+	}
+	return false
+}
+
 // Where the sidecars of a join meet, and how this one reaches the others.
 type Rendezvous struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -688,6 +704,7 @@ type Configure struct {
 	Member        uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"`
 	TimeoutNs     int64                  `protobuf:"varint,2,opt,name=timeout_ns,json=timeoutNs,proto3" json:"timeout_ns,omitempty"`
 	Title         []byte                 `protobuf:"bytes,3,opt,name=title,proto3" json:"title,omitempty"`
+	Warns         bool                   `protobuf:"varint,4,opt,name=warns,proto3" json:"warns,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -741,6 +758,13 @@ func (x *Configure) GetTitle() []byte {
 		return x.Title
 	}
 	return nil
+}
+
+func (x *Configure) GetWarns() bool {
+	if x != nil {
+		return x.Warns
+	}
+	return false
 }
 
 // Carries the descriptor of the communicator's Board.
@@ -1293,7 +1317,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\tconfigure\x18\n" +
 	" \x01(\v2\x12.commsvc.ConfigureH\x00R\tconfigure\x12,\n" +
 	"\aobserve\x18\x14 \x01(\v2\x10.commsvc.ObserveH\x00R\aobserveB\x06\n" +
-	"\x04body\"\x88\x02\n" +
+	"\x04body\"\xa6\x02\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
 	"\afailure\x18\x02 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x16\n" +
@@ -1303,14 +1327,15 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x0eborrowed_bytes\x18\x06 \x01(\x04R\rborrowedBytes\x12\x18\n" +
 	"\awarning\x18\n" +
 	" \x01(\tR\awarning\x12\x18\n" +
-	"\aretired\x18\v \x01(\bR\aretired\"1\n" +
+	"\aretired\x18\v \x01(\bR\aretired\x12\x1c\n" +
+	"\ttruncated\x18\f \x01(\bR\ttruncated\"1\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\"3\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x10\n" +
 	"\x03pid\x18\n" +
-	" \x01(\x05R\x03pid\"\xd2\x02\n" +
+	" \x01(\x05R\x03pid\"\xe8\x02\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -1328,7 +1353,8 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
 	"rendezvous\x18\f \x01(\v2\x13.commsvc.RendezvousR\n" +
 	"rendezvous\x12\x14\n" +
-	"\x05homes\x18\r \x03(\x05R\x05homes\"\xa8\x01\n" +
+	"\x05homes\x18\r \x03(\x05R\x05homes\x12\x14\n" +
+	"\x05warns\x18\x0e \x01(\bR\x05warns\"\xa8\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
@@ -1336,12 +1362,13 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06secret\x18\x03 \x01(\fR\x06secret\x12\x1c\n" +
 	"\tinterface\x18\x04 \x01(\tR\tinterface\x12&\n" +
 	"\x0fnode_timeout_ns\x18\x05 \x01(\x03R\rnodeTimeoutNs\x12\x14\n" +
-	"\x05spans\x18\x06 \x01(\bR\x05spans\"X\n" +
+	"\x05spans\x18\x06 \x01(\bR\x05spans\"n\n" +
 	"\tConfigure\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x1d\n" +
 	"\n" +
 	"timeout_ns\x18\x02 \x01(\x03R\ttimeoutNs\x12\x14\n" +
-	"\x05title\x18\x03 \x01(\fR\x05title\"\xeb\x01\n" +
+	"\x05title\x18\x03 \x01(\fR\x05title\x12\x14\n" +
+	"\x05warns\x18\x04 \x01(\bR\x05warns\"\xeb\x01\n" +
 	"\x06Joined\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x04R\fcommunicator\x12\x1f\n" +
 	"\vlocal_ranks\x18\x02 \x03(\x05R\n" +

@@ -14,7 +14,7 @@ import (
 )
 
 // Version changes with any incompatible change to a message or a layout.
-const Version = 1
+const Version = 2
 
 const (
 	// Slots is how many operations one rank can have in flight on one communicator. The ring holds up
@@ -58,7 +58,12 @@ type Mailbox struct {
 	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
 	// ranks that are still checking their last results see no error.
 	Exiting atomic.Bool
-	Ledger  Ledger
+	// Heartbeat advances every shm.Tick while the rank's process runs and has something in flight. A timeout counts only
+	// that time.
+	Heartbeat atomic.Uint32
+	// Truncated says that the sidecar has sent news of truncated receives, which the rank has yet to look for.
+	Truncated atomic.Bool
+	Ledger    Ledger
 }
 
 // The marks of an entry of Mailbox.Posted.
@@ -130,4 +135,5 @@ func (m *Mailbox) Reset() {
 	m.Errand, m.Ledger = Errand{}, Ledger{}
 	m.Failure.code.Store(0)
 	m.Exiting.Store(false)
+	m.Truncated.Store(false)
 }

@@ -42,12 +42,20 @@ type Slot struct {
 	Runs atomic.Uint32
 	// Dropped answers an entry with Drop.
 	Dropped atomic.Bool
-	_       [88]byte
+	// Detached says that Ready does not mean that something waits, as for a request or a persistent operation.
+	Detached atomic.Bool
+	// HoldsStream says that the stream which has set Ready goes no further before Done.
+	HoldsStream atomic.Bool
+	// Polled says that the rank has tested the request.
+	Polled atomic.Bool
+	// CallersWait is not 0 while a call waits for a Detached hand-off. Each such wait has another number.
+	CallersWait atomic.Uint32
+	_           [72]byte
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag
-	// Done counts the finished pieces, and becomes All at the end. On failure only the owner sets it,
-	// after it has recorded the error.
+	// Done counts the finished pieces, and becomes All at the end. After a failure or a truncation
+	// only the owner sets it, once the program has been told.
 	Done shm.Flag
 	// Passed becomes 1 when the stream that waits for Done has gone on.
 	Passed shm.Flag
@@ -56,9 +64,8 @@ type Slot struct {
 	// Knock counts only in the first Slot of each Door. It says that one of those may have become ready.
 	Knock shm.Flag
 
-	// The sidecar does not use the rest, which is for recorded hand-offs.
-
-	// Turn counts the starts and waits that streams have passed, outside graphs and kernels.
+	// Turn counts the starts and waits that streams have passed, outside graphs and kernels. In a hand-off with a
+	// Beacon, the rank and the sidecar advance it while they live, for the kernel that waits.
 	Turn shm.Flag
 	// Starting and Waiting are 1 while a stream is held in a start, or in a wait.
 	Starting, Waiting shm.Flag
@@ -66,6 +73,29 @@ type Slot struct {
 	Error shm.Flag
 	// Overdue is set by a kernel that has waited for longer than the timeout.
 	Overdue shm.Flag
+}
+
+// FirstCallersWait is the least CallersWait of a call that waits.
+const FirstCallersWait = 2
+
+// CurrentWait returns 0 if nothing waits for a hand-off that is ready, and otherwise a number that stays the
+// same through one wait. Only that time counts towards a timeout.
+func (s *Slot) CurrentWait() uint32 {
+	if !s.Detached.Load() || s.Starting.Load()|s.Waiting.Load() != 0 {
+		return 1
+	}
+	return s.CallersWait.Load()
+}
+
+// ResetWait readies the first Slot of a new hand-off.
+func (s *Slot) ResetWait(detached bool) {
+	s.HoldsStream.Store(false)
+	if s.Detached.Store(detached); detached {
+		s.Polled.Store(false)
+		s.CallersWait.Store(0)
+		s.Starting.Store(0)
+		s.Waiting.Store(0)
+	}
 }
 
 // Door is how many Slots share a Knock, so that a poll need not read every recorded hand-off.

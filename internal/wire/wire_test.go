@@ -16,7 +16,7 @@ import (
 // If this fails, the layout has changed, and Version must too.
 func TestLayoutOfThisVersion(t *testing.T) {
 	assert.Equal(t,
-		[]int{1, 240, 1024, 336594976, 260},
+		[]int{2, 240, 1024, 336594984, 260},
 		[]int{Version, shm.SizeOf[Description](), shm.SizeOf[Slot](), shm.SizeOf[Mailbox](), shm.SizeOf[Board]()})
 }
 

@@ -44,6 +44,7 @@ static int enqueue(Way way) {
 }
 
 static void expect_failure(Way way, int code, const char *phrase) {
+    EVENTUALLY(commsvc_comm_error(waits[way].comm) == code);
     if (way != ON_HOST_STREAM) CU(cuStreamSynchronize, streams[way], 0, 0, 0);
     else FAILS(commsvc_stream_synchronize(streams[way]), code, phrase);
     FAILS(commsvc_comm_error(waits[way].comm), code, phrase);
@@ -180,7 +181,7 @@ static void garbage_goes_no_further(void) {
     }
     meet();
     if (rank == 1) OK(commsvc_comm_abort(failing));
-    if (rank == 0) CU(cuStreamSynchronize, stream, 0, 0, 0);
+    if (rank == 0) FAILS(commsvc_stream_synchronize(stream), COMMSVC_ERR_ABORTED, "rank 1");
     else EXPECT(sum_in_place(b, behind, COMMSVC_BLOCKING) == COMMSVC_ERR_ABORTED);
     EXPECT(commsvc_comm_error(behind) == COMMSVC_ERR_ABORTED && commsvc_comm_error(failing) == COMMSVC_ERR_ABORTED);
     destroy(graph);

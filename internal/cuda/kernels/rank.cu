@@ -2,6 +2,10 @@
 #include "rank.h"
 #include "threads.h"
 
+#ifndef __CUDACC__  // The tests compile the kernels for the CPU.
+#define __trap __builtin_trap
+#endif
+
 // Copies small buffers to or from pinned memory. A kernel does that within the turn on the GPU that
 // its process has anyway.
 KERNEL(ferry, ferry_load) {
@@ -27,7 +31,16 @@ KERNEL(keep_vigil, vigil) {
     shared_word<uint64_t>(p.beacon + BEACON_READY) = p.ticket;
     shared_word<uint32_t>(p.ready) = p.all;
     uint64_t start = nanoseconds();
-    for (uint32_t polls = 1; shared_word<uint64_t>(p.beacon + BEACON_DONE) != p.ticket; polls++)
-        if (polls % 32 == 0 && (shared_word<uint32_t>(p.done) == p.all || nanoseconds() - start > p.patience)) break;
+    for (uint32_t polls = 1, pulse = 0; shared_word<uint64_t>(p.beacon + BEACON_DONE) != p.ticket; polls++) {
+        if (polls % 32) continue;
+        if (shared_word<uint32_t>(p.done) == p.all) break;
+        if (nanoseconds() - start <= p.patience) continue;
+        // If neither the rank nor the sidecar has run for so long, the spin ends. To return would let the stream
+        // go on without a result.
+        uint32_t before = pulse;
+        pulse = shared_word<uint32_t>(p.pulse);
+        if (pulse == before) __trap();
+        start = nanoseconds();
+    }
     shared_word<uint32_t>(p.passed) = 1;
 }

@@ -19,7 +19,8 @@ typedef struct {
 typedef struct {
     uint64_t beacon, ticket;
     uint64_t ready, done, passed; /* flags in pinned memory */
-    uint64_t patience;            /* nanoseconds */
+    uint64_t pulse;               /* a word there that the rank and the sidecar advance */
+    uint64_t patience;            /* nanoseconds without that */
     uint32_t all;                 /* the value of `ready` and `done` */
 } vigil;
 
