@@ -88,7 +88,7 @@ class Declarations(unittest.TestCase):
     def test_layouts(self):
         macros = """BLOCKING IN_PLACE NO_TIMEOUT NO_DEVICE ANY_SOURCE ANY_TAG PROC_NULL UNDEFINED
             SPLIT_NODE SPLIT_DEVICE MAX_NAME MEMORY_HOST MEMORY_DEVICE PATH_NONE PATH_DIRECT
-            PATH_STAGED ON_CPU ON_GPU SIGNALS"""
+            PATH_STAGED ON_CPU ON_GPU SIGNALS NO_DEFAULT_TIMEOUT FAILURE_HOLD FAILURE_RELEASE"""
         facts = [f"(intptr_t)COMMSVC_{m} == {getattr(_abi, m):.0f}" for m in macros.split()]
         for name, structure in STRUCTURES.items():
             facts.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")

@@ -159,11 +159,15 @@ class ArrayInterface(unittest.TestCase):
             self.assertEqual(x.tolist(), [4])
 
     @ranks(2, "gpu")
-    def test_peer_that_exits_releases_the_stream(self):
+    def test_peer_that_exits_releases_the_stream_if_that_is_chosen(self):
         comm, x = commsvc.join("short-lived", commsvc.init().rank, 2), Floats(Driver(), [1] * 9)
         if comm.rank == 1:
             wait_for("called")
             return
+        self.assertRaises(ArgumentError, setattr, comm, "on_failure", "ignore")
+        self.assertEqual(comm.on_failure, "hold")
+        comm.on_failure = "release"
+        self.assertEqual(comm.on_failure, "release")
         comm.allreduce(x)
         announce("called")
         x.driver.call("cuCtxSynchronize")

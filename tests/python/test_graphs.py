@@ -89,8 +89,9 @@ class Replays(unittest.TestCase):
         for _ in range(3):
             replay()
         announce("replayed")
+        self.assertRaises(commsvc.AbortedError, commsvc.synchronize, kit.stream)
+        replay()
         kit.driver.call("cuStreamSynchronize", kit.stream)
-        self.assertRaises(commsvc.AbortedError, comm.check)
 
 
 class Captures(unittest.TestCase):

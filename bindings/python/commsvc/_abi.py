@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 BLOCKING = 3
 IN_PLACE = -1
 NO_TIMEOUT = -1.0
+NO_DEFAULT_TIMEOUT = -2.0
+FAILURE_HOLD = 1
+FAILURE_RELEASE = 2
 NO_DEVICE = -1
 ANY_SOURCE = -1
 ANY_TAG = -1
@@ -226,6 +229,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "comm_shrink": (c_void_p, _INT, _OUT),
     "comm_set_timeout": (c_void_p, ctypes.c_double),
     "comm_get_timeout": (c_void_p, POINTER(ctypes.c_double)),
+    "comm_set_on_failure": (c_void_p, c_int),
+    "comm_get_on_failure": (c_void_p, _INT),
     "comm_free": (_OUT,),
     "comm_stats": (c_void_p, POINTER(Stats)),
     "alloc": (c_size_t, c_int, _OUT),

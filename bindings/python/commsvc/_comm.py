@@ -13,6 +13,7 @@ from ._paths import Paths
 from ._windows import Window
 
 _SPLIT_TYPES = {"node": _abi.SPLIT_NODE, "device": _abi.SPLIT_DEVICE, None: _abi.UNDEFINED}
+_ON_FAILURE = {"hold": _abi.FAILURE_HOLD, "release": _abi.FAILURE_RELEASE}
 
 
 def c_timeout(timeout: float | None) -> float:
@@ -66,6 +67,23 @@ class Communicator(Objects, Paths):
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
         call("comm_set_timeout", self._handle, c_timeout(seconds))
+
+    @property
+    def on_failure(self) -> str:
+        """What a failed operation does with its stream. It can be set.
+
+        With "hold" the stream stays there until a call has raised the error, and the process ends
+        if none does. With "release" it goes on at once, so call `check` before trusting a result.
+        """
+        action = ctypes.c_int()
+        call("comm_get_on_failure", self._handle, ctypes.byref(action))
+        return next(name for name, code in _ON_FAILURE.items() if code == action.value)
+
+    @on_failure.setter
+    def on_failure(self, action: str) -> None:
+        if not isinstance(action, str) or action not in _ON_FAILURE:
+            raise ArgumentError(f"on_failure must be 'hold' or 'release', not {action!r}")
+        call("comm_set_on_failure", self._handle, _ON_FAILURE[action])
 
     def shrink(self) -> "tuple[Communicator, list[int]]":
         """Makes a communicator of the ranks that survive; also returns their old numbers.
