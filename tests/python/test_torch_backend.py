@@ -1,9 +1,11 @@
-"""The torch.distributed backend. The checks are in torch_checks.py; each device has one launch."""
+"""The torch.distributed backend. The checks are in torch_*.py; each device has one launch."""
 
+import importlib
 import re
+import traceback
 import unittest
 
-from harness import ROOT, launch, need
+from harness import REAL_GPU, ROOT, launch, need
 from team import Team
 
 _CHECKS = (
@@ -19,9 +21,32 @@ _CHECKS = (
     "fsdp2",
     "errors",
 )
+_CONTRACT = (
+    "ways_to_initialize",
+    "made_again_with_one_rank_late",
+    "restarted_on_an_old_store",
+    "destroyed_with_calls_pending",
+    "timeouts",
+    "groups",
+    "shrunk",
+    "message_order",
+    "in_order",
+    "works",
+    "work_that_cxx_holds",
+    "shapes_and_types",
+    "short_forms",
+    "sparse",
+    "functional_operators",
+    "subclasses",
+    "compiled",
+    "threads",
+    "profiled",
+    "failure_is_no_result",
+)
+_CPU_TEAM, _GPU_TEAM = Team(3, "torch"), Team(3, "torch", "real gpu")
 
 
-def checks(team, device, *names):
+def checks(team, device, module, *names):
     """Gives a test case one test for each of the named checks."""
 
     def test_of(name):
@@ -29,7 +54,7 @@ def checks(team, device, *names):
             import torch_checks
 
             with torch_checks.default_group(comm, device):
-                getattr(torch_checks, name)(self, device)
+                getattr(importlib.import_module(module), name)(self, device)
 
         return team.test()(test)
 
@@ -41,14 +66,37 @@ def checks(team, device, *names):
     return decorate
 
 
-@checks(Team(3, "torch"), "cpu", *_CHECKS)
+@checks(_CPU_TEAM, "cpu", "torch_checks", *_CHECKS)
+@checks(_CPU_TEAM, "cpu", "torch_contract", *_CONTRACT)
 class BackendOnCPU(unittest.TestCase):
-    pass
+    @unittest.skipIf(REAL_GPU, "test_contract covers it with PyTorch's own streams")
+    @_CPU_TEAM.test("gpu")
+    def test_on_fake_streams(self, comm):
+        import torch_checks
+        import torch_streams
+
+        with torch_streams.on_fake_streams(), torch_checks.default_group(comm, "cpu"):
+            for check in torch_streams.CHECKS:
+                check(self, "cpu")
 
 
-@checks(Team(3, "torch", "real gpu"), "cuda", *_CHECKS, "other_streams", "graphs")
+@checks(_GPU_TEAM, "cuda", "torch_checks", *_CHECKS, "other_streams", "graphs")
 class BackendOnGPU(unittest.TestCase):
-    pass
+    @_GPU_TEAM.test()
+    def test_contract(self, comm):
+        """Those of the checks that take other code for CUDA tensors. All run, whichever fail."""
+        import torch_checks
+        import torch_contract
+        import torch_streams
+
+        failures = []
+        for check in (*torch_streams.CHECKS, *torch_contract.ON_GPU):
+            try:
+                with torch_checks.default_group(comm, "cuda"):
+                    check(self, "cuda")
+            except Exception:
+                failures.append(traceback.format_exc())
+        self.assertFalse(failures, "\n".join(failures))
 
 
 _LEAVES_FUTURES = """

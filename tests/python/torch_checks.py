@@ -36,7 +36,8 @@ def default_group(comm, device):
     try:
         yield
     except BaseException:
-        dist.distributed_c10d._abort_process_group()
+        if dist.is_initialized():
+            dist.distributed_c10d._abort_process_group()
         raise
     dist.destroy_process_group()
 
@@ -281,7 +282,7 @@ def errors(test, device):
     rank, size = place()
     x = torch.ones(size + 1, device=device)
     for complaint, call in {
-        "sparse": lambda: dist.all_reduce(x.to_sparse()),
+        "sparse": lambda: dist.broadcast(x.to_sparse(), 0),
         "do not divide": lambda: dist.all_to_all_single(x.clone(), x),
         "do not add up": lambda: dist.all_to_all_single(x.clone(), x, [1] * size, [1] * size),
         "ranks": lambda: dist.all_gather([x.clone()], x),

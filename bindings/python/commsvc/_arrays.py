@@ -67,7 +67,19 @@ def _from_protocols(array: Any, stream: int) -> View:
     return _from_buffer(memory)
 
 
+def _unwrapped(torch: Any, tensor: Any) -> Any:
+    """A subclass that dispatches operators itself may have no memory, or other values in it."""
+    if hasattr(tensor, "trigger_wait"):  # the pending result of a functional collective
+        tensor = tensor.trigger_wait()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        kind = type(tensor).__name__
+        raise ArgumentError(f"is a {kind}, which wraps other tensors: pass those")
+    return tensor
+
+
 def _from_torch(torch: Any, tensor: Any) -> View:
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrapped(torch, tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ArgumentError("is a sparse, quantized or nested tensor: pass a dense one")
     stream = None

@@ -28,6 +28,16 @@ def is_on(stream: int) -> bool:
     return bool(status.value)
 
 
+def id_of(stream: int) -> int | None:
+    """Returns the number of the capture that a stream is part of, or None."""
+    cuda = _driver()
+    if cuda is None or not is_on(stream):
+        return None
+    number = ctypes.c_uint64()
+    cuda.cuStreamGetCaptureInfo_v2(c_void_p(stream), byref(c_int()), byref(number), *[None] * 3)
+    return number.value
+
+
 @contextlib.contextmanager
 def relaxed() -> Iterator[None]:
     """Lets this thread free GPU memory, which would else end a capture on any thread."""

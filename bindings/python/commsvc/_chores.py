@@ -1,4 +1,8 @@
-"""One background thread, which tidies up after calls that have returned. When idle it sleeps."""
+"""One background thread, which tidies up after calls that have returned. When idle it sleeps.
+
+This thread enqueues no operation, so an error that it gets releases no stream. That makes it the
+only place where the package may drop an error: the program will still get it, or be ended.
+"""
 
 import contextlib
 import functools
@@ -6,12 +10,15 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from . import _capture
 from ._errors import Error
 
+_T = TypeVar("_T")
 _DELAY = 0.05
-_due: "queue.SimpleQueue[Chore]" = queue.SimpleQueue()
+# Each entry has the time at which it is due.
+_due: "queue.SimpleQueue[tuple[float, Callable[[], None]]]" = queue.SimpleQueue()
 
 
 class Chore:
@@ -20,13 +27,13 @@ class Chore:
     def __init__(self, function: Callable[[], None]) -> None:
         self._function = function
         self._scheduled = False
-        _start()
+        _thread()
 
     def schedule(self) -> None:
         """It takes no lock and starts no thread, so a finalizer may call it."""
         if not self._scheduled:
             self._scheduled = True
-            _due.put(self)
+            _due.put((time.monotonic() + _DELAY, self._run))
 
     def _run(self) -> None:
         self._scheduled = False
@@ -34,18 +41,41 @@ class Chore:
             self._function()
 
 
+def run(function: Callable[[], _T]) -> _T:
+    """Calls a function on the background thread, and waits for its result or its exception."""
+    if _thread() is threading.current_thread() or not _thread().is_alive():  # forked
+        return function()
+    outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def task() -> None:
+        try:
+            outcome.put((function(), None))
+        except BaseException as raised:
+            outcome.put((None, raised))
+
+    _due.put((0, task))
+    result: _T
+    result, error = outcome.get()
+    if error is not None:
+        raise error
+    return result
+
+
 @functools.cache
-def _start() -> None:
-    threading.Thread(target=_serve, name="commsvc", daemon=True).start()
+def _thread() -> threading.Thread:
+    thread = threading.Thread(target=_serve, name="commsvc", daemon=True)
+    thread.start()
+    return thread
 
 
 def _serve() -> None:
+    waiting: list[tuple[float, Callable[[], None]]] = []
     while True:
-        chores = [_due.get()]
-        time.sleep(_DELAY)
         with contextlib.suppress(queue.Empty):
-            while True:
-                chores.append(_due.get_nowait())
-        while chores:
+            pause = max(0, waiting[0][0] - time.monotonic()) if waiting else None
+            waiting.append(_due.get(timeout=pause))
+            if not waiting[-1][0]:
+                waiting.insert(0, waiting.pop())
+        while waiting and waiting[0][0] <= time.monotonic():
             with _capture.relaxed():
-                chores.pop()._run()
+                waiting.pop(0)[1]()

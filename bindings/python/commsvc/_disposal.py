@@ -8,11 +8,10 @@ import collections
 import contextlib
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable
 
-from . import _capture
+from . import _chores
 from ._chores import Chore
 from ._errors import Error
 
@@ -20,13 +19,11 @@ from ._errors import Error
 _Free = Callable[[], bool | None]
 
 _due: collections.deque[_Free] = collections.deque()
-# Reentrant, because a signal handler can run while it is held.
-_lock = threading.RLock()
 
 
 @functools.cache
 def _chore() -> Chore:
-    return Chore(finish)
+    return Chore(_finish)
 
 
 def after(owner: object, free: _Free) -> None:
@@ -41,24 +38,21 @@ def _add(free: _Free, chore: Chore) -> None:
 
 def finish() -> None:
     """Frees what is due now, and what that leaves without an owner."""
+    _chores.run(_finish)
+
+
+def _finish() -> None:
     early = []
-    with _lock, _capture.relaxed():
-        try:
-            while _due:
-                free = _due.popleft()
-                with contextlib.suppress(Error):  # there is nobody to tell
-                    if free():
-                        early.append(free)
-                del free
-        finally:
-            for free in early:
-                _add(free, _chore())
+    try:
+        while _due:
+            free = _due.popleft()
+            with contextlib.suppress(Error):  # a failure sticks to its communicator
+                if free():
+                    early.append(free)
+            del free
+    finally:
+        for free in early:
+            _add(free, _chore())
 
 
-def _forget() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _due.clear()
-
-
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_due.clear)

@@ -1,45 +1,75 @@
-"""Ends what is still in flight before the interpreter frees its arrays and stops running code."""
+"""Ends what is still in flight before the interpreter frees its arrays and stops running code.
+
+The program can no longer be given an error here. So nothing in this module may take one: that
+would release a stream which the failure holds, and let the process end with status 0.
+"""
 
 import atexit
 import contextlib
 import ctypes
 import os
 import sys
+import time
+from collections.abc import Callable
 from typing import Protocol
 
-from ._errors import Error
+from . import _chores, _exit_status
 
 
 class _Stream(Protocol):
-    def synchronize(self) -> None: ...
+    def _has_functions(self) -> bool: ...
+    def _drop_functions(self) -> None: ...
+    def _raise_from_functions(self) -> None: ...
 
 
-class _Communicator(_Stream, Protocol):
+class _Communicator(Protocol):
     def abort(self) -> None: ...
     def _wind_down(self) -> bool: ...
+    def _is_drained(self) -> bool: ...
 
 
 streams: set[_Stream] = set()
 communicators: set[_Communicator] = set()
 # The owners of memory that other ranks or kernels can use without a call of this process.
 exposed: set[object] = set()
+# Each waits for threads of the package that use requests.
+before_draining: list[Callable[[], None]] = []
 
 
 @atexit.register
 def _settle() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(exposed))  # so that it outlives the modules
     busy = [comm for comm in list(communicators) if comm._wind_down()]
-    # After an uncaught exception, the other ranks may never make the matching calls.
-    if hasattr(sys, "last_value"):
-        for comm in busy:
-            comm.abort()
+    # If this rank has failed, the others may never make the matching calls.
+    if _exit_status.has_failed():
+        _abort(busy)
     try:
-        for pending in [*busy, *streams]:
-            with contextlib.suppress(Error):  # the library has printed it
-                pending.synchronize()
+        _drain(busy)
     except KeyboardInterrupt:
-        for comm in busy:
-            comm.abort()
+        _abort(busy)
+    for stream in list(streams):
+        stream._raise_from_functions()
+
+
+def _abort(busy: list[_Communicator]) -> None:
+    if busy:
+        for stream in list(streams):
+            stream._drop_functions()  # they would take an aborted operation's buffer for a result
+    for comm in busy:
+        comm.abort()
+
+
+def _drain(busy: list[_Communicator]) -> None:
+    # If a failure holds a stream meanwhile, the library ends the process without flushing.
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    for join_threads in before_draining:
+        join_threads()
+    while any(stream._has_functions() for stream in list(streams)):
+        time.sleep(0.001)
+    for comm in busy:
+        while not _chores.run(comm._is_drained):
+            time.sleep(0.001)
 
 
 def _forget() -> None:

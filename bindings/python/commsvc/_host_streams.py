@@ -6,20 +6,23 @@ from collections.abc import Callable
 from types import TracebackType
 
 from . import _abi, _exit
-from ._errors import ArgumentError
+from ._errors import ArgumentError, Error
 from ._library import call
 
-# The host functions that have yet to run, by the number that the library passes back.
+# The host functions that have yet to finish, by the number that the library passes back.
 _queued: dict[int, tuple["HostStream", Callable[[], object]]] = {}
 _numbers = itertools.count(1)
 
 
 def _run_queued(number: int) -> None:
-    stream, function = _queued.pop(number)
+    stream, function = _queued[number]
     try:
-        function()
+        if not stream._dropping:
+            function()
     except BaseException as error:
         stream._raised.append(error)
+    finally:
+        del _queued[number]
 
 
 _trampoline = _abi.HostFunction(_run_queued)
@@ -32,7 +35,7 @@ class HostStream:
         self._handle = ctypes.c_void_p()
         self._raised: list[BaseException] = []
         call("stream_create", ctypes.byref(self._handle))
-        self._open = True
+        self._open, self._dropping = True, False
         _exit.streams.add(self)
 
     def _live_handle(self) -> int:
@@ -46,7 +49,17 @@ class HostStream:
             raise ArgumentError(f"{function!r} is not callable")
         handle, number = self._live_handle(), next(_numbers)
         _queued[number] = (self, lambda: function(*args, **kwargs))
-        call("stream_enqueue", handle, _trampoline, number)
+        try:
+            call("stream_enqueue", handle, _trampoline, number)
+        except Error:
+            del _queued[number]
+            raise
+
+    def _has_functions(self) -> bool:
+        return any(stream is self for stream, _ in _queued.copy().values())
+
+    def _drop_functions(self) -> None:
+        self._dropping = True
 
     def synchronize(self) -> None:
         """Waits for everything enqueued, and raises the first error since the last call."""

@@ -31,6 +31,11 @@ class KeepAlive:
     def busy(self) -> bool:
         return bool(self._held or self._issuing)
 
+    @property
+    def is_waited_for(self) -> bool:
+        """Whether a stream had yet to pass one of the operations, at the last `release`."""
+        return bool(self._held)
+
     def _issued(self, ticket: object) -> None:
         try:
             progress = self._progress()

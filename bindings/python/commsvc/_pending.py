@@ -4,7 +4,7 @@ import collections
 import contextlib
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from . import _abi, _errors
 from ._arrays import View
@@ -49,11 +49,19 @@ class Pending:
         self.forget()
 
     def test(self) -> bool:
+        done = ctypes.byref(ctypes.c_int())
+        return self._try(lambda handle, status: call("test", handle, done, status))
+
+    def wait(self) -> None:
+        self._try(lambda handle, status: call("waitall", 1, handle, status, _abi.BLOCKING))
+        self.forget()
+
+    def _try(self, completing: Callable[[object, object], None]) -> bool:
         if not self.handle:
             return True
         handle, status, error = ctypes.c_void_p(self.handle.value), _abi.Status(), None
         try:
-            call("test", ctypes.byref(handle), ctypes.byref(ctypes.c_int()), ctypes.byref(status))
+            completing(ctypes.byref(handle), ctypes.byref(status))
         except Error as raised:
             if handle:
                 raise
@@ -94,12 +102,18 @@ class Ledger:
         return bool(self._dropped)
 
     def sweep_a_little(self) -> None:
-        """Keeps pace with a caller that drops every request."""
+        """Keeps pace with a caller that drops every request.
+
+        This runs on the caller's thread, where an error from the library ends the hold on its
+        streams. So it raises a failure of the communicator at once.
+        """
         if self._lock.acquire(blocking=False):
             try:
                 self._sweep(finished=2, unfinished=1)
             finally:
                 self._lock.release()
+        if (failed := self._failed) and failed.status.error != TruncateError.code:
+            self.check()
 
     def sweep(self, unfinished: int | None = None) -> None:
         with self._lock:
@@ -123,7 +137,8 @@ class Ledger:
                     unfinished -= 1
                 else:
                     finished -= 1
-            if pending.failure and self._failed is None:
+            truncated = pending.status._raw.error == TruncateError.code
+            if pending.failure and (self._failed is None or not truncated):
                 self._failed = pending
 
     def _sweep_later(self) -> None:
@@ -136,6 +151,12 @@ class Ledger:
         failed, self._failed = self._failed, None
         if failed is not None:
             failed.check()
+
+    def wait_for_all(self) -> None:
+        """Completes the requests, but for those that another thread is waiting for."""
+        for pending in self.live.copy():
+            with contextlib.suppress(_errors.ArgumentError):
+                pending.wait()
 
     def cancel_receives(self) -> None:
         for pending in self.live.copy():

@@ -8,9 +8,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol, TypeVar
 
-from . import _abi, _exit, _group, _streams
+from . import _abi, _exit, _exit_status, _group, _streams
 from ._arrays import View
-from ._errors import AbortedError, ArgumentError
+from ._errors import AbortedError, ArgumentError, Error
 from ._keepalive import KeepAlive, holding
 from ._library import c_int, call
 from ._pending import Ledger, Pending
@@ -64,6 +64,7 @@ class Rank:
         self._opened, self._family = (handle, rank.value, size.value), family
         family.add(self)
         _exit.communicators.add(self)
+        _exit_status.watch()
 
     def _refuse(self) -> NoReturn:
         raise ArgumentError(self._unusable)
@@ -166,6 +167,19 @@ class Rank:
         self._ledger.cancel_receives()
         self._keep.release()
         return self._keep.busy or bool(self._ledger.live)
+
+    def _is_drained(self) -> bool:
+        """Waits for the requests, and says whether the streams have passed too, or never will.
+
+        It takes errors, so it is only for the background thread.
+        """
+        try:
+            self._ledger.wait_for_all()
+            self._keep.release()
+            call("comm_error", self._handle)
+        except Error:
+            return True
+        return not self._keep.is_waited_for and not self._ledger.live
 
     def close(self) -> None:
         """Cancels each unmatched `irecv`, waits for the other operations, and leaves.

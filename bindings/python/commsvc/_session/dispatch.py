@@ -6,13 +6,12 @@ import contextlib
 import itertools
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import _errors, _group
+from .. import _errors, _exit_status, _group
 from .._comm import Communicator
 from .._errors import AbortedError, ArgumentError, Error, ForkedError, PeerLostError
 from . import steps, worker
@@ -184,7 +183,7 @@ class Dispatcher:
             self._pool.halt()
             return
         try:
-            self.close(give_up=hasattr(sys, "last_value"))
+            self.close(give_up=_exit_status.has_failed())
         finally:
             self._lock.release()
 

@@ -4,29 +4,30 @@ import commsvc.torch
 torch.distributed.init_process_group("commsvc")
 """
 
-import os
-import uuid
-from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
-from .._join import join, new_rendezvous
-from ._process_group import NAME, ProcessGroup, seconds_of
+from . import _dispatch, _patches, _rendezvous, _shutdown
+from ._options import seconds_of
+from ._process_group import NAME, ProcessGroup
 
 __all__ = ["ProcessGroup"]
 
 
-def _on_one_node() -> bool:
-    size = os.environ.get("WORLD_SIZE")
-    return size is not None and size == os.environ.get("LOCAL_WORLD_SIZE")
+def _create(request: Any, pg_options: object) -> ProcessGroup:
+    _shutdown.finish_postponed()
+    _dispatch.register_functional_kernels()
+    store, rank, members = request.store, request.group_rank, request.global_ranks_in_group
+    seconds, world = seconds_of(request.timeout), dist.group.WORLD
+    if isinstance(world, ProcessGroup):
+        joined = _rendezvous.join_subset(world._joined, request.group_id, members, seconds)
+    else:
+        joined = _rendezvous.join_by_store(store, rank, request.group_size, seconds)
+    if world is None:
+        _rendezvous.keep_server(store, request.group_size)
+    return ProcessGroup(joined, store)
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
-    # The first proposal wins. A store may still hold that of an earlier group, which is free again.
-    proposal = f"torch-{uuid.uuid4().hex} {'' if _on_one_node() else new_rendezvous()}"
-    name, _, rendezvous = store.compare_set(NAME, "", proposal).decode().partition(" ")
-    comm = join(name, rank, size, timeout=seconds_of(timeout), rendezvous=rendezvous or None)
-    return ProcessGroup(comm, store)
-
-
-dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+_patches.apply()

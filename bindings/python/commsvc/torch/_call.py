@@ -1,65 +1,81 @@
 """One call of a process group, as operations on contiguous tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .._comm import Communicator
 from .._errors import ArgumentError
 from .._group import group
-from .._handles import Op, PreMulSum
 from .._requests import Request
 
 Tensors = Sequence[torch.Tensor]
 
 
 class Call:
-    """Collects a call's operations, and the copies that give its results the caller's layout."""
+    """Collects a call's operations, and the copies between its tensors and contiguous buffers.
+
+    Nothing is read until `copy_in`, because an earlier call may still be writing the inputs.
+    """
 
     def __init__(self, results: Tensors) -> None:
         self.results = list(results)
         self.device: torch.device | None = None
-        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # to, from
+        self.tensors: list[torch.Tensor] = []  # the caller's, and the buffers
+        self.copies_in: list[Callable[[], object]] = []
+        self.copies_out: list[tuple[torch.Tensor, torch.Tensor]] = []  # to, from
         self._operations: list[tuple[str, tuple[object, ...]]] = []
 
     def _admit(self, tensor: torch.Tensor) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise ArgumentError(f"expected a tensor, not a {type(tensor).__name__}")
         if tensor.layout is not torch.strided:
-            raise ArgumentError("a sparse tensor cannot be communicated: pass a dense one")
+            raise ArgumentError("only all_reduce takes a sparse tensor, in the COO layout")
         if self.device is None:
             self.device = tensor.device
         elif tensor.device != self.device:
             raise ArgumentError(f"one call has tensors on {self.device} and on {tensor.device}")
+        self.tensors.append(tensor)
+
+    def _buffer(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        self.tensors.append(torch.empty(shape, dtype=dtype, device=self.device))
+        return self.tensors[-1]
 
     def source(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns what to read a tensor from."""
         self._admit(tensor)
-        return tensor if _is_plain(tensor) else _like(tensor).copy_(tensor.detach())
+        if _is_plain(tensor):
+            return tensor
+        buffer = self._buffer(tensor.shape, tensor.dtype)
+        self.copies_in.append(functools.partial(buffer.copy_, tensor))
+        return buffer
 
     def target(self, tensor: torch.Tensor, read: bool = False) -> torch.Tensor:
         """Returns what to write a tensor's result to. With `read` it holds the tensor's values."""
-        self._admit(tensor)
-        if _is_plain(tensor):
-            return tensor
-        stand_in = self.source(tensor) if read else _like(tensor)
-        self.copies.append((tensor, stand_in))
-        return stand_in
+        if read:
+            buffer = self.source(tensor)
+        else:
+            self._admit(tensor)
+            buffer = tensor if _is_plain(tensor) else self._buffer(tensor.shape, tensor.dtype)
+        if buffer is not tensor:
+            self.copies_out.append((tensor, buffer))
+        return buffer
 
     def sources(self, tensors: Tensors, ranks: int) -> tuple[torch.Tensor, list[int]]:
         """Returns one tensor for each rank as the blocks of one, and their lengths."""
-        counts = self._counts(tensors, ranks)
-        return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]), counts
+        counts, parts = self._counts(tensors, ranks), list(tensors)
+        flat = self._buffer([sum(counts)], parts[0].dtype)
+        self.copies_in.append(lambda: torch.cat([part.reshape(-1) for part in parts], out=flat))
+        return flat, counts
 
     def targets(self, tensors: Tensors, ranks: int) -> tuple[torch.Tensor, list[int]]:
         """The same for results."""
         counts = self._counts(tensors, ranks)
-        flat = torch.empty(sum(counts), dtype=tensors[0].dtype, device=self.device)
+        flat = self._buffer([sum(counts)], tensors[0].dtype)
         for tensor, block in zip(tensors, flat.split(counts), strict=True):
-            self.copies.append((tensor, block.view(tensor.shape)))
+            self.copies_out.append((tensor, block.view(tensor.shape)))
         return flat, counts
 
     def _counts(self, tensors: Tensors, ranks: int) -> list[int]:
@@ -77,76 +93,41 @@ class Call:
         return self
 
     @property
-    def receives(self) -> bool:
-        return any(name == "recv" for name, _ in self._operations)
+    def kind(self) -> str | None:
+        """The name of the operations, which is the same for all."""
+        return self._operations[0][0] if self._operations else None
 
-    def run(self, comm: Communicator) -> None:
-        """Makes the plain forms: they block for the CPU, and take a GPU's current stream."""
-        self._issue(comm, "")
+    # ---- Running it. In inference mode any tensor may be copied, whatever the caller's mode was.
 
-    def start(self, comm: Communicator) -> list[Request]:
-        return self._issue(comm, "i")
+    def copy_in(self) -> None:
+        if self.copies_in:
+            with torch.inference_mode():
+                for copy in self.copies_in:
+                    copy()
 
-    def _issue(self, comm: Communicator, prefix: str) -> list[Any]:
+    def copy_out(self) -> None:
+        if self.copies_out:
+            with torch.inference_mode():
+                for tensor, buffer in self.copies_out:
+                    tensor.data.copy_(buffer)
+
+    def run(self, comm: Communicator, stream: object = None) -> None:
+        """Makes the copies and the plain operations. A `stream` must be the current one."""
+        self.copy_in()
+        self._issue(comm, "", stream)
+        self.copy_out()
+
+    def start(self, comm: Communicator, stream: object = None) -> list[Request]:
+        """Starts the operations as requests, and leaves the copies to the caller."""
+        return self._issue(comm, "i", stream)
+
+    def _issue(self, comm: Communicator, prefix: str, stream: object) -> list[Any]:
         if len(self._operations) == 1:
             name, arguments = self._operations[0]
-            return [getattr(comm, prefix + name)(*arguments)]
+            return [getattr(comm, prefix + name)(*arguments, stream=stream)]
         with group():
-            return [getattr(comm, prefix + n)(*arguments) for n, arguments in self._operations]
+            return [getattr(comm, prefix + n)(*rest, stream=stream) for n, rest in self._operations]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-
-def only(items: Any) -> Any:
-    """Returns the one entry of an argument that once had an entry for each of a rank's GPUs."""
-    if isinstance(items, torch.Tensor):
-        return items
-    if len(items) != 1:
-        raise ArgumentError(f"expected one tensor or list for this rank, not {len(items)}")
-    return items[0]
-
-
-def row_counts(tensor: torch.Tensor, splits: Sequence[int], ranks: int) -> list[int]:
-    """Returns the elements in each part of a tensor's first dimension; without splits, equal."""
-    rows = tensor.shape[0] if tensor.dim() else 1
-    if not splits:
-        if rows % ranks:
-            raise ArgumentError(f"a tensor's {rows} rows do not divide among {ranks} ranks")
-        splits = [rows // ranks] * ranks
-    if sum(splits) != rows:
-        raise ArgumentError(f"the split sizes {list(splits)} do not add up to {rows} rows")
-    return [split * (tensor.numel() // max(rows, 1)) for split in splits]
-
-
-_OPS = {"PRODUCT": "prod"} | {
-    name: name.lower() for name in ("SUM", "AVG", "MIN", "MAX", "BAND", "BOR", "BXOR")
-}
-
-
-@functools.cache
-def _name_of(kind: Any) -> str:
-    """PyTorch searches for it each time."""
-    return str(kind.name)
-
-
-def operator_of(options: Any) -> Op:
-    """Takes a call's options, a ReduceOp or None."""
-    op = getattr(options, "reduceOp", dist.ReduceOp.SUM if options is None else options)
-    name = _name_of(getattr(op, "op", op))
-    if name == "PREMUL_SUM":
-        # Only newer releases have a property for the factor.
-        return PreMulSum(float(op.__getstate__()[1]))
-    if name not in _OPS:
-        raise ArgumentError(f"ReduceOp.{name} is not a reduction")
-    return _OPS[name]
-
-
-def root_of(options: Any) -> int:
-    """Takes a call's options, a rank or None."""
-    return int(getattr(options, "rootRank", options or 0))

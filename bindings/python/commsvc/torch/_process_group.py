@@ -1,136 +1,191 @@
 """PyTorch's process group, on a communicator."""
 
-import contextlib
-import os
+import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
-from .._comm import Communicator
-from .._errors import ArgumentError, Error
-from .._messages import ANY_SOURCE
-from ._call import Call, Tensors, only, operator_of, root_of, row_counts
-from ._work import (
-    CoalescedWork,
-    DeviceWork,
-    HostWork,
-    TorchErrors,
-    Work,
-    join_waiters,
-    reported,
-)
+from .._errors import ArgumentError
+from . import _collectives, _device, _dispatch, _host, _lifetime, _options, _profiler, _sparse
+from . import _rendezvous as rendezvous
+from ._call import Call, Tensors
+from ._device import DeviceQueue
+from ._eager import eager
+from ._errors import TorchErrors
+from ._host import HostOperation, HostQueue
+from ._operation import Operation
+from ._options import Options, complete, listed, nested, seconds_of
+from ._shutdown import shut_down
+from ._work import Work
 
 NAME = "commsvc"
+_MESSAGES = ("send", "recv", "recv_anysource")
+_SHRINK_ABORT = 1
+
+Timeout = timedelta | None
 
 
-def seconds_of(timeout: timedelta) -> float | None:
-    """$COMMSVC_TIMEOUT replaces PyTorch's default."""
-    by_setting = timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT")
-    return None if by_setting else timeout.total_seconds()
-
-
-class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(_dispatch.Group):
     """What torch.distributed makes for the backend "commsvc". `comm` is its communicator.
 
     PyTorch's Python calls these methods by one name, its C++ by another, and releases differ too.
-    Lists and splits always take a `v` collective, since a rank cannot see if others' are even.
+    Most have a short form as well, with one tensor, and the options' fields in place of `opts`.
     """
 
-    supports_splitting = True
-    supports_coalescing = False
+    supports_splitting = supports_shrinking = True
+    supports_coalescing = supports_time_estimate = False
     options = None  # a split copies them
 
-    def __init__(self, comm: Communicator, store: dist.Store) -> None:
-        super().__init__(comm.rank, comm.size)
-        self.comm, self._store = comm, store
+    def __init__(self, joined: rendezvous.Joined, store: dist.Store) -> None:
+        self.comm = joined.comm
+        super().__init__(self.comm.rank, self.comm.size)
+        self._joined, self._store, self._errors = joined, store, TorchErrors()
         self._name = self._description = ""
-        self._gpu: torch.device | None = None  # that of the latest call on one
+        self._host = HostQueue(self.comm)
+        self._gpus: dict[torch.device, DeviceQueue] = {}
+        self._latest_gpu: torch.device | None = None
         self._coalescing: list[Work] | None = None
+        self._collectives = 0
+        self._splits = itertools.count()
+        _lifetime.chore()
 
-    def _issue(self, call: Call, options: Any = None) -> Work:
-        asynchronous = getattr(options, "asyncOp", True)
-        on_gpu = call.device is not None and call.device.type == "cuda"
-        with TorchErrors(self.comm):
-            if asynchronous:
-                requests = call.start(self.comm)
-            else:
-                call.run(self.comm)
-                requests = []
-        work = (DeviceWork if on_gpu else HostWork)(self.comm, call, requests)
-        if on_gpu:
-            self._gpu = call.device
-        if call.copies and not asynchronous:
-            work.wait()
-        elif call.copies and not call.receives:
-            work.get_future()  # so that the results arrive even if nothing waits for this work
+    # ---- From a method to its operations ----
+
+    def _call(self, method: str, opts: Any, *data: Any) -> Work:
+        """Takes a method's arguments in their long form. A message has no `opts`."""
+        if _dispatch.is_needed(data):
+            arguments = data if opts is None else (*data, opts)
+            work: Work = _dispatch.through_dispatcher(self, method, *arguments)
+            return work
+        return self._issue(method, Options() if opts is None else _options.read(opts), *data)
+
+    def _issue(self, method: str, options: Options, *data: Any) -> Work:
+        _lifetime.release()
+        if method == "allreduce" and len(data[0]) == 1 and data[0][0].is_sparse:
+            return self._allreduce_sparse(data[0][0], options)
+        call = getattr(_collectives, method)(self.comm, options, *data)
+        with _profiler.event(method, data), self._errors:
+            operations = self._start(method, call, options)
+        work = Work(self._errors, operations, call.results)
         if self._coalescing is not None:
             self._coalescing.append(work)
         return work
 
+    def _start(self, method: str, call: Call, options: Options) -> Sequence[Operation]:
+        device = call.device if _device.is_gpu(call.device) else None
+        self._latest_gpu = device or self._latest_gpu
+        if method in _MESSAGES:
+            # The host waits for a receive from any source even on a GPU, to learn the source.
+            on_host = device is None or method == "recv_anysource"
+            return [(_host if on_host else _device).start(self.comm, call)]
+        self._collectives += 1
+        if device is None:
+            return self._host.issue(call, options)
+        if device not in self._gpus:
+            self._gpus[device] = DeviceQueue(self.comm, device)
+        return [self._gpus[device].issue(call, options)]
+
+    def _allreduce_sparse(self, tensor: torch.Tensor, options: Options) -> Work:
+        plain, operations = options._replace(asynchronous=False), []
+
+        def gather(parts: list[torch.Tensor], own: torch.Tensor) -> None:
+            call = _collectives.allgather(self.comm, plain, [parts], [own])
+            self._start("allgather", call, plain)
+
+        with _profiler.event("sparse_all_reduce"), self._errors:
+            _sparse.allreduce(tensor, options.op, self.comm.size, gather)
+        if _device.is_gpu(tensor.device):
+            operations = [_device.enqueued(self.comm, tensor.device)]
+        return Work(self._errors, operations, [tensor])
+
     # ---- Collectives on one tensor ----
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, root = only(tensors), root_of(opts)
-        call = Call([tensor])
-        buffer = call.source(tensor) if root == self.comm.rank else call.target(tensor)
-        return self._issue(call.add("bcast", buffer, root), opts)
+    @eager
+    def broadcast(
+        self,
+        tensors: Any = None,
+        opts: Any = None,
+        timeout: Timeout = None,
+        *,
+        tensor: Any = None,
+        root: int | None = None,
+    ) -> Work:
+        opts = complete(c10d.BroadcastOptions, opts, root, timeout)
+        return self._call("broadcast", opts, listed(tensors, tensor))
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self.allreduce_coalesced([only(tensors)], opts)
+    @eager
+    def allreduce(
+        self,
+        tensors: Any = None,
+        opts: Any = None,
+        timeout: Timeout = None,
+        *,
+        tensor: Any = None,
+        op: Any = None,
+    ) -> Work:
+        opts = complete(c10d.AllreduceOptions, opts, op, timeout)
+        return self._call("allreduce", opts, listed(tensors, tensor))
 
+    @eager
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        call, op = Call(tensors), operator_of(opts)
-        for tensor in tensors:
-            call.add("allreduce", call.target(tensor, read=True), None, op)
-        return self._issue(call, opts)
+        opts = complete(c10d.AllreduceCoalescedOptions, opts)
+        return self._call("allreduce_coalesced", opts, listed(tensors))
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        tensor, root = only(tensors), root_of(opts)
-        call = Call([tensor])
-        buffer = call.target(tensor, read=True) if root == self.comm.rank else call.source(tensor)
-        return self._issue(call.add("reduce", buffer, None, operator_of(opts), root), opts)
+    @eager
+    def reduce(
+        self,
+        tensors: Any = None,
+        opts: Any = None,
+        op: Any = None,
+        timeout: Timeout = None,
+        *,
+        tensor: Any = None,
+        root: int | None = None,
+    ) -> Work:
+        opts = complete(c10d.ReduceOptions, opts, root, op, timeout)
+        return self._call("reduce", opts, listed(tensors, tensor))
 
+    @eager
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
+        return self._call("_allgather_base", complete(c10d.AllgatherOptions, opts), output, input)
+
+    @eager
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        call = Call(outputs)
-        for output, tensor in zip(outputs, inputs, strict=True):
-            call.add("allgather", call.source(tensor), call.target(output))
-        return self._issue(call, opts)
+        opts = complete(c10d.AllgatherOptions, opts)
+        return self._call("allgather_into_tensor_coalesced", opts, outputs, inputs)
 
-    def all_gather_single(
-        self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
-    ) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
+    @eager
+    def reduce_scatter_single(self, outputTensor: Any, inputTensor: Any, opts: Any = None) -> Work:
+        opts = complete(c10d.ReduceScatterOptions, opts)
+        return self._call("_reduce_scatter_base", opts, outputTensor, inputTensor)
 
+    @eager
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        call, op = Call(outputs), operator_of(opts)
-        for output, tensor in zip(outputs, inputs, strict=True):
-            call.add("reduce_scatter", call.source(tensor), call.target(output), op)
-        return self._issue(call, opts)
+        opts = complete(c10d.ReduceScatterOptions, opts)
+        return self._call("reduce_scatter_tensor_coalesced", opts, outputs, inputs)
 
-    def reduce_scatter_single(
-        self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
-    ) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
-
+    @eager
     def all_to_all_single(
         self,
-        output: torch.Tensor,
-        tensor: torch.Tensor,
-        output_splits: Sequence[int],
-        input_splits: Sequence[int],
+        output: Any,
+        input: Any,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
         opts: Any = None,
+        *,
+        timeout: Timeout = None,
     ) -> Work:
-        call, ranks = Call([output]), self.comm.size
-        buffers = call.source(tensor), call.target(output)
-        counts = row_counts(tensor, input_splits, ranks), row_counts(output, output_splits, ranks)
-        return self._issue(call.add("alltoallv", *buffers, *counts), opts)
+        opts = complete(c10d.AllToAllOptions, opts, timeout)
+        splits = output_split_sizes, input_split_sizes
+        return self._call("alltoall_base", opts, output, input, *splits)
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -140,94 +195,136 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # ---- Collectives on lists ----
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        if isinstance(inputs, torch.Tensor):
-            outputs, inputs = [outputs], [inputs]
-        return self._allgather([only(outputs)], [only(inputs)], opts)
-
-    def allgather_coalesced(
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    @eager
+    def allgather(
+        self,
+        output_tensors: Any,
+        input_tensors: Any = None,
+        opts: Any = None,
+        *,
+        input_tensor: Any = None,
+        timeout: Timeout = None,
     ) -> Work:
-        """Here `outputs` has a list for each rank, not for each input."""
-        if any(len(of_rank) != len(inputs) for of_rank in outputs):
-            raise ArgumentError(f"each rank's list of outputs needs {len(inputs)} tensors")
-        return self._allgather(list(zip(*outputs, strict=True)), inputs, opts)
+        opts = complete(c10d.AllgatherOptions, opts, timeout)
+        inputs = listed(input_tensors, input_tensor)
+        return self._call("allgather", opts, nested(output_tensors), inputs)
 
-    def _allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        call = Call([output for blocks in outputs for output in blocks])
-        for blocks, tensor in zip(outputs, inputs, strict=True):
-            call.add("allgatherv", call.source(tensor), *call.targets(blocks, self.comm.size))
-        return self._issue(call, opts)
+    @eager
+    def allgather_coalesced(
+        self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None
+    ) -> Work:
+        opts = complete(c10d.AllgatherOptions, opts)
+        return self._call("allgather_coalesced", opts, output_lists, input_list)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        output, blocks = only(outputs), inputs if torch.is_tensor(outputs) else only(inputs)
-        call = Call([output])
-        flat, counts = call.sources(blocks, self.comm.size)
-        call.add("reduce_scatterv", flat, call.target(output), counts, operator_of(opts))
-        return self._issue(call, opts)
+    @eager
+    def reduce_scatter(
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        timeout: Timeout = None,
+        *,
+        output: Any = None,
+        input: Any = None,
+        op: Any = None,
+    ) -> Work:
+        opts = complete(c10d.ReduceScatterOptions, opts, op, timeout)
+        outputs, inputs = listed(output_tensors, output), nested(input_tensors, input)
+        return self._call("reduce_scatter", opts, outputs, inputs)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        root = root_of(opts)
-        at_root = root == self.comm.rank
-        call = Call(only(outputs) if at_root else [])
-        blocks = call.targets(call.results, self.comm.size) if at_root else (None, None)
-        call.add("gatherv", call.source(only(inputs)), *blocks, None, root)
-        return self._issue(call, opts)
+    @eager
+    def gather(
+        self,
+        output_tensors: Any,
+        input_tensors: Any = None,
+        opts: Any = None,
+        timeout: Timeout = None,
+        *,
+        input_tensor: Any = None,
+        root: int | None = None,
+    ) -> Work:
+        opts = complete(c10d.GatherOptions, opts, root, timeout)
+        inputs = listed(input_tensors, input_tensor)
+        return self._call("gather", opts, nested(output_tensors), inputs)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        output, root = only(outputs), root_of(opts)
-        call, at_root = Call([output]), root == self.comm.rank
-        flat, counts = call.sources(only(inputs), self.comm.size) if at_root else (None, None)
-        call.add("scatterv", flat, call.target(output), counts, None, root)
-        return self._issue(call, opts)
+    @eager
+    def scatter(
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        timeout: Timeout = None,
+        *,
+        output_tensor: Any = None,
+        root: int | None = None,
+    ) -> Work:
+        opts = complete(c10d.ScatterOptions, opts, root, timeout)
+        outputs = listed(output_tensors, output_tensor)
+        return self._call("scatter", opts, outputs, nested(input_tensors))
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        call = Call(outputs)
-        sent, sent_counts = call.sources(inputs, self.comm.size)
-        received, received_counts = call.targets(outputs, self.comm.size)
-        call.add("alltoallv", sent, received, sent_counts, received_counts)
-        return self._issue(call, opts)
+    @eager
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> Work:
+        opts = complete(c10d.AllToAllOptions, opts)
+        return self._call("alltoall", opts, output_tensors, input_tensors)
 
-    def barrier(self, opts: Any = None) -> Work:
-        """The host waits. Once the group has used a GPU, that includes its current stream."""
-        stream = None if self._gpu is None else torch.cuda.current_stream(self._gpu)
-        with TorchErrors(self.comm):
-            if stream is None and not getattr(opts, "asyncOp", True):
-                self.comm.barrier()
-                return HostWork(self.comm, Call([]), [])
-            return HostWork(self.comm, Call([]), [self.comm.ibarrier(stream)])
+    # ---- Barriers ----
+
+    @eager
+    def barrier(self, opts: Any = None, *, timeout: Timeout = None) -> Work:
+        """The host waits, also for the earlier collectives and the latest GPU's current stream."""
+        options = _options.read(complete(c10d.BarrierOptions, opts, timeout))
+        call = Call([]).add("barrier")
+        with _profiler.event("barrier"), self._errors:
+            if self._latest_gpu is None:
+                return Work(self._errors, self._start("barrier", call, options), [])
+            self._collectives += 1
+            stream = torch.cuda.current_stream(self._latest_gpu)
+            if self._latest_gpu in self._gpus:
+                self._gpus[self._latest_gpu].order_before(stream)
+            started = HostOperation(self.comm, call, call.start(self.comm, stream), options.timeout)
+            return Work(self._errors, [*self._host.unfinished, started], [])
+
+    @eager
+    def monitored_barrier(self, timeout: Timeout = None, wait_all_ranks: bool = False) -> None:
+        """As under Gloo, `timeout` is rank 0's patience. The error names every missing rank."""
+        seconds = timeout.total_seconds() if timeout else None
+        if seconds is not None and self.comm.rank != 0 and seconds < self.comm.timeout:
+            seconds = None
+        options = Options(asynchronous=False, timeout=seconds)
+        with _profiler.event("monitored_barrier"), self._errors:
+            self._start("barrier", Call([]).add("barrier"), options)
 
     # ---- Messages. They hold back nothing until their wait, so a batch needs no group. ----
 
-    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> Work:
-        call = Call([only(tensors)])
-        return self._issue(call.add("send", call.source(only(tensors)), destination, tag))
+    @eager
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        return self._call("send", None, listed(tensors), dstRank, tag)
 
-    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
-        call = Call([only(tensors)])
-        buffer = call.target(only(tensors), read=True)  # a message may be shorter
-        return self._issue(call.add("recv", buffer, source, tag))
+    @eager
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
+        return self._call("recv", None, listed(tensors), srcRank, tag)
 
+    @eager
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        """The host waits even for a GPU, since it must learn the source."""
-        call = Call([only(tensors)])
-        call.add("recv", call.target(only(tensors), read=True), ANY_SOURCE, tag)
-        with TorchErrors(self.comm):
-            return HostWork(self.comm, call, call.start(self.comm))
+        return self._call("recv_anysource", None, listed(tensors), tag)
 
-    def _start_coalescing(self, device: torch.device) -> None:
+    @eager
+    def _start_coalescing(self, device_type: torch.device) -> None:
         self._coalescing = []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
+    @eager
+    def _end_coalescing(self, device_type: torch.device) -> Work:
         works, self._coalescing = self._coalescing or [], None
-        return CoalescedWork(self.comm, works)
+        operations = [operation for work in works for operation in work._operations]
+        return Work(self._errors, operations, [x for work in works for x in work._results])
 
-    # ---- Splitting ----
+    # ---- Groups that are made from this one ----
 
+    @eager
     def split_group(
         self,
         ranks: Sequence[int],
-        timeout: timedelta | None = None,
+        timeout: Timeout = None,
         opts: Any = None,
         group_name: str | None = None,
         group_desc: str | None = None,
@@ -235,51 +332,74 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> "ProcessGroup | None":
         """Every rank calls it, with the ranks of its new group. One that they lack gets None."""
         ranks, own = list(ranks), self.comm.rank
-        with TorchErrors(self.comm):
+        label = f"split {next(self._splits)} {ranks}"
+        with self._errors:
             color, key = (min(ranks), ranks.index(own)) if own in ranks else (None, 0)
             comm = self.comm.split(color, key)
             if comm is None:
                 return None
             if timeout is not None:
                 comm.timeout = seconds_of(timeout)
+        joined = rendezvous.Joined(comm, rendezvous.subset_name(self._joined, label))
         name = group_name or f"{self._name}:split:{ranks}"
-        group = ProcessGroup(comm, dist.PrefixStore(f"{name}/", self._store))
-        group._set_group_name(name)
-        group._set_group_desc(group_desc or f"{self._description}:split")
+        store = dist.PrefixStore(f"{name}/", self._store)
+        return _named(joined, store, name, group_desc or f"{self._description}:split")
+
+    @eager
+    def shrink(
+        self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None
+    ) -> "ProcessGroup":
+        """Makes a group of the other ranks, which alone call it. The excluded ones may be dead."""
+        if self.comm.rank in ranks_to_exclude:
+            raise ArgumentError(f"rank {self.comm.rank} cannot exclude itself")
+        if shrink_flags & _SHRINK_ABORT:
+            self.comm.abort()
+        ranks = [rank for rank in range(self.comm.size) if rank not in ranks_to_exclude]
+        joined = rendezvous.join_subset(self._joined, f"shrink {ranks}", ranks, self.comm.timeout)
+        store = dist.PrefixStore(f"{joined.name}/", self._store)
+        group = _named(joined, store, f"{self._name}:shrunk", f"{self._description}:shrunk")
+        group.bound_device_id = self.bound_device_id
         return group
+
+    @eager
+    def merge_remote_group(
+        self,
+        store: dist.Store,
+        size: int,
+        timeout: timedelta = dist.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "ProcessGroup":
+        """Makes a group of the `size` ranks that call it with the store, in order of arrival."""
+        rank = (store.add("commsvc/merged", 1) - 1) % size
+        joined = rendezvous.join_by_store(store, rank, size, seconds_of(timeout))
+        name = group_name or f"{self._name}:merge"
+        return _named(joined, store, name, group_desc or f"{self._description}:merge")
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         """Only this tells a Python backend its `device_id`, which PyTorch needs for a split."""
         self.bound_device_id = device
 
-    def perform_nocolor_split(self, device: torch.device) -> None:
-        """`new_group` joins its members without the other ranks."""
-
-    def _set_sequence_number_for_group(self) -> None:
-        pass
-
-    def get_group_store(self) -> dist.Store:
-        return self._store
-
     # ---- The end ----
 
+    @eager
     def shutdown(self) -> None:
-        """Waits for the group's operations. It raises only a failure that nothing else has."""
-        join_waiters(self.comm)
-        known = [Error] if self.comm in reported else []
-        with TorchErrors(self.comm), contextlib.suppress(*known):
-            self.comm.close()
+        shut_down(self.comm, self._host, self._errors)
 
+    @eager
     def abort(self) -> None:
-        reported.add(self.comm)
+        self._errors.failure = self._errors.failure or "commsvc: the process group was aborted"
         if not self.comm._closed:
             self.comm.abort()
         self.shutdown()
 
     # ---- What PyTorch would ask a C++ backend behind the group ----
 
-    def name(self) -> str:
-        return NAME
+    @eager
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.comm.timeout = timeout.total_seconds()
+
+    _set_default_timeout = set_timeout
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
@@ -287,6 +407,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def name(self) -> str:
+        return NAME
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
@@ -304,3 +442,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     getBackendName = _get_backend_name = name
     setGroupName, setGroupDesc = _set_group_name, _set_group_desc
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
+
+
+def _named(joined: rendezvous.Joined, store: dist.Store, name: str, about: str) -> ProcessGroup:
+    group = ProcessGroup(joined, store)
+    group._set_group_name(name)
+    group._set_group_desc(about)
+    return group

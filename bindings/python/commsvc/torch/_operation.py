@@ -1,0 +1,95 @@
+"""A call that is under way, whether the host or a stream waits for it."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from .._comm import Communicator
+from .._errors import AbortedError
+from .._requests import Request, waitall
+from ._call import Call
+from ._errors import SHORTEST_TIMEOUT
+
+_LONGEST_PAUSE = 0.002
+# A longer time between two polls counts as this much: the process was busy, or suspended.
+_LONGEST_STEP = 1.0
+
+
+class _Stopwatch:
+    """Measures the time that a caller spends polling."""
+
+    def __init__(self) -> None:
+        self._total, self._read_at = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._total += min(self._read_at - before, _LONGEST_STEP)
+        return self._total
+
+
+def poll(done: Callable[[], bool], seconds: float = math.inf) -> bool:
+    """Waits for `done` to hold, and says whether it did in time."""
+    watch, pause = _Stopwatch(), 0.00002
+    while not done():
+        if watch.read() > seconds:
+            return False
+        time.sleep(pause)
+        pause = min(1.5 * pause, _LONGEST_PAUSE)
+    return True
+
+
+class Operation:
+    """Any thread may wait for it or test it, any number of times. Both raise its failure.
+
+    The library times only a wait, by the communicator's one timeout. So a call that has a timeout
+    of its own is polled, and `test` keeps the time for it and for any collective that is polled.
+    """
+
+    def __init__(
+        self, comm: Communicator, call: Call, requests: list[Request], timeout: float | None
+    ) -> None:
+        self.comm, self.kind = comm, call.kind
+        self._requests, self._timeout = requests, timeout
+        self._call = call if requests else None  # until its results have been copied out
+        self._lock = threading.Lock()  # held while the requests are used
+        self._polled: _Stopwatch | None = None
+
+    def wait(self) -> None:
+        """Holds back the caller, or for CUDA tensors its current stream, until the call is over."""
+        raise NotImplementedError
+
+    def _test(self) -> bool:
+        raise NotImplementedError
+
+    def test(self) -> bool:
+        if self._test():
+            return True
+        if self.kind not in ("send", "recv"):
+            self._polled = self._polled or _Stopwatch()
+            if self._polled.read() > (self._timeout or self.comm.timeout):
+                self._expire()
+        return False
+
+    def _expire(self) -> None:
+        """Has the library time the call out now, so that the error says who is missing."""
+        before, self.comm.timeout = self.comm.timeout, SHORTEST_TIMEOUT
+        try:
+            with self._lock:
+                if self._call is not None:
+                    self._wait_for_requests()
+            poll(self._test)
+        finally:
+            self.comm.timeout = before
+
+    def _wait_for_requests(self) -> None:
+        waitall(self._requests)
+        self._check_received()
+
+    def _check_received(self) -> None:
+        if self.kind == "recv" and self._requests[0].status.cancelled:
+            raise AbortedError("the process group has ended before the message came")
+
+    def cancel_receive(self) -> None:
+        if self.kind == "recv":
+            self._requests[0].cancel()
