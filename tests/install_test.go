@@ -125,14 +125,17 @@ func TestInstallTakesTheMPILayerIfItIsBuilt(t *testing.T) {
 func TestInstallServesPkgConfig(t *testing.T) {
 	u := newNewcomer(t)
 	prefix := u.install()
-	ask := func(questions ...string) []string {
-		tool := []string{"PKG_CONFIG_PATH=" + prefix + "/lib/pkgconfig", needTool(t, "pkg-config", "pkgconf"), "commsvc"}
-		return strings.Fields(u.do(append(tool, questions...)...))
+	where, tool := "PKG_CONFIG_PATH="+prefix+"/lib/pkgconfig", needTool(t, "pkg-config", "pkgconf")
+	assert.Equal(t, headerVersion(t)+"\n", u.do(where, tool, "commsvc", "--modversion"))
+	lines := regexp.MustCompile(`(?m)^(\S+) (app\.\w+) (.*pkg-config.*)`).FindAllStringSubmatch(readText(t, "docs/install.md"), -1)
+	require.Len(t, lines, 2)
+	toolkit := toolkitFolder(t)
+	for _, line := range lines {
+		u.do("cp", consumerProject+"/consumer.cpp", line[2])
+		u.do(where, "NVCC_APPEND_FLAGS=-I"+toolkit+"/include -L"+toolkit+"/lib", "sh", "-c",
+			`rm -f a.out; "$0" "$1" `+strings.ReplaceAll(line[3], "pkg-config", tool), needTool(t, line[1]), line[2])
+		assertConsumerRan(t, u.do(prefix+"/bin/commsvc", "run", "-n", "2", "./a.out"))
 	}
-	assert.Equal(t, []string{headerVersion(t)}, ask("--modversion"))
-	compiler := []string{needTool(t, "c++"), consumerProject + "/consumer.cpp", "-Wl,-rpath," + ask("--variable=libdir")[0]}
-	u.do(append(compiler, ask("--cflags", "--libs")...)...)
-	assertConsumerRan(t, u.do(prefix+"/bin/commsvc", "run", "-n", "2", "./a.out"))
 }
 
 func TestInstallServesCMake(t *testing.T) {

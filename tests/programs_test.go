@@ -25,6 +25,15 @@ var languages = map[string][]string{
 
 var nvcc = []string{"nvcc", "-std=c++17", "-arch=native"}
 
+// toolkitFolder returns the folder that has CUDA's include and lib folders. conda's nvcc does not find its own.
+func toolkitFolder(t *testing.T) string {
+	compiler, err := filepath.EvalSymlinks(needTool(t, "nvcc"))
+	require.NoError(t, err)
+	prefix := filepath.Dir(filepath.Dir(compiler))
+	targets, _ := filepath.Glob(prefix + "/targets/*")
+	return append(targets, prefix)[0]
+}
+
 // build compiles sources of the repository into the site's program. `links` come last.
 func (s *site) build(compiler, sources, links []string) string {
 	program := s.dir + "/program"

@@ -6,51 +6,88 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/launch"
 	"github.com/commsvc/commsvc/internal/run"
+	"github.com/commsvc/commsvc/internal/settings"
 )
 
 func runCommand() *cobra.Command {
 	var o run.Options
+	var stdin int
 	cmd := &cobra.Command{
 		Use:   "run [flags] PROGRAM [ARGUMENT...]",
 		Short: "Start N ranks of a program on this node",
 		Long: "Start N ranks of a program on this node, with torchrun's variables set. Their output and the\n" +
 			"signals sent to this command are forwarded. When a rank fails, the rest are stopped and its\n" +
-			"exit status is returned.",
+			"exit status is returned.\n\n" +
+			"A launcher such as torchrun or mpirun runs once, with none of those variables, and starts its ranks itself.\n" +
+			"So does any program under --mpi.",
+		Example: "  commsvc run -n 4 python solver.py\n" +
+			"  commsvc run --mpi mpirun -n 4 ./app",
 		RunE: func(cmd *cobra.Command, argv []string) (err error) {
 			if len(argv) == 0 {
 				return errors.New("name a program, as in: commsvc run -n 4 python train.py")
 			}
-			if o.MPI && cmd.Flags().Changed("ranks") {
+			given := cmd.Flags().Changed
+			if given("stdin") {
+				o.Stdin = &stdin
+			}
+			if o.MPI && given("ranks") {
 				return errors.New("with --mpi, the MPI's launcher starts the ranks, as in: commsvc run --mpi mpirun -n 4 ./app")
 			}
-			if err := cmp.Or(checkRanks(o.Ranks), checkNodes(&o, cmd.Flags().Changed("node-rank"))); err != nil {
+			if err := cmp.Or(checkRanks(o.Ranks), checkNodes(&o, given("node-rank")), checkSupervision(&o)); err != nil {
 				return err
+			}
+			if o.Ranks == 1 && o.Nodes == 1 && (run.IsLauncher(argv) || o.MPI) {
+				for _, flag := range []string{"tag-output", "log-dir", "stdin", "shutdown-timeout"} {
+					if given(flag) {
+						return fmt.Errorf("--%s is for ranks that -n starts, but here %s starts its own", flag, argv[0])
+					}
+				}
+				o.Ranks = 0
 			}
 			exitStatus, err = run.Job(o, argv)
 			return err
 		},
 	}
-	cmd.Flags().SetInterspersed(false)
-	cmd.Flags().IntVarP(&o.Ranks, "ranks", "n", 1, "the number of ranks on this node")
-	cmd.Flags().IntVar(&o.Nodes, "nodes", 1, "the number of nodes, on each of which this command is run")
-	cmd.Flags().IntVar(&o.NodeRank, "node-rank", 0, "this node's number among them, from 0")
-	cmd.Flags().StringVar(&o.Rendezvous, "rendezvous", "", "HOST:PORT on one of the nodes, where they meet (default $COMMSVC_RENDEZVOUS); they need the same $COMMSVC_SECRET")
-	cmd.Flags().BoolVar(&o.MPS, "mps", false, "run under a private MPS server, so that ranks share a GPU without taking turns")
-	cmd.Flags().BoolVar(&o.NCCL, "nccl", false, "put commsvc in NCCL's place, and give LOCAL_RANK modulo the number of GPUs")
-	cmd.Flags().BoolVar(&o.MPI, "mpi", false, "take over the collectives of an MPI job: commsvc run --mpi mpirun -n 4 ./app")
+	flags := cmd.Flags()
+	flags.SetInterspersed(false)
+	flags.IntVarP(&o.Ranks, "ranks", "n", 1, "the number of ranks on this node")
+	flags.IntVar(&o.Nodes, "nodes", 1, "the number of nodes, on each of which this command is run")
+	flags.IntVar(&o.NodeRank, "node-rank", 0, "this node's number among them, from 0")
+	flags.StringVar(&o.Rendezvous, "rendezvous", "", "HOST:PORT on one of the nodes, where they meet (default $COMMSVC_RENDEZVOUS); they need the same $COMMSVC_SECRET")
+	flags.BoolVar(&o.MPS, "mps", false, "run under a private MPS server, so that ranks share a GPU without taking turns")
+	flags.BoolVar(&o.NCCL, "nccl", false, "put commsvc in NCCL's place, and give LOCAL_RANK modulo the number of GPUs")
+	flags.BoolVar(&o.MPI, "mpi", false, "take over the collectives of an MPI job: commsvc run --mpi mpirun -n 4 ./app")
+	flags.DurationVar(&o.ShutdownTimeout, "shutdown-timeout", run.DefaultShutdownTimeout, "how long the ranks have to exit after a signal or a failure, before SIGKILL")
+	flags.BoolVar(&o.TagOutput, "tag-output", false, "put the rank's number before each line of output")
+	flags.StringVar(&o.LogDir, "log-dir", "", "also append each rank's output to rank-N.log in this folder")
+	flags.IntVar(&stdin, "stdin", 0, "give standard input to this local rank alone (default: a terminal to all ranks, and data to the first)")
 	cmd.ValidArgsFunction = completeProgram
+	completeFiles(cmd, "log-dir")
 	return cmd
+}
+
+func checkSupervision(o *run.Options) error {
+	if o.Stdin != nil && (*o.Stdin < 0 || *o.Stdin >= o.Ranks) {
+		return fmt.Errorf("--stdin takes a local rank, 0 to %d, not %d", o.Ranks-1, *o.Stdin)
+	}
+	if o.ShutdownTimeout < 0 {
+		return fmt.Errorf("--shutdown-timeout takes a time of 0 or more, not %v", o.ShutdownTimeout)
+	}
+	// In Options, 0 is the default.
+	o.ShutdownTimeout = max(o.ShutdownTimeout, time.Millisecond)
+	return nil
 }
 
 func checkNodes(o *run.Options, placed bool) error {
 	if o.Nodes > 1 {
-		o.Rendezvous = cmp.Or(o.Rendezvous, os.Getenv("COMMSVC_RENDEZVOUS"))
+		o.Rendezvous = cmp.Or(o.Rendezvous, settings.Env(os.Getenv).Text("COMMSVC_RENDEZVOUS"))
 	}
 	switch {
 	case o.Nodes < 1 || o.Nodes > collectives.MaxRanks:

@@ -1,11 +1,16 @@
 package run
 
 import (
+	"cmp"
+	"fmt"
 	"math/bits"
 	"net"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 )
 
 // inheritedEnvironment returns this process's environment, after defaults that it may override.
@@ -16,17 +21,37 @@ func (o Options) inheritedEnvironment() []string {
 	if queues := o.hardwareQueues(); queues != 0 {
 		defaults = append(defaults, "CUDA_DEVICE_MAX_CONNECTIONS="+strconv.Itoa(queues))
 	}
+	// Otherwise every rank's OpenMP and BLAS start a thread for every core.
+	if o.Ranks > 1 {
+		defaults = append(defaults, "OMP_NUM_THREADS="+strconv.Itoa(max(cores()/o.Ranks, 1)))
+	}
 	return append(defaults, os.Environ()...)
+}
+
+// cores returns how many this process may use, by its binding and its CPU quota. The hardware threads of one count once.
+func cores() int {
+	var allowed unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &allowed)
+	distinct := map[string]bool{}
+	for cpu, left := 0, allowed.Count(); left > 0; cpu++ {
+		if allowed.IsSet(cpu) {
+			siblings, _ := os.ReadFile(fmt.Sprintf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu))
+			distinct[cmp.Or(string(siblings), strconv.Itoa(cpu))] = true
+			left--
+		}
+	}
+	return min(len(distinct), runtime.GOMAXPROCS(0))
 }
 
 // hardwareQueues returns how many each rank should have, or 0 for the driver's default. More make it less
 // likely that a waiting stream holds up another, but a GPU has only so many for all its contexts.
 func (o Options) hardwareQueues() int {
 	const most, inAll, inAllUnderMPS = 32, 256, 64
-	queues := inAll / max(o.Ranks, 1)
+	contexts := max(o.Ranks, 1)
+	queues := inAll / contexts
 	if o.MPS || os.Getenv("CUDA_MPS_PIPE_DIRECTORY") != "" {
 		// An MPI's ranks cannot be counted here.
-		if queues = inAllUnderMPS / max(o.Ranks, 1); o.MPI {
+		if queues = inAllUnderMPS / contexts; o.MPI {
 			return 0
 		}
 	}

@@ -1,6 +1,7 @@
 package run
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -8,17 +9,10 @@ import (
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"slices"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
-)
-
-const (
-	// After a rank has failed, the others get this long to report the error and exit by themselves.
-	reportTime = time.Second
-	// After a signal to end, they get this long before SIGKILL.
-	stopTime = 5 * time.Second
 )
 
 // The exit statuses of a shell.
@@ -28,25 +22,47 @@ const (
 	statusSignalled = 128 // plus the signal
 )
 
-// job is the ranks that are running. Each leads a session of its own, so that a signal reaches its
-// descendants too, and the terminal's signals arrive once: through this process.
-type job struct {
-	running map[int]*os.Process
-	exits   chan int
-	status  int // that of the first failure
-	place   *place
+// rank is one of this node's ranks. Each leads a session and a process group of its own, so that the launcher can
+// find what it has started, and the terminal's signals arrive once: through the launcher.
+type rank struct {
+	number int // in the whole job
+	pid    int
+	tail   *tail // the end of its standard error
 
-	terminate, kill <-chan time.Time
+	exited bool
+	status syscall.WaitStatus
+	// stopped is true if the rank was still running when the launcher began to stop the job.
+	stopped bool
+	// told holds the processes of its group that have had the signal to stop.
+	told map[int]bool
 }
 
-// startRanks runs n copies of a program, and returns the exit status of the first that fails, or 0.
-func startRanks(p *place, n int, argv []string, environment func(rank int) []string) (status int, err error) {
+// job supervises the ranks of this node.
+type job struct {
+	place  *place
+	input  *input
+	output *output
+	stop   shutdown
+
+	ranks []*rank
+	// active holds the ranks that are running and, while the job is stopped, those whose processes still are.
+	active []*rank
+	exits  chan *rank
+
+	failed []*rank // in the order in which they exited
+	// status and reason are those of a failure that is no rank's, if it came before any rank's.
+	status int
+	reason string
+}
+
+// startRanks runs this node's copies of a program, and returns the exit status of the first that fails, or 0.
+func (o Options) startRanks(p *place, argv []string, environment func(local int) []string) (status int, err error) {
 	// The kernel kills the ranks if this thread ends, so even a killed launcher leaves none behind.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	signals := make(chan os.Signal, 16)
 	for _, s := range []os.Signal{
-		unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2, unix.SIGTSTP, unix.SIGCONT,
+		unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2, unix.SIGTSTP, unix.SIGCONT, unix.SIGWINCH,
 	} {
 		// As under nohup, where the ranks must inherit that.
 		if s != unix.SIGHUP || !signal.Ignored(s) {
@@ -55,18 +71,19 @@ func startRanks(p *place, n int, argv []string, environment func(rank int) []str
 	}
 	defer signal.Stop(signals)
 
-	j := &job{running: map[int]*os.Process{}, exits: make(chan int, n), place: p}
-	out := &output{}
-	for rank := 0; rank < n && err == nil; rank++ {
-		if err = j.start(rank, argv, environment(rank), out); err != nil {
+	j := &job{place: p, input: newInput(o.Stdin), output: newOutput(o, p.size), exits: make(chan *rank, o.Ranks)}
+	j.stop.timeout = cmp.Or(o.ShutdownTimeout, DefaultShutdownTimeout)
+	for local := 0; local < o.Ranks && err == nil; local++ {
+		if err = j.start(local, argv, environment(local)); err != nil {
 			j.status = statusOfStart(err)
 			p.abort()
-			j.signal(unix.SIGKILL)
+			j.kill()
 		}
 	}
+	j.input.started()
 	j.supervise(signals)
-	out.finish()
-	return j.status, err
+	j.output.finish()
+	return j.report(), err
 }
 
 // StatusOf returns the exit status that a shell would give.
@@ -84,100 +101,96 @@ func statusOfStart(err error) int {
 	return statusCannotRun
 }
 
-func (j *job) start(rank int, argv, env []string, out *output) error {
+func (j *job) start(local int, argv, env []string) error {
+	r := &rank{number: j.place.first + local, tail: &tail{}, told: map[int]bool{}}
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Env, cmd.SysProcAttr = env, &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGKILL}
-	if rank == 0 {
-		cmd.Stdin = os.Stdin
+	defer closeStreams(cmd)
+	prompted, err := j.input.attach(cmd, local)
+	if err == nil {
+		err = j.output.attach(cmd, r, prompted)
 	}
-	started, err := out.attach(cmd)
-	defer started()
+	if err == nil {
+		err = cmd.Start()
+	}
 	if err != nil {
-		return err
+		return fmt.Errorf("cannot start rank %d: %w", r.number, err)
 	}
-	if err := cmd.Start(); err != nil {
-		return fmt.Errorf("cannot start rank %d: %w", j.place.first+rank, err)
-	}
-	j.running[rank] = cmd.Process
+	r.pid = cmd.Process.Pid
+	_ = cmd.Process.Release()
+	j.ranks, j.active = append(j.ranks, r), append(j.active, r)
 	go func() {
-		// It stays a zombie until supervise reaps it, so its group's number cannot be reused before.
+		// The rank stays a zombie until supervise reaps it, so its group's number cannot be reused before.
 		var info unix.Siginfo
-		for errors.Is(unix.Waitid(unix.P_PID, cmd.Process.Pid, &info, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
+		for errors.Is(unix.Waitid(unix.P_PID, r.pid, &info, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
 			continue
 		}
-		j.exits <- rank
+		j.exits <- r
 	}()
 	return nil
 }
 
+// closeStreams closes the launcher's copies of the pipes and pseudo-terminals that a rank has been given.
+func closeStreams(cmd *exec.Cmd) {
+	for _, stream := range []any{cmd.Stdin, cmd.Stdout, cmd.Stderr} {
+		if file, ok := stream.(*os.File); ok && !slices.Contains([]*os.File{os.Stdin, os.Stdout, os.Stderr}, file) {
+			_ = file.Close()
+		}
+	}
+}
+
 func (j *job) supervise(signals <-chan os.Signal) {
-	for elsewhere := j.place.failures(); len(j.running) > 0; {
+	for elsewhere := j.place.failures(); len(j.active) > 0; {
 		select {
 		case err := <-elsewhere:
-			j.fail(1, fmt.Sprint("the job has failed on another node, or lost it: ", err))
-		case rank := <-j.exits:
-			j.reap(rank)
+			j.failOutside(1, fmt.Sprint("the job has failed on another node, or lost it: ", err))
+		case <-j.output.broken:
+			j.failOutside(statusSignalled+int(unix.SIGPIPE), "")
+		case r := <-j.exits:
+			j.reap(r)
 		case s := <-signals:
 			j.forward(s.(syscall.Signal))
-		case <-j.terminate:
-			j.forward(unix.SIGTERM)
-		case <-j.kill:
-			j.signal(unix.SIGKILL)
+		case <-j.stop.begin:
+			j.terminate(unix.SIGTERM)
+		case <-j.stop.deadline:
+			j.output.say(fmt.Sprintf("%s still running %v after the signal to stop (--shutdown-timeout): sending SIGKILL",
+				subject(j.active), j.stop.timeout))
+			j.kill()
+		case <-j.stop.poll:
+			j.stopOrphans()
 		}
 	}
 }
 
-func (j *job) reap(rank int) {
-	process := j.running[rank]
-	delete(j.running, rank)
-	defer func() { _ = process.Release() }()
-	var status syscall.WaitStatus
-	_, _ = syscall.Wait4(process.Pid, &status, 0, nil)
-	if status != 0 || j.status != 0 || j.kill != nil {
-		// The job is being stopped, and that includes whatever the rank has started.
-		_ = unix.Kill(-process.Pid, unix.SIGKILL)
+func (j *job) reap(r *rank) {
+	_, _ = syscall.Wait4(r.pid, &r.status, 0, nil)
+	if r.exited = true; r.stopped {
+		j.stopOrphans()
+	} else {
+		if r.status != 0 || j.hasFailed() {
+			_ = unix.Kill(-r.pid, unix.SIGKILL)
+		}
+		j.active = slices.DeleteFunc(j.active, func(other *rank) bool { return other == r })
 	}
-
-	how := fmt.Sprintf("exited with status %d", status.ExitStatus())
-	if status.Signaled() {
-		how = "was killed by " + unix.SignalName(status.Signal())
-	}
-	if code := StatusOf(status); code != 0 {
-		j.fail(code, fmt.Sprintf("rank %d %s", j.place.first+rank, how))
-	}
-}
-
-// fail starts to stop the job, unless it has failed before.
-func (j *job) fail(status int, why string) {
-	if j.status != 0 {
+	if r.status == 0 {
 		return
 	}
-	j.status = status
-	if j.place.abort(); j.kill == nil {
-		fmt.Fprintln(os.Stderr, "commsvc run:", why)
-		j.terminate = time.After(reportTime)
-	}
-}
-
-func (j *job) forward(s syscall.Signal) {
-	switch s {
-	case unix.SIGTSTP:
-		// A group without a terminal ignores this signal's default action.
-		j.signal(unix.SIGSTOP)
-		_ = unix.Kill(os.Getpid(), unix.SIGSTOP)
-	case unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT:
-		j.signal(s)
-		j.signal(unix.SIGCONT)
-		if j.kill == nil {
-			j.kill = time.After(stopTime)
+	if !j.hasFailed() {
+		j.place.abort()
+		if j.stopAfterFailure() && len(j.active) > 0 {
+			j.output.say(fmt.Sprintf("rank %d %s: stopping the others", r.number, r.ending()))
 		}
-	default:
-		j.signal(s)
 	}
+	j.failed = append(j.failed, r)
 }
 
-func (j *job) signal(s syscall.Signal) {
-	for _, process := range j.running {
-		_ = unix.Kill(-process.Pid, s)
+func (j *job) hasFailed() bool { return j.status != 0 || len(j.failed) > 0 }
+
+// failOutside stops the job for a cause that is none of this node's ranks, unless it has failed before.
+// Ranks that are being stopped anyway decide the status themselves.
+func (j *job) failOutside(status int, reason string) {
+	if !j.hasFailed() && j.stopAfterFailure() {
+		j.status, j.reason = status, reason
+		j.place.abort()
 	}
 }

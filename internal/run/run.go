@@ -6,14 +6,20 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"syscall"
+	"time"
 
 	"github.com/commsvc/commsvc/internal/cuda"
 )
 
 // Options says how to run a job.
 type Options struct {
-	Ranks int // of this node
+	// Ranks is the number on this node. With 0, the program runs once and starts its ranks itself.
+	Ranks int
 	// A job of more than one of Nodes needs the next two.
 	Nodes, NodeRank int
 	Rendezvous      string
@@ -23,6 +29,28 @@ type Options struct {
 	NCCL bool
 	// MPI preloads libcommsvc_mpi.so, and leaves the starting of ranks to the MPI's launcher.
 	MPI bool
+
+	// ShutdownTimeout is how long ranks have from a signal to stop until SIGKILL. 0 is DefaultShutdownTimeout.
+	ShutdownTimeout time.Duration
+	// Stdin, if not nil, is the only local rank that gets standard input.
+	Stdin *int
+	// TagOutput puts a rank's number before each of its lines.
+	TagOutput bool
+	// LogDir, if set, gets a copy of each rank's output.
+	LogDir string
+}
+
+func (o Options) redirectsOutput() bool { return o.TagOutput || o.LogDir != "" }
+
+var (
+	launcherProgram = regexp.MustCompile(`^((mpirun|mpiexec)(\..+)?|orterun|prterun|oshrun|srun|torchrun|accelerate|deepspeed|horovodrun)$`)
+	launcherModule  = regexp.MustCompile(`^\S*python[\d.]*( -\w+)* -m (torch\.distributed\.(run|launch)|accelerate\.commands\.launch) `)
+)
+
+// IsLauncher reports whether a command is known to start ranks of its own.
+func IsLauncher(argv []string) bool {
+	name := filepath.Base(argv[0])
+	return launcherProgram.MatchString(name) || launcherModule.MatchString(strings.Join(slices.Concat([]string{name}, argv[1:]), " "))
 }
 
 // Job runs a program, and returns the exit status of its first rank that fails, or 0.
@@ -35,13 +63,18 @@ func Job(o Options, argv []string) (status int, err error) {
 	if err != nil {
 		return 1, err
 	}
-	if o.MPI && !o.MPS {
-		return replaceSelf(argv, env)
-	}
 	gpus := o.Ranks
 	if o.NCCL && o.Ranks > 1 {
 		if gpus, err = countGPUs(); err != nil {
 			return 1, err
+		}
+	}
+	if o.Ranks == 0 && !o.MPS {
+		return replaceSelf(argv, env)
+	}
+	if o.LogDir != "" {
+		if err := os.MkdirAll(o.LogDir, 0o777); err != nil {
+			return 1, fmt.Errorf("--log-dir: %w", err)
 		}
 	}
 	var sidecar []string
@@ -53,8 +86,9 @@ func Job(o Options, argv []string) (status int, err error) {
 		defer server.stop()
 		sidecar = server.variables()
 	}
-	if env = append(env, sidecar...); o.MPI {
-		return startRanks(&place{}, 1, argv, func(int) []string { return env })
+	if env = append(env, sidecar...); o.Ranks == 0 {
+		o.Ranks = 1
+		return o.startRanks(&place{}, argv, func(int) []string { return env })
 	}
 	p, err := o.findPlace(sidecar)
 	if err != nil {
@@ -62,7 +96,7 @@ func Job(o Options, argv []string) (status int, err error) {
 	}
 	defer p.leave()
 	env = o.jobEnvironment(env, p)
-	return startRanks(p, o.Ranks, argv, func(local int) []string { return rankEnvironment(env, p.first+local, local%gpus) })
+	return o.startRanks(p, argv, func(local int) []string { return rankEnvironment(env, p.first+local, local%gpus) })
 }
 
 func countGPUs() (n int, err error) {
@@ -78,7 +112,8 @@ func countGPUs() (n int, err error) {
 	return n, nil
 }
 
-// replaceSelf returns only if it fails. An MPI's launcher knows a rank by its pid and descriptors.
+// replaceSelf returns only if it fails. The program keeps this process's terminal and signals, and its pid and
+// descriptors, by which an MPI's launcher knows a rank.
 func replaceSelf(argv, env []string) (status int, err error) {
 	cmd := exec.Command(argv[0])
 	cmd.Env = env
