@@ -32,13 +32,15 @@ const (
 	Float64Int32
 	Int32Int32
 	Int64Int32
+	Float8E4M3Satfinite
+	Float8E5M2Satfinite
 )
 
 var (
 	logicalOps = []Op{LAnd, LOr, LXor}
 	bitwiseOps = []Op{BAnd, BOr, BXor}
 	complexOps = []Op{Sum, Prod, Avg}
-	floatOps   = []Op{Sum, Prod, Min, Max, Avg}
+	floatOps   = []Op{Sum, Prod, Min, Max, Avg, FMin, FMax}
 	boolOps    = append(append([]Op{Sum, Prod, Min, Max}, logicalOps...), bitwiseOps...)
 	integerOps = append(append([]Op{Sum, Prod, Min, Max, Avg, WrappedAvg}, logicalOps...), bitwiseOps...)
 	pairOps    = []Op{MinLoc, MaxLoc}
@@ -71,10 +73,13 @@ var datatypes = [...]struct {
 	Float64Int32: {"float64_int32", 16, pairOps},
 	Int32Int32:   {"int32_int32", 8, pairOps},
 	Int64Int32:   {"int64_int32", 16, pairOps},
+
+	Float8E4M3Satfinite: {"float8_e4m3_satfinite", 1, floatOps},
+	Float8E5M2Satfinite: {"float8_e5m2_satfinite", 1, floatOps},
 }
 
 // Datatypes lists the built-in datatypes.
-func Datatypes() []Datatype { return span(Int8, Int64Int32) }
+func Datatypes() []Datatype { return span(Int8, Float8E5M2Satfinite) }
 
 // Check returns an error unless t is a datatype.
 func (t Datatype) Check() error {
@@ -87,9 +92,20 @@ func (t Datatype) Check() error {
 // Size returns the bytes of one element, padding included. t must pass Check.
 func (t Datatype) Size() uint64 { return datatypes[t].size }
 
+// Unsaturated returns the datatype with the same encoding whose results do not saturate. For most, that is t.
+func (t Datatype) Unsaturated() Datatype {
+	switch t {
+	case Float8E4M3Satfinite:
+		return Float8E4M3
+	case Float8E5M2Satfinite:
+		return Float8E5M2
+	}
+	return t
+}
+
 // Takes reports whether op is defined on t, which must pass Check.
 func (t Datatype) Takes(op Op) bool {
-	return slices.Contains(t.Ops(), op) || op == PremulSum && t <= Complex128
+	return slices.Contains(t.Ops(), op) || op == PremulSum && t.Unsaturated() <= Complex128
 }
 
 // Ops lists the built-in operators that are defined on t, which must pass Check.

@@ -22,17 +22,22 @@ const (
 	MinLoc
 	MaxLoc
 	WrappedAvg
+	FMin
+	FMax
 	// PremulSum is what the operators of commsvc_op_create_premul_sum stand for. Each rank has its own factor.
 	PremulSum
 )
 
 var opNames = [...]string{
 	"sum", "prod", "min", "max", "avg", "land", "lor", "lxor", "band", "bor", "bxor", "minloc", "maxloc",
-	"wrapped_avg", "premul_sum",
+	"wrapped_avg", "fmin", "fmax", "premul_sum",
 }
 
 // Ops lists the built-in operators.
-func Ops() []Op { return span(Sum, WrappedAvg) }
+func Ops() []Op { return span(Sum, FMax) }
+
+// Selects reports whether o is a minimum or a maximum, whose result is one of its inputs.
+func (o Op) Selects() bool { return o == Min || o == Max || o == FMin || o == FMax }
 
 func (o Op) valid() bool { return o >= Sum && o <= PremulSum }
 

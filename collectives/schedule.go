@@ -1,6 +1,9 @@
 package collectives
 
-import "slices"
+import (
+	"math/bits"
+	"slices"
+)
 
 // Form says what the steps of a Stage read and write. A partial is an element as it is accumulated:
 // nodes exchange those, so that a result is rounded, or divided by the number of ranks, only once.
@@ -18,7 +21,9 @@ const (
 type Stage struct {
 	Form  Form
 	Ranks int // how many ranks' inputs a result that it Finishes stands for
-	Steps []Step
+	// Halvings says that partials are scaled by 2^-Halvings, so that the sum of an average cannot overflow.
+	Halvings int
+	Steps    []Step
 }
 
 // Transfer is bytes of the workspace that go to another node, or come from it.
@@ -115,7 +120,7 @@ func (c Call) PartialSize() uint64 {
 	switch {
 	case c.Type <= Uint64 && (c.Op == Avg || c.Op == WrappedAvg):
 		return max(2*size, 4)
-	case c.Type >= Float8E4M3 && c.Type <= BFloat16 && c.Op != Min && c.Op != Max:
+	case c.Type.Unsaturated() >= Float8E4M3 && c.Type.Unsaturated() <= BFloat16 && !c.Op.Selects():
 		return float32Size
 	}
 	return size
@@ -179,19 +184,28 @@ func (b *builder) blocks(ranks []int, side Side, index int) []Block {
 	return blocks
 }
 
+// halvings returns the Halvings of the schedule's stages. Float16 and the 8-bit floats need none, since their
+// partials have a far wider range.
+func (b *builder) halvings() int {
+	if b.Op != Avg || b.Type < BFloat16 || b.Type > Complex128 {
+		return 0
+	}
+	return bits.Len(uint(len(b.nodes.Of) - 1))
+}
+
 // add appends a step to the last of the stages, or to a new one.
-func add(stages []Stage, form Form, ranks int, step Step) []Stage {
+func (b *builder) add(stages []Stage, form Form, ranks int, step Step) []Stage {
 	if last := len(stages) - 1; last >= 0 && stages[last].Form == form && stages[last].Ranks == ranks {
 		stages[last].Steps = append(stages[last].Steps, step)
 		return stages
 	}
-	return append(stages, Stage{form, ranks, []Step{step}})
+	return append(stages, Stage{form, ranks, b.halvings(), []Step{step}})
 }
 
 // unload copies a span to blocks of this node's ranks.
 func (b *builder) unload(from Span, to []Block) {
 	if from.Bytes > 0 && len(to) > 0 {
-		b.built.Unload = add(b.built.Unload, Moves, 0, Step{Copy, b.cells(from), to})
+		b.built.Unload = b.add(b.built.Unload, Moves, 0, Step{Copy, b.cells(from), to})
 	}
 }
 

@@ -121,7 +121,7 @@ func (b *builder) meanPairBytes() uint64 {
 func (b *builder) loadItems(to int, into Span) {
 	for item := range b.Items(b.nodes, b.me, to) {
 		if cell := into.cut(b.itemBytes(item)); cell.Bytes > 0 {
-			b.built.Load = add(b.built.Load, Moves, 0, Step{Copy, b.blocks(item.From, Send, item.Send), b.cells(cell)})
+			b.built.Load = b.add(b.built.Load, Moves, 0, Step{Copy, b.blocks(item.From, Send, item.Send), b.cells(cell)})
 		}
 	}
 }
@@ -161,7 +161,7 @@ func (b *builder) bcast() {
 	home, source := b.nodes.Of[root], Span{}
 	if b.me == home {
 		if source = b.alloc(b.chunk.Bytes); source.Bytes > 0 {
-			b.built.Load = add(nil, Moves, 0, Step{Copy, b.blocks([]int{root}, Send, 0), b.cells(source)})
+			b.built.Load = b.add(nil, Moves, 0, Step{Copy, b.blocks([]int{root}, Send, 0), b.cells(source)})
 		}
 	}
 	result := source

@@ -10,21 +10,21 @@ func (b *builder) begin(ranks []int, index int, into Span) {
 	}
 	step := Step{Combine, b.blocks(ranks, Send, index), b.cells(into)}
 	// One rank's element can serve as its partial, which is combined later.
-	if len(ranks) == 1 && b.PartialSize() == b.Type.Size() && b.Op != PremulSum {
-		b.built.Load = add(b.built.Load, Moves, 0, Step{Copy, step.From, step.To})
+	if len(ranks) == 1 && b.PartialSize() == b.Type.Size() && b.Op != PremulSum && b.halvings() == 0 {
+		b.built.Load = b.add(b.built.Load, Moves, 0, Step{Copy, step.From, step.To})
 		return
 	}
 	// The steps of a stage start with the same rank, since factors go by position.
 	if n := len(b.built.Load); n > 0 && b.built.Load[n-1].Steps[0].From[0].Rank != step.From[0].Rank {
-		b.built.Load = append(b.built.Load, Stage{Form: Begins})
+		b.built.Load = append(b.built.Load, Stage{Form: Begins, Halvings: b.halvings()})
 	}
-	b.built.Load = add(b.built.Load, Begins, 0, step)
+	b.built.Load = b.add(b.built.Load, Begins, 0, step)
 }
 
 // finish makes elements of the partials of so many ranks.
 func (b *builder) finish(partials []Span, ranks int, into Span) Span {
 	if into.Bytes > 0 {
-		b.stages = add(b.stages, Finishes, ranks, Step{Combine, b.cells(partials...), b.cells(into)})
+		b.stages = b.add(b.stages, Finishes, ranks, Step{Combine, b.cells(partials...), b.cells(into)})
 	}
 	return into
 }
@@ -51,7 +51,7 @@ func (b *builder) allreduce() {
 	partials, _ := b.allocEach(func(int) uint64 { return b.partialBytes(b.chunk.Bytes) })
 	b.begin(b.own, 0, partials[b.me])
 	if b.share(partials, b.relays(0), nobodysNode); pair && b.chunk.Bytes > 0 {
-		b.built.Unload = add(nil, Finishes, size, Step{Combine, b.cells(partials...), outputs})
+		b.built.Unload = b.add(nil, Finishes, size, Step{Combine, b.cells(partials...), outputs})
 	} else {
 		b.unload(b.finish(partials, size, b.alloc(b.chunk.Bytes)), outputs)
 	}
@@ -147,7 +147,7 @@ func (b *builder) scan(own int) {
 		}
 		if passed = totals[i]; !whole && i > 0 && i+1 < len(runs) && bytes > 0 {
 			passed = b.alloc(bytes)
-			b.stages = add(b.stages, Extends, 0, Step{Combine, b.cells(before[0], totals[i]), b.cells(passed)})
+			b.stages = b.add(b.stages, Extends, 0, Step{Combine, b.cells(before[0], totals[i]), b.cells(passed)})
 		}
 		b.scanRun(run, own, before, totals[i])
 	}

@@ -113,20 +113,28 @@ enum {
     COMMSVC_FLOAT32_INT32 = 19,
     COMMSVC_FLOAT64_INT32 = 20,
     COMMSVC_INT32_INT32 = 21,
-    COMMSVC_INT64_INT32 = 22
+    COMMSVC_INT64_INT32 = 22,
+    /* The 8-bit floats again, but saturating, as in CUDA and NCCL: a result beyond the largest number
+     * (448, or 57344), infinity included, is that number with the result's sign. */
+    COMMSVC_FLOAT8_E4M3_SATFINITE = 23,
+    COMMSVC_FLOAT8_E5M2_SATFINITE = 24
 };
 
 /* A reduction combines the ranks' values in rank order, and gives the same bits on every rank, at
  * every size, on CPU and GPU. Across nodes it combines each node's, and then the nodes'.
  * Floats of 8 and 16 bits accumulate in float32 and are rounded once.
- * Every NaN result is the positive quiet NaN. */
+ * Every NaN result is the positive quiet NaN.
+ *
+ * An average does not overflow, even if its sum would. For that, across nodes each value is first
+ * divided by the least power of two that is at least the number of ranks, which rounds only a float32
+ * or float64 that becomes subnormal. */
 typedef int commsvc_op_t;
 enum {
     COMMSVC_SUM = 257,    /* integers (wrapping), floats, complex; on bool, LOR */
     COMMSVC_PROD = 258,   /* integers (wrapping), floats, complex; on bool, LAND */
     COMMSVC_MIN = 259,    /* integers, floats (NaN wins, -0 < +0); on bool, LAND */
     COMMSVC_MAX = 260,    /* integers, floats (NaN wins, -0 < +0); on bool, LOR */
-    COMMSVC_AVG = 261,    /* integers (no overflow, rounded toward zero), floats, complex */
+    COMMSVC_AVG = 261,    /* integers (rounded toward zero), floats, complex */
     COMMSVC_LAND = 262,   /* integers, bool; gives 0 or 1 */
     COMMSVC_LOR = 263,    /* likewise */
     COMMSVC_LXOR = 264,   /* likewise */
@@ -135,7 +143,9 @@ enum {
     COMMSVC_BXOR = 267,   /* integers, byte; on bool, LXOR */
     COMMSVC_MINLOC = 268, /* pairs: the least value and, among equals, the least index */
     COMMSVC_MAXLOC = 269, /* pairs: the greatest value and, among equals, the least index */
-    COMMSVC_WRAPPED_AVG = 270 /* integers: as AVG, but the sum wraps before it is divided, as in NCCL */
+    COMMSVC_WRAPPED_AVG = 270, /* integers: as AVG, but the sum wraps before it is divided, as in NCCL */
+    COMMSVC_FMIN = 271,   /* floats: as MIN, but NaN loses to any number, as in C's fmin and in NCCL */
+    COMMSVC_FMAX = 272    /* floats: likewise for MAX */
 };
 
 /* Gives the bytes of data in one element. A pair's padding counts. */

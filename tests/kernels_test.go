@@ -61,9 +61,34 @@ func TestSmallFloatsExhaustively(t *testing.T) {
 		for _, op := range ops {
 			b.reduce(collectives.Float8E4M3, op, 0, high, low)
 			b.reduce(collectives.Float8E5M2, op, 0, high, low)
+			if op != collectives.Min && op != collectives.Max {
+				b.reduce(collectives.Float8E4M3Satfinite, op, 0, high, low)
+				b.reduce(collectives.Float8E5M2Satfinite, op, 0, high, low)
+			}
 			for _, datatype := range []collectives.Datatype{collectives.Float16, collectives.BFloat16} {
 				b.reduce(datatype, op, 0, every)
 				b.reduce(datatype, op, 0, every, shuffled)
+			}
+		}
+	})
+}
+
+// An average of equal values is that value, from the least subnormal to the largest number.
+func TestAveragesNeitherOverflowNorUnderflow(t *testing.T) {
+	onEachRig(t, processors, func(b *rig) {
+		for datatype, extremes := range map[collectives.Datatype][]uint64{
+			collectives.BFloat16: {1, 0x7f7f, 0xff7f},
+			collectives.Float32:  {1, 0x7f7fffff, 0xff000000},
+			collectives.Float64:  {1, 0x7fefffffffffffff, 0xffe0 << 48},
+		} {
+			var input []byte
+			for _, bits := range extremes {
+				input = append(input, binary.LittleEndian.AppendUint64(nil, bits)[:datatype.Size()]...)
+			}
+			for _, ranks := range []int{2, 3, 4} {
+				inputs := slices.Repeat([][]byte{input}, ranks)
+				require.Equal(b, input, reference.Reduce(datatype, collectives.Avg, inputs), datatype)
+				b.reduce(datatype, collectives.Avg, 0, inputs...)
 			}
 		}
 	})

@@ -78,7 +78,7 @@ func (f floatCodec) encode(x float64) []byte {
 
 // premulReference returns the pre-multiplied sum of equally long blocks.
 func premulReference(t collectives.Datatype, factors []float64, blocks [][]byte) (result []byte) {
-	f, isFloat := floatCodecs[t]
+	f, isFloat := floatCodecs[t.Unsaturated()]
 	if !isFloat {
 		return wrappedSum(int(t.Size()), factors, blocks)
 	}
@@ -91,7 +91,11 @@ func premulReference(t collectives.Datatype, factors []float64, blocks [][]byte)
 		for rank, block := range blocks {
 			values[rank] = f.decode(block[at:])
 		}
-		result = append(result, f.encode(sum(values, factors))...)
+		total := sum(values, factors)
+		if t != t.Unsaturated() {
+			total = max(-f.value(f.largest), min(total, f.value(f.largest)))
+		}
+		result = append(result, f.encode(total)...)
 	}
 	return result
 }
@@ -133,7 +137,7 @@ func TestPremulSum(t *testing.T) {
 	onEachRig(t, processors, func(b *rig) {
 		rng := rand.New(rand.NewPCG(seed(), 0))
 		for _, datatype := range collectives.Datatypes() {
-			_, isFloat := floatCodecs[datatype]
+			_, isFloat := floatCodecs[datatype.Unsaturated()]
 			isNumber := isFloat || datatype <= collectives.Uint64
 			require.Equal(b, isNumber, datatype.Takes(collectives.PremulSum), datatype)
 			if !isNumber {

@@ -25,6 +25,9 @@ const (
 	BAnd = Op(collectives.BAnd)
 	BOr  = Op(collectives.BOr)
 	BXor = Op(collectives.BXor)
+	// FMin and FMax are Min and Max on floats, except that NaN loses to any number.
+	FMin = Op(collectives.FMin)
+	FMax = Op(collectives.FMax)
 )
 
 // Barrier lets no rank's stream pass until every rank's has arrived.

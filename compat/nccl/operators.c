@@ -16,12 +16,19 @@ static const datatype datatypes[NC_TYPES] = {
     [NC_FLOAT32] = {COMMSVC_FLOAT32, 4},
     [NC_FLOAT64] = {COMMSVC_FLOAT64, 8},
     [NC_BFLOAT16] = {COMMSVC_BFLOAT16, 2},
-    [NC_FLOAT8_E4M3] = {COMMSVC_FLOAT8_E4M3, 1},
-    [NC_FLOAT8_E5M2] = {COMMSVC_FLOAT8_E5M2, 1},
+    [NC_FLOAT8_E4M3] = {COMMSVC_FLOAT8_E4M3_SATFINITE, 1},
+    [NC_FLOAT8_E5M2] = {COMMSVC_FLOAT8_E5M2_SATFINITE, 1},
 };
 
-static const commsvc_op_t built_in[NC_BUILT_IN_OPS] = {
-    [NC_SUM] = COMMSVC_SUM, [NC_PROD] = COMMSVC_PROD, [NC_MAX] = COMMSVC_MAX, [NC_MIN] = COMMSVC_MIN, [NC_AVG] = COMMSVC_AVG,
+/* In NCCL the sum of an integer average wraps, and NaN loses a minimum or a maximum. */
+static const struct {
+    commsvc_op_t on_integers, on_floats;
+} built_in[NC_BUILT_IN_OPS] = {
+    [NC_SUM] = {COMMSVC_SUM, COMMSVC_SUM},
+    [NC_PROD] = {COMMSVC_PROD, COMMSVC_PROD},
+    [NC_MAX] = {COMMSVC_MAX, COMMSVC_FMAX},
+    [NC_MIN] = {COMMSVC_MIN, COMMSVC_FMIN},
+    [NC_AVG] = {COMMSVC_WRAPPED_AVG, COMMSVC_AVG},
 };
 
 nc_result datatype_of(nc_type type, datatype *out) {
@@ -155,7 +162,7 @@ static bool is_built_in(nc_op op) { return op >= 0 && op < NC_BUILT_IN_OPS; }
 
 nc_result operator_open(comm *c, nc_op op, nc_type type, nc_stream stream, commsvc_op_t *out) {
     if (is_built_in(op)) {
-        *out = op == NC_AVG && type <= NC_UINT64 ? COMMSVC_WRAPPED_AVG : built_in[op];
+        *out = type <= NC_UINT64 ? built_in[op].on_integers : built_in[op].on_floats;
         return NC_OK;
     }
     pthread_mutex_lock(&state_lock);

@@ -47,9 +47,12 @@ type Program struct {
 	busy           bool // a step has so many loads and stores that prefetching only adds traffic
 }
 
+// Saturates is a flag of a kernel's operator, for the 8-bit floats that saturate.
+const Saturates = C.OP_SATURATES
+
 // Task returns what a partial kernel takes in place of an operator.
-func Task(op, form, ranks int) int32 {
-	return int32(op | form<<C.TASK_FORM_SHIFT | ranks<<C.TASK_RANKS_SHIFT)
+func Task(op, form, halvings, ranks int) int32 {
+	return int32(op | form<<C.TASK_FORM_SHIFT | halvings<<C.TASK_HALVINGS_SHIFT | ranks<<C.TASK_RANKS_SHIFT)
 }
 
 // Reset empties the program, and sets its operator and its sources' factors, if the kernel takes any.

@@ -38,14 +38,14 @@ typedef void tile_kernel(int op, const double *factors, const uintptr_t *from, i
         if (OP == COMMSVC_SUM && sources == 2) {                                           \
             const F##_unaligned *other = (const F##_unaligned *)(from[1] + offset);        \
             INDEPENDENT for (size_t i = 0; i < count; i++)                                 \
-                result[i].v = F##_store(OP, F##_combine(OP, F##_load(in[i].v), F##_load(other[i].v)), 2); \
+                result[i].v = F##_store(OP | flag, F##_combine(OP, F##_load(in[i].v), F##_load(other[i].v)), 2); \
             break;                                                                         \
         }                                                                                  \
         for (int s = 1; s < sources; s++) {                                                \
             in = (const F##_unaligned *)(from[s] + offset);                                \
             for (size_t i = 0; i < count; i++) acc[i] = F##_combine(OP, acc[i], F##_load(in[i].v)); \
         }                                                                                  \
-        for (size_t i = 0; i < count; i++) result[i].v = F##_store(OP, acc[i], sources);     \
+        for (size_t i = 0; i < count; i++) result[i].v = F##_store(OP | flag, acc[i], sources); \
         break;
 
 #define TILE_KERNEL(F, OPS)                                                                \
@@ -53,20 +53,20 @@ typedef void tile_kernel(int op, const double *factors, const uintptr_t *from, i
     VECTORISED static void tile_##F(int op, const double *factors, const uintptr_t *from,  \
                                     int sources, size_t offset, size_t bytes, void *out) { \
         (void)factors;                                                                     \
+        int flag = op & OP_SATURATES;                                                      \
         F##_acc acc[TILE / sizeof(F##_element)];                                           \
         size_t count = bytes / sizeof(F##_element);                                        \
         F##_unaligned *result = out;                                                       \
         const F##_unaligned *in = (const F##_unaligned *)(from[0] + offset);               \
-        if (op != COMMSVC_SUM || sources != 2)                                             \
+        if (OPERATOR(op) != COMMSVC_SUM || sources != 2)                                   \
             for (size_t i = 0; i < count; i++) acc[i] = F##_load(in[i].v);                 \
-        switch (op) { OPS(TILE_CASE, F) }                                                  \
+        switch (OPERATOR(op)) { OPS(TILE_CASE, F) }                                        \
     }
 FORMATS(TILE_KERNEL)
 
 #define PREMUL_KERNEL(F)                                                                   \
     VECTORISED static void tile_premul_##F(int op, const double *factors, const uintptr_t *from, \
                                            int sources, size_t offset, size_t bytes, void *out) { \
-        (void)op;                                                                          \
         F##_acc acc[TILE / sizeof(F##_element)], factor = F##_factor(factors[0]);          \
         size_t count = bytes / sizeof(F##_element);                                        \
         F##_unaligned *result = out;                                                       \
@@ -77,7 +77,7 @@ FORMATS(TILE_KERNEL)
             factor = F##_factor(factors[s]);                                               \
             for (size_t i = 0; i < count; i++) acc[i] += F##_combine(COMMSVC_PROD, F##_load(in[i].v), factor); \
         }                                                                                  \
-        for (size_t i = 0; i < count; i++) result[i].v = F##_store(COMMSVC_SUM, acc[i], sources); \
+        for (size_t i = 0; i < count; i++) result[i].v = F##_store(COMMSVC_SUM | (op & OP_SATURATES), acc[i], sources); \
     }
 PREMUL_FORMATS(PREMUL_KERNEL)
 
@@ -86,7 +86,7 @@ PREMUL_FORMATS(PREMUL_KERNEL)
         for (size_t i = 0; i < count; i++) acc[i] = F##_combine(OP, acc[i], next[i]);      \
         break;
 
-/* Its `op` is a task of arithmetic.h. The offset and the length are those of elements. */
+/* Its `op` is a task of program.h. The offset and the length are those of elements. */
 #define PARTIAL_KERNEL(F, OPS)                                                             \
     VECTORISED static void tile_partial_##F(int op, const double *factors, const uintptr_t *from, \
                                             int sources, size_t offset, size_t bytes, void *out) { \
@@ -105,9 +105,9 @@ PREMUL_FORMATS(PREMUL_KERNEL)
         if (TASK_FORM(op) != FORM_FINISHES) /* `out` has been moved on as if for elements */ \
             memcpy((char *)out - offset + first * sizeof *acc, acc, count * sizeof *acc);  \
         else if (TASK_OP(op) == COMMSVC_SUM)                                               \
-            for (size_t i = 0; i < count; i++) result[i].v = F##_store(COMMSVC_SUM, acc[i], TASK_RANKS(op)); \
+            for (size_t i = 0; i < count; i++) result[i].v = F##_finish(COMMSVC_SUM, acc[i], op); \
         else                                                                               \
-            for (size_t i = 0; i < count; i++) result[i].v = F##_store(TASK_OP(op), acc[i], TASK_RANKS(op)); \
+            for (size_t i = 0; i < count; i++) result[i].v = F##_finish(TASK_OP(op), acc[i], op); \
     }
 PARTIAL_FORMATS(PARTIAL_KERNEL)
 

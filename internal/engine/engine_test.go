@@ -80,7 +80,7 @@ func BenchmarkFace(b *testing.B) {
 func BenchmarkCPU(b *testing.B) {
 	const ranks, bytes = 4, 64 << 10
 	for _, t := range collectives.Datatypes() {
-		for _, op := range t.Ops()[:min(3, len(t.Ops()))] {
+		for _, op := range t.Ops()[:min(5, len(t.Ops()))] {
 			b.Run(fmt.Sprint(t, "/", op), func(b *testing.B) {
 				call := collectives.Call{Kind: collectives.Reduce, Count: bytes / t.Size(), Type: t, Op: op}
 				job := Job{Call: call, Buffers: make([][2]Buffer, ranks)}

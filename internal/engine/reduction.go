@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"math"
+	"slices"
 	"strings"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -76,6 +78,8 @@ func reductionOfStage(job Job) reduction {
 		factors = job.Factors[stage.Steps[0].From[0].Rank:]
 	case op == collectives.PremulSum:
 		op = collectives.Sum
+	case stage.Halvings > 0 && stage.Form == collectives.Begins:
+		op, factors = collectives.PremulSum, slices.Repeat([]float64{math.Ldexp(1, -stage.Halvings)}, len(job.Buffers))
 	}
 	narrow, divides := call.PartialSize() == call.Type.Size(), op == collectives.Avg && stage.Form == collectives.Finishes
 	if narrow && op == collectives.Avg && !divides || !narrow && op == collectives.PremulSum {
@@ -83,8 +87,13 @@ func reductionOfStage(job Job) reduction {
 	}
 	r := reductions[typedOp{call.Type, op}]
 	if !narrow || divides {
+		task := cuda.Task(int(r.op), int(stage.Form), stage.Halvings, stage.Ranks)
+		// The partials of a float's average are those of its sum.
+		if op == collectives.Avg && call.Type > collectives.Uint64 {
+			r = reductions[typedOp{call.Type, collectives.Sum}]
+		}
 		r = partials[r.kernel]
-		r.op = collectives.Op(cuda.Task(int(op), int(stage.Form), stage.Ranks))
+		r.op = collectives.Op(task)
 	}
 	r.factors = factors
 	return r
@@ -95,6 +104,9 @@ func reductionOfStage(job Job) reduction {
 func lower(t collectives.Datatype, op collectives.Op) (string, collectives.Op) {
 	integer := t >= collectives.Int8 && t <= collectives.Uint64
 	switch {
+	case t != t.Unsaturated():
+		format, lowered := lower(t.Unsaturated(), op)
+		return format, lowered | cuda.Saturates
 	case op == collectives.PremulSum:
 		format, _ := lower(t, collectives.Sum)
 		return "premul_" + format, collectives.Sum
@@ -103,10 +115,10 @@ func lower(t collectives.Datatype, op collectives.Op) (string, collectives.Op) {
 	case t == collectives.Byte:
 		return "uint8", op
 	case t == collectives.Complex64 && op != collectives.Prod:
-		return "float32", op
+		return lower(collectives.Float32, op)
 	case t == collectives.Complex128 && op != collectives.Prod:
-		return "float64", op
-	case integer && (op == collectives.Avg || op == collectives.WrappedAvg):
+		return lower(collectives.Float64, op)
+	case op == collectives.WrappedAvg, op == collectives.Avg && (integer || t >= collectives.BFloat16):
 		return "mean_" + t.String(), op
 	case integer && op != collectives.Min && op != collectives.Max:
 		return "u" + strings.TrimPrefix(t.String(), "u"), op

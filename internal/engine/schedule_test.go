@@ -195,6 +195,26 @@ func TestSchedulesGiveTheReferencesBits(t *testing.T) {
 	}
 }
 
+func TestAveragesAcrossNodesDoNotOverflow(t *testing.T) {
+	homes := []int{0, 0, 0, 1, 2, 2, 0, 1}
+	// In each, every element is a power of two in the type's highest binade.
+	for datatype, element := range map[c.Datatype][]byte{
+		c.BFloat16: {0, 0x7f}, c.Float32: {0, 0, 0, 0xff}, c.Complex64: {0, 0, 0, 0x7f, 0, 0, 0, 0xff}, c.Float64: {6: 0xe0, 0x7f},
+	} {
+		for _, kind := range []c.Kind{c.Allreduce, c.Reduce, c.ReduceScatter, c.Scan} {
+			for _, count := range []uint64{16, 1 << 30} {
+				call, block := c.Call{Kind: kind, Type: datatype, Op: c.Avg, Count: count}, bytes.Repeat(element, 16)
+				s := simulation{T: t, call: call, nodes: c.NodesOf(homes), chunk: c.Chunk{Bytes: uint64(len(block))}}
+				s.run(func(int) []byte { return bytes.Repeat(block, len(homes)) }, func(rank int, output []byte) {
+					if kind != c.Reduce || rank == 0 {
+						assert.Equal(t, block, output, "rank %d in %+v", rank, call)
+					}
+				})
+			}
+		}
+	}
+}
+
 // simulatedNodes have 8 ranks each. Only an all-reduce gets as many as it asks for, unless
 // COMMSVC_TEST_SIMULATION is set: all collectives on 1,024 nodes take minutes.
 func simulatedNodes(kind c.Kind, count int) c.Nodes {

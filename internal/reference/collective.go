@@ -65,6 +65,10 @@ func Reduce(t collectives.Datatype, op collectives.Op, inputs [][]byte, nodes ..
 		}
 		groups[numbers[node]] = append(groups[numbers[node]], rank)
 	}
+	order := grouping{ranks: groups}
+	if slices.ContainsFunc(nodes, func(node int) bool { return node != nodes[0] }) {
+		order.ranksAcrossNodes = len(nodes)
+	}
 	size := int(t.Size())
 	out := make([]byte, len(inputs[0]))
 	elements := make([][]byte, len(inputs))
@@ -72,14 +76,21 @@ func Reduce(t collectives.Datatype, op collectives.Op, inputs [][]byte, nodes ..
 		for r, in := range inputs {
 			elements[r] = in[at : at+size]
 		}
-		reduceElement(t, op, elements, groups, out[at:at+size])
+		reduceElement(t, op, elements, order, out[at:at+size])
 	}
 	return out
 }
 
+// grouping is how the inputs of a reduction are spread over nodes.
+type grouping struct {
+	ranks [][]int // of each node
+	// ranksAcrossNodes is the size of a communicator that spans nodes, and 0 for one that does not.
+	ranksAcrossNodes int
+}
+
 // fold combines the values of each group of ranks, and then the groups.
-func fold[T any](groups [][]int, value func(rank int) T, combine func(a, b T) T) (total T) {
-	for i, group := range groups {
+func fold[T any](groups grouping, value func(rank int) T, combine func(a, b T) T) (total T) {
+	for i, group := range groups.ranks {
 		partial := value(group[0])
 		for _, rank := range group[1:] {
 			partial = combine(partial, value(rank))
@@ -93,7 +104,7 @@ func fold[T any](groups [][]int, value func(rank int) T, combine func(a, b T) T)
 }
 
 // Only floats depend on the groups.
-func reduceElement(t collectives.Datatype, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
+func reduceElement(t collectives.Datatype, op collectives.Op, in [][]byte, groups grouping, out []byte) {
 	switch t {
 	case collectives.Int8, collectives.Int16, collectives.Int32, collectives.Int64:
 		reduceIntegers(op, true, in, out)

@@ -15,10 +15,12 @@ type format struct {
 }
 
 var floats = map[collectives.Datatype]format{
-	collectives.Float8E4M3: smallFormat(4, 3, 0x7f, false),
-	collectives.Float8E5M2: smallFormat(5, 2, 0x7e, true),
-	collectives.Float16:    smallFormat(5, 10, 0x7e00, true),
-	collectives.BFloat16:   smallFormat(8, 7, 0x7fc0, true),
+	collectives.Float8E4M3:          smallFormat(4, 3, 0x7f, false),
+	collectives.Float8E5M2:          smallFormat(5, 2, 0x7e, true),
+	collectives.Float8E4M3Satfinite: smallFormat(4, 3, 0x7f, false).saturatingAt(448),
+	collectives.Float8E5M2Satfinite: smallFormat(5, 2, 0x7e, true).saturatingAt(57344),
+	collectives.Float16:             smallFormat(5, 10, 0x7e00, true),
+	collectives.BFloat16:            smallFormat(8, 7, 0x7fc0, true),
 	collectives.Float32: {
 		func(b uint64) float64 { return float64(math.Float32frombits(uint32(b))) },
 		func(x float64) uint64 { return uint64(math.Float32bits(float32(x))) },
@@ -63,6 +65,12 @@ func smallFormat(exponentBits, mantissaBits int, nan uint64, hasInf bool) format
 	return format{decode, encode, nan}
 }
 
+func (f format) saturatingAt(largest float64) format {
+	encode := f.encode
+	f.encode = func(x float64) uint64 { return encode(max(-largest, min(x, largest))) }
+	return f
+}
+
 func (f format) get(b []byte) float64 { return f.decode(unsigned(b)) }
 
 func (f format) put(out []byte, x float64) {
@@ -74,25 +82,48 @@ func (f format) put(out []byte, x float64) {
 }
 
 // Go's min and max already let NaN win and order the zeros.
-func reduceFloats[Acc float32 | float64](f format, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
-	total := fold(groups, func(rank int) Acc { return Acc(f.get(in[rank])) }, func(a, b Acc) Acc {
-		switch op {
-		case collectives.Prod:
+func reduceFloats[Acc float32 | float64](f format, op collectives.Op, in [][]byte, groups grouping, out []byte) {
+	value := func(rank int) Acc { return Acc(f.get(in[rank])) }
+	if op == collectives.Avg {
+		f.put(out, float64(average(groups, value, len(in))))
+		return
+	}
+	skipsNaN := op == collectives.FMin || op == collectives.FMax
+	f.put(out, float64(fold(groups, value, func(a, b Acc) Acc {
+		switch {
+		case skipsNaN && math.IsNaN(float64(a)):
+			return b
+		case skipsNaN && math.IsNaN(float64(b)):
+			return a
+		case op == collectives.Prod:
 			return a * b
-		case collectives.Min:
+		case op == collectives.Min, op == collectives.FMin:
 			return min(a, b)
-		case collectives.Max:
+		case op == collectives.Max, op == collectives.FMax:
 			return max(a, b)
 		}
 		return a + b
-	})
-	if op == collectives.Avg {
-		total /= Acc(len(in))
-	}
-	f.put(out, float64(total))
+	})))
 }
 
-func reduceComplex[Acc float32 | float64](f format, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
+// average divides the sum, which it takes again on a smaller scale if it has overflowed. Across nodes the
+// values are always scaled.
+func average[Acc float32 | float64](groups grouping, value func(rank int) Acc, ranks int) Acc {
+	scaledBy := func(scale Acc) Acc {
+		term := func(rank int) Acc { return Acc(value(rank) * scale) } //nolint:unconvert // it forbids fused multiply-add
+		return fold(groups, term, func(a, b Acc) Acc { return a + b }) / (Acc(ranks) * scale)
+	}
+	scale := Acc(1)
+	for Acc(groups.ranksAcrossNodes)*scale > 1 {
+		scale /= 2
+	}
+	if mean := float64(scaledBy(scale)); scale < 1 || !math.IsInf(mean, 0) && !math.IsNaN(mean) {
+		return Acc(mean)
+	}
+	return scaledBy(0x1p-16)
+}
+
+func reduceComplex[Acc float32 | float64](f format, op collectives.Op, in [][]byte, groups grouping, out []byte) {
 	type number struct{ re, im Acc }
 	half := len(out) / 2
 	value := func(rank int) number { return number{Acc(f.get(in[rank][:half])), Acc(f.get(in[rank][half:]))} }
@@ -104,7 +135,8 @@ func reduceComplex[Acc float32 | float64](f format, op collectives.Op, in [][]by
 	})
 	re, im := total.re, total.im
 	if op == collectives.Avg {
-		re, im = re/Acc(len(in)), im/Acc(len(in))
+		re = average(groups, func(rank int) Acc { return value(rank).re }, len(in))
+		im = average(groups, func(rank int) Acc { return value(rank).im }, len(in))
 	}
 	f.put(out[:half], float64(re))
 	f.put(out[half:], float64(im))
@@ -118,7 +150,7 @@ var pairValues = map[collectives.Datatype]collectives.Datatype{
 }
 
 // reducePairs finds the winning value, and then the least index that comes with it.
-func reducePairs(t collectives.Datatype, op collectives.Op, in [][]byte, groups [][]int, out []byte) {
+func reducePairs(t collectives.Datatype, op collectives.Op, in [][]byte, groups grouping, out []byte) {
 	valueType, width := pairValues[t], len(out)/2
 	values := make([][]byte, len(in))
 	for r, pair := range in {
@@ -129,7 +161,7 @@ func reducePairs(t collectives.Datatype, op collectives.Op, in [][]byte, groups 
 
 	index, canonical := int64(math.MaxInt32), make([]byte, width)
 	for r, pair := range in {
-		reduceElement(valueType, pick, values[r:r+1], [][]int{{0}}, canonical)
+		reduceElement(valueType, pick, values[r:r+1], grouping{ranks: [][]int{{0}}}, canonical)
 		if unsigned(canonical) == unsigned(out[:width]) {
 			index = min(index, signed(pair[width:width+4]))
 		}

@@ -62,6 +62,8 @@ DATATYPES = {
             "float64_int32": 16,
             "int32_int32": 8,
             "int64_int32": 16,
+            "float8_e4m3_satfinite": 1,
+            "float8_e5m2_satfinite": 1,
         }.items(),
         start=1,
     )
@@ -69,7 +71,7 @@ DATATYPES = {
 
 _ARITHMETIC = ["sum", "prod", "min", "max", "avg"]
 _BITS = ["land", "lor", "lxor", "band", "bor", "bxor"]
-_OTHERS = ["minloc", "maxloc", "wrapped_avg"]
+_OTHERS = ["minloc", "maxloc", "wrapped_avg", "fmin", "fmax"]
 OPS = {name: code for code, name in enumerate([*_ARITHMETIC, *_BITS, *_OTHERS], 257)}
 
 

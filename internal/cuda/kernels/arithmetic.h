@@ -5,7 +5,9 @@
  *
  *   F_load(element)           gives an accumulator
  *   F_combine(op, a, b)       folds the next rank's accumulator b into a
- *   F_store(op, a, ranks)     gives the element of the result
+ *   F_store(op, a, ranks)     gives the element of the result; only this `op` may have OP_SATURATES
+ *
+ * The formats with partials also have F_finish(op, a, task), which is F_store for a task of program.h.
  */
 #ifndef COMMSVC_ARITHMETIC_H
 #define COMMSVC_ARITHMETIC_H
@@ -21,7 +23,9 @@
 #define REAL_OPS(X, ...) \
     X(COMMSVC_SUM, __VA_ARGS__) X(COMMSVC_PROD, __VA_ARGS__) \
     X(COMMSVC_MIN, __VA_ARGS__) X(COMMSVC_MAX, __VA_ARGS__)
-#define FLOAT_OPS(X, ...) REAL_OPS(X, __VA_ARGS__) X(COMMSVC_AVG, __VA_ARGS__)
+#define AVG_OPS(X, ...) X(COMMSVC_AVG, __VA_ARGS__)
+#define FLOAT_OPS(X, ...) REAL_OPS(X, __VA_ARGS__) X(COMMSVC_FMIN, __VA_ARGS__) X(COMMSVC_FMAX, __VA_ARGS__)
+#define SHORT_RANGE_OPS(X, ...) FLOAT_OPS(X, __VA_ARGS__) AVG_OPS(X, __VA_ARGS__)
 #define SIGNED_OPS(X, ...) X(COMMSVC_MIN, __VA_ARGS__) X(COMMSVC_MAX, __VA_ARGS__)
 #define UNSIGNED_OPS(X, ...) \
     REAL_OPS(X, __VA_ARGS__) \
@@ -36,8 +40,9 @@
     X(mean_uint8, MEAN_OPS) X(mean_uint16, MEAN_OPS) X(mean_uint32, MEAN_OPS) \
     X(mean_uint64, MEAN_OPS) X(mean_int8, MEAN_OPS) X(mean_int16, MEAN_OPS) \
     X(mean_int32, MEAN_OPS) X(mean_int64, MEAN_OPS) \
-    X(float8_e4m3, FLOAT_OPS) X(float8_e5m2, FLOAT_OPS) X(float16, FLOAT_OPS) \
+    X(float8_e4m3, SHORT_RANGE_OPS) X(float8_e5m2, SHORT_RANGE_OPS) X(float16, SHORT_RANGE_OPS) \
     X(bfloat16, FLOAT_OPS) X(float32, FLOAT_OPS) X(float64, FLOAT_OPS) \
+    X(mean_bfloat16, AVG_OPS) X(mean_float32, AVG_OPS) X(mean_float64, AVG_OPS) \
     X(complex64, PROD_OPS) X(complex128, PROD_OPS) \
     X(float32_int32, PAIR_OPS) X(float64_int32, PAIR_OPS) \
     X(int32_int32, PAIR_OPS) X(int64_int32, PAIR_OPS)
@@ -60,7 +65,7 @@
     X(bfloat16, FLOAT_PARTIAL_OPS) X(float32, FLOAT_PARTIAL_OPS) X(float64, FLOAT_PARTIAL_OPS)
 
 /* Averages are sums until they are finished. */
-#define TASK_FOLDS(task) (TASK_OP(task) == COMMSVC_PROD ? COMMSVC_PROD : COMMSVC_SUM)
+#define TASK_FOLDS(task) (OPERATOR(task) == COMMSVC_PROD ? COMMSVC_PROD : COMMSVC_SUM)
 
 /* ---- Integers ---- */
 
@@ -102,7 +107,8 @@
     INLINE T F##_store(int op, Wide a, int ranks) {             \
         if (op == COMMSVC_WRAPPED_AVG) a = (T)a;                \
         return (T)(a / (Wide)ranks);                            \
-    }
+    }                                                           \
+    INLINE T F##_finish(int op, Wide a, int task) { return F##_store(op, a, TASK_RANKS(task)); }
 
 #define INTEGERS(bits, Wrap, Signed, Unsigned)  \
     INTEGER(int##bits, int##bits##_t, Wrap)     \
@@ -117,40 +123,88 @@ INTEGERS(64, uint64_t, __int128_t, __uint128_t)
 
 /* ---- Floats ---- */
 
-/* Whether b strictly beats a for the least (or else the greatest) value: NaN beats every number,
- * and -0 is less than +0. */
-#define BEATS(name, T, Signed, bits)                                                       \
-    INLINE int name(int least, T a, T b) {                                                 \
-        T low = least ? b : a, high = least ? a : b;                                       \
-        int less = (low < high) | ((low == high) & ((Signed)bits(low) < (Signed)bits(high))); \
-        return less | ((b != b) & (a == a));                                               \
-    }
-BEATS(float_beats, float, int32_t, float_bits)
-BEATS(double_beats, double, int64_t, double_bits)
+/* T_ahead says whether b is a number that strictly beats the number a for the least (or else the greatest)
+ * value, with -0 less than +0. In T_beats, NaN also beats every number. */
+#define BEATS(T, Signed)                                                                            \
+    INLINE int T##_ahead(int least, T a, T b) {                                                     \
+        T low = least ? b : a, high = least ? a : b;                                                \
+        return (low < high) | ((low == high) & ((Signed)T##_bits(low) < (Signed)T##_bits(high)));   \
+    }                                                                                               \
+    INLINE int T##_beats(int least, T a, T b) { return T##_ahead(least, a, b) | ((b != b) & (a == a)); }
+BEATS(float, int32_t)
+BEATS(double, int64_t)
 
-#define FLOAT(F, T, Acc)                                                     \
-    typedef T F##_element;                                                   \
-    typedef Acc F##_acc;                                                     \
-    INLINE Acc F##_load(T x) { return widen_##F(x); }                        \
-    INLINE Acc F##_factor(double x) { return (Acc)x; }                       \
-    INLINE Acc F##_combine(int op, Acc a, Acc b) {                           \
-        switch (op) {                                                        \
-        case COMMSVC_PROD: return a * b;                                     \
-        case COMMSVC_MIN: return Acc##_beats(1, a, b) ? b : a;               \
-        case COMMSVC_MAX: return Acc##_beats(0, a, b) ? b : a;               \
-        default: return a + b;                                               \
-        }                                                                    \
-    }                                                                        \
-    INLINE T F##_store(int op, Acc a, int ranks) {                           \
-        return narrow_##F(op == COMMSVC_AVG ? a / (Acc)ranks : a);           \
+/* These call the function that rounds to format F. */
+#define ROUND(F, op, a) narrow_##F(a)
+#define ROUND_OR_SATURATE(F, op, a) narrow_##F(a, ((op) & OP_SATURATES) != 0)
+
+/* `averages` says whether the format has COMMSVC_AVG among its own operators. */
+#define FLOAT(F, T, Acc, round, averages)                                        \
+    typedef T F##_element;                                                       \
+    typedef Acc F##_acc;                                                         \
+    INLINE Acc F##_load(T x) { return widen_##F(x); }                            \
+    INLINE Acc F##_factor(double x) { return (Acc)x; }                           \
+    INLINE Acc F##_combine(int op, Acc a, Acc b) {                               \
+        switch (op) {                                                            \
+        case COMMSVC_PROD: return a * b;                                         \
+        case COMMSVC_MIN: return Acc##_beats(1, a, b) ? b : a;                   \
+        case COMMSVC_MAX: return Acc##_beats(0, a, b) ? b : a;                   \
+        case COMMSVC_FMIN: return Acc##_ahead(1, a, b) | (a != a) ? b : a;       \
+        case COMMSVC_FMAX: return Acc##_ahead(0, a, b) | (a != a) ? b : a;       \
+        default: return a + b;                                                   \
+        }                                                                        \
+    }                                                                            \
+    INLINE T F##_store(int op, Acc a, int ranks) {                               \
+        int divides = averages && OPERATOR(op) == COMMSVC_AVG;                   \
+        return round(F, op, divides ? a / (Acc)ranks : a);                       \
+    }                                                                            \
+    INLINE T F##_finish(int op, Acc a, int task) {                               \
+        Acc divisor = (Acc)TASK_RANKS(task) / (Acc)(1 << TASK_HALVINGS(task));   \
+        return round(F, op, OPERATOR(op) == COMMSVC_AVG ? a / divisor : a);      \
     }
 
-FLOAT(float8_e4m3, uint8_t, float)
-FLOAT(float8_e5m2, uint8_t, float)
-FLOAT(float16, uint16_t, float)
-FLOAT(bfloat16, uint16_t, float)
-FLOAT(float32, float, float)
-FLOAT(float64, double, double)
+FLOAT(float8_e4m3, uint8_t, float, ROUND_OR_SATURATE, 1)
+FLOAT(float8_e5m2, uint8_t, float, ROUND_OR_SATURATE, 1)
+FLOAT(float16, uint16_t, float, ROUND, 1)
+FLOAT(bfloat16, uint16_t, float, ROUND, 0)
+FLOAT(float32, float, float, ROUND, 0)
+FLOAT(float64, double, double, ROUND, 0)
+
+/* ---- Averages of the floats whose sum could overflow its accumulator ---- */
+
+/* Scaled by this, the values of 65,536 ranks have a finite sum. */
+#define MEAN_SCALE (1.0f / 65536)
+
+/* Float32 has 16 more bits than bfloat16, so the scaling is exact even for subnormals. */
+typedef uint16_t mean_bfloat16_element;
+typedef float mean_bfloat16_acc;
+INLINE float mean_bfloat16_load(uint16_t x) { return widen_bfloat16(x) * MEAN_SCALE; }
+INLINE float mean_bfloat16_combine(int op, float a, float b) { return (void)op, a + b; }
+INLINE uint16_t mean_bfloat16_store(int op, float a, int ranks) {
+    return (void)op, narrow_bfloat16(a / ((float)ranks * MEAN_SCALE));
+}
+
+/* Scaling would round the smallest values of these, so the scaled sum counts only if the plain one is not finite. */
+#define FLOAT_MEAN(F, T, narrow)                                                       \
+    typedef T F##_element;                                                             \
+    typedef struct { T sum, scaled; } F##_acc;                                         \
+    INLINE F##_acc F##_load(T x) {                                                     \
+        F##_acc c = {x, x * MEAN_SCALE};                                               \
+        return c;                                                                      \
+    }                                                                                  \
+    INLINE F##_acc F##_combine(int op, F##_acc a, F##_acc b) {                         \
+        F##_acc c = {a.sum + b.sum, a.scaled + b.scaled};                              \
+        (void)op;                                                                      \
+        return c;                                                                      \
+    }                                                                                  \
+    INLINE T F##_store(int op, F##_acc a, int ranks) {                                 \
+        int finite = a.sum - a.sum == 0;                                               \
+        (void)op;                                                                      \
+        return narrow((finite ? a.sum : a.scaled) / ((T)ranks * (finite ? 1 : MEAN_SCALE))); \
+    }
+
+FLOAT_MEAN(mean_float32, float, narrow_float32)
+FLOAT_MEAN(mean_float64, double, narrow_float64)
 
 /* ---- Complex products. Sums and averages are those of twice as many floats. ---- */
 

@@ -113,11 +113,14 @@ template <class F> INLINE void reduce(const program &p) {
         for (uint32_t i = step.from + 2; i <= step.to; i++) {
             current = next;
             if (i < step.to) next = load(p.words[i], share);
-            F::fold(p.op, total, Lanes<F>(p, i - 1 - step.from, current));
+            F::fold(OPERATOR(p.op), total, Lanes<F>(p, i - 1 - step.from, current));
         }
-        // A sum has nothing to finish, and that is known once a chunk.
+        // A sum has nothing to finish, and that is known once a chunk. Bytes that accumulate in words
+        // take so much code to narrow that their kernels have only one copy of it.
+        constexpr bool widened_bytes = sizeof(typename F::Element) == 1 && sizeof(typename F::Acc) > 1;
+        bool plain = !widened_bytes && p.op == COMMSVC_SUM;
         int ranks = (int)(step.to - step.from);
-        store_all(p, step, share, p.op == COMMSVC_SUM ? total.result(COMMSVC_SUM, ranks) : total.result(p.op, ranks));
+        store_all(p, step, share, plain ? total.result(COMMSVC_SUM, ranks) : total.result(p.op, ranks));
     });
 }
 
@@ -144,7 +147,9 @@ FORMATS(REDUCE_KERNEL)
         INLINE Acc load(const program &p, uint32_t source, Element x) {                  \
             return F##_combine(COMMSVC_PROD, F##_load(x), F##_factor(bits_double(p.words[source]))); \
         }                                                                                \
-        INLINE Element store(int, Acc a, int ranks) { return F##_store(COMMSVC_SUM, a, ranks); } \
+        INLINE Element store(int op, Acc a, int ranks) {                                 \
+            return F##_store(COMMSVC_SUM | (op & OP_SATURATES), a, ranks);               \
+        }                                                                                \
         template <class L> INLINE void fold(int, L &total, const L &next) {              \
             total.combine(COMMSVC_SUM, next);                                            \
         }                                                                                \

@@ -54,9 +54,12 @@ INLINE float widen_ieee(uint32_t code, int e, int m) {
     return bits_float(bits | (code >> (e + m)) << 31);
 }
 
-INLINE uint32_t narrow_ieee(float x, int e, int m) {
-    uint32_t magnitude = round_magnitude(x, e, m), inf = ((1u << e) - 1) << m;
-    uint32_t code = (magnitude < inf ? magnitude : inf) | (float_bits(x) >> 31) << (e + m);
+/* Below, `saturate` is 1 if what lies beyond the largest number becomes that number, and else 0. Only
+ * the 8-bit floats are ever asked to. */
+
+INLINE uint32_t narrow_ieee(float x, int e, int m, uint32_t saturate) {
+    uint32_t magnitude = round_magnitude(x, e, m), inf = ((1u << e) - 1) << m, most = inf - saturate;
+    uint32_t code = (magnitude < most ? magnitude : most) | (float_bits(x) >> 31) << (e + m);
     return x != x ? inf | 1u << (m - 1) : code;
 }
 
@@ -67,8 +70,9 @@ INLINE float widen_float8_e4m3(uint8_t code) {
     return bits_float(bits | (uint32_t)(code >> 7) << 31);
 }
 
-INLINE uint8_t narrow_float8_e4m3(float x) {
-    uint32_t magnitude = round_magnitude(x, 4, 3);
+INLINE uint8_t narrow_float8_e4m3(float x, uint32_t saturate) {
+    uint32_t magnitude = round_magnitude(x, 4, 3), most = x != x ? 0x7f : 0x7f - saturate;
+    magnitude = magnitude < most ? magnitude : most;
     return (uint8_t)(magnitude < 0x7f ? magnitude | (float_bits(x) >> 31) << 7 : 0x7f);
 }
 
@@ -86,12 +90,12 @@ INLINE uint16_t narrow_float16(float x) {
 }
 #else
 INLINE float widen_float16(uint16_t code) { return widen_ieee(code, 5, 10); }
-INLINE uint16_t narrow_float16(float x) { return (uint16_t)narrow_ieee(x, 5, 10); }
+INLINE uint16_t narrow_float16(float x) { return (uint16_t)narrow_ieee(x, 5, 10, 0); }
 #endif
 
 /* e5m2 is the upper half of a float16, and bfloat16 the upper half of a float32. */
 INLINE float widen_float8_e5m2(uint8_t code) { return widen_float16((uint16_t)(code << 8)); }
-INLINE uint8_t narrow_float8_e5m2(float x) { return (uint8_t)narrow_ieee(x, 5, 2); }
+INLINE uint8_t narrow_float8_e5m2(float x, uint32_t saturate) { return (uint8_t)narrow_ieee(x, 5, 2, saturate); }
 INLINE float widen_bfloat16(uint16_t code) { return bits_float((uint32_t)code << 16); }
 
 INLINE uint16_t narrow_bfloat16(float x) {

@@ -46,7 +46,7 @@ template <class F> struct Partials {
         }
         Element elements[count];
 #pragma unroll
-        for (int i = 0; i < count; i++) elements[i] = F::store(TASK_OP(p.op), lane[i], TASK_RANKS(p.op));
+        for (int i = 0; i < count; i++) elements[i] = F::finish(lane[i], p.op);
         memcpy(c, elements, sizeof elements);
         store(block, share, c[0]);
     }
@@ -76,7 +76,7 @@ template <class F> INLINE void combine_partials(const program &p) {
         INLINE Acc load(Element x) { return F##_load(x); }                                     \
         INLINE Acc scale(Acc a, double factor) { return a * F##_factor(factor); }              \
         INLINE Acc combine(int op, Acc a, Acc b) { return F##_combine(op, a, b); }             \
-        INLINE Element store(int op, Acc a, int ranks) { return F##_store(op, a, ranks); }     \
+        INLINE Element finish(Acc a, int task) { return F##_finish(TASK_OP(task), a, task); }  \
     };                                                                                         \
     KERNEL(partial_##F, program) { combine_partials<partial_format_##F>(p); }
 

@@ -24,16 +24,22 @@ typedef struct {
 } gate;
 enum { GATE_OPEN, GATE_RAN, GATE_GAVE_UP };
 
-/* The partial kernels get an operator, a collectives.Form and a number of ranks as one number. */
+/* A kernel's operator is a commsvc_op_t, plus this flag if results that are 8-bit floats saturate. */
+#define OP_SATURATES 512
+#define OPERATOR(op) ((op) & (OP_SATURATES - 1))
+
+/* The partial kernels get an operator, and a collectives.Stage's Form, Halvings and Ranks, as one number. */
 enum { FORM_BEGINS = 1, FORM_EXTENDS, FORM_FINISHES };
-#define TASK_FORM_SHIFT 12
+#define TASK_FORM_SHIFT 10
+#define TASK_HALVINGS_SHIFT 12
 #define TASK_RANKS_SHIFT 16
 #define TASK_OP(task) ((task) & ((1 << TASK_FORM_SHIFT) - 1))
-#define TASK_FORM(task) ((task) >> TASK_FORM_SHIFT & ((1 << (TASK_RANKS_SHIFT - TASK_FORM_SHIFT)) - 1))
+#define TASK_FORM(task) ((task) >> TASK_FORM_SHIFT & ((1 << (TASK_HALVINGS_SHIFT - TASK_FORM_SHIFT)) - 1))
+#define TASK_HALVINGS(task) ((task) >> TASK_HALVINGS_SHIFT & ((1 << (TASK_RANKS_SHIFT - TASK_HALVINGS_SHIFT)) - 1))
 #define TASK_RANKS(task) ((task) >> TASK_RANKS_SHIFT)
 
 typedef struct {
-    int32_t op;       /* a commsvc_op_t, for the reduce kernels */
+    int32_t op;       /* an operator for the reduce kernels, or a task for the partial kernels */
     uint32_t factors; /* for the premul kernels, the words begin with a double for each source */
     uint32_t length;  /* the words of the factors and the steps */
     /* With beacons, an address and a ticket for each follow those words. See gate.h. */
