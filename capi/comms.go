@@ -195,9 +195,10 @@ func goCommGetTimeout(handle C.uintptr_t, out *C.double) C.int {
 //export goCommSetOnFailure
 func goCommSetOnFailure(handle C.uintptr_t, action C.int) C.int {
 	return withComm(handle, func(c *client.Comm) error {
-		if action != C.COMMSVC_FAILURE_HOLD && action != C.COMMSVC_FAILURE_RELEASE {
-			return fault.New(fault.Arg, "%d is not COMMSVC_FAILURE_HOLD or COMMSVC_FAILURE_RELEASE", action)
+		if action < C.COMMSVC_FAILURE_HOLD || action > C.COMMSVC_FAILURE_HOLD_UNTIL_FREE {
+			return fault.New(fault.Arg, "%d is not COMMSVC_FAILURE_HOLD, _RELEASE or _HOLD_UNTIL_FREE", action)
 		}
+		c.SetHoldUntilFree(action == C.COMMSVC_FAILURE_HOLD_UNTIL_FREE)
 		c.SetReleaseAtOnce(action == C.COMMSVC_FAILURE_RELEASE)
 		return nil
 	})
@@ -208,6 +209,9 @@ func goCommGetOnFailure(handle C.uintptr_t, out *C.int) C.int {
 	return withComm(handle, func(c *client.Comm) error {
 		if c.ReleasesAtOnce() {
 			return give(out, "action", C.COMMSVC_FAILURE_RELEASE)
+		}
+		if c.HoldsUntilFree() {
+			return give(out, "action", C.COMMSVC_FAILURE_HOLD_UNTIL_FREE)
 		}
 		return give(out, "action", C.COMMSVC_FAILURE_HOLD)
 	})

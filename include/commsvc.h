@@ -352,11 +352,16 @@ int commsvc_comm_get_timeout(commsvc_comm_t comm, double *seconds);
 /* What this rank's failed operations do with their streams: at first $COMMSVC_ON_FAILURE, or else hold.
  * With COMMSVC_FAILURE_RELEASE a stream goes on at once, like one that has succeeded, and the process is
  * never ended. As with MPI_ERRORS_RETURN, the program must then ask before it trusts a result, by
- * commsvc_stream_synchronize, commsvc_comm_synchronize or commsvc_comm_error. */
+ * commsvc_stream_synchronize, commsvc_comm_synchronize or commsvc_comm_error.
+ *
+ * COMMSVC_FAILURE_HOLD_UNTIL_FREE is for a layer that cannot know what its caller does with an error.
+ * Only commsvc_comm_free, or another action, then lets a stream go, so commsvc_stream_synchronize waits
+ * for those. From commsvc_comm_abort until then, the process is not ended. */
 int commsvc_comm_set_on_failure(commsvc_comm_t comm, int action);
 int commsvc_comm_get_on_failure(commsvc_comm_t comm, int *action);
 #define COMMSVC_FAILURE_HOLD 1
 #define COMMSVC_FAILURE_RELEASE 2
+#define COMMSVC_FAILURE_HOLD_UNTIL_FREE 3
 
 /* Waits for this rank's operations, leaves, and sets *comm to COMMSVC_COMM_NULL. It does not wait
  * for other ranks to leave, and they can still receive what it has sent. If an operation failed and

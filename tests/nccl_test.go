@@ -37,6 +37,22 @@ func TestNCCLOperations(t *testing.T) {
 
 func TestNCCLCommunicators(t *testing.T) { newSite(t).passOnNCCL(3, "nccl_communicators") }
 
+func TestNCCLStreams(t *testing.T) { newSite(t).passOnNCCL(2, "nccl_streams") }
+
+func TestNCCLFailures(t *testing.T) {
+	newSite(t, "COMMSVC_HOLD_TIMEOUT=off").passOnNCCL(3, "nccl_failures")
+}
+
+func TestNCCLEndsAProcessUnlessItsOwnThreadHasAsked(t *testing.T) {
+	s := newSite(t, "COMMSVC_HOLD_TIMEOUT=1s", "RANK=0", "WORLD_SIZE=1")
+	program := s.buildOnNCCL("nccl_failures")
+	output, status := s.run("env", "LD_PRELOAD="+ncclLibrary, program, "unchecked")
+	assert.Equal(t, 1, status, output)
+	assert.Regexp(t, `(?s)ending the process.*truncated.*abort the communicator`, output)
+	assert.NotContains(t, output, "the stream has gone on")
+	s.mustRun("env", "LD_PRELOAD="+ncclLibrary, program, "slow_recovery")
+}
+
 func TestNCCLSaysWhatItCannotLoad(t *testing.T) {
 	s := newSite(t, "NCCL_DEBUG=warn", "COMMSVC_LIBRARY=/nowhere/libcommsvc.so", "RANK=0", "WORLD_SIZE=1")
 	output, status := s.run("env", "LD_PRELOAD="+ncclLibrary, s.buildOnNCCL("nccl_operations"))

@@ -6,6 +6,8 @@
 pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t state_changed = PTHREAD_COND_INITIALIZER;
 
+_Thread_local struct thread_history this_thread;
+
 static comm *listed;
 /* No handle is given twice, so a stale one is an error. */
 static uintptr_t last_handle = 0xcc100000;
@@ -16,6 +18,12 @@ nc_result comm_new(const comm *model, comm **out) {
     *c = *model;
     c->forming = true;
     c->users = 2;
+    nc_result result = order_create(c);
+    if (result != NC_OK) {
+        order_destroy(c);
+        free(c);
+        return result;
+    }
     pthread_mutex_lock(&state_lock);
     c->handle = (nc_comm)(last_handle += 16);
     c->next = listed;
@@ -61,6 +69,7 @@ void comm_release(comm *c) {
     bool unused = --c->users == 0;
     pthread_mutex_unlock(&state_lock);
     if (unused) {
+        order_destroy(c);
         premuls_free(c->premuls);
         free(c);
     }
@@ -101,10 +110,8 @@ static nc_result poll_service(commsvc_comm_t service) {
     return code == COMMSVC_ERR_ARG ? NC_OK : from_service(code);
 }
 
-nc_result ncclCommGetAsyncError(nc_comm handle, nc_result *state) {
-    comm *c;
-    TRY(need(state, "the place for the answer"));
-    TRY(comm_acquire(handle, EXISTS, &c));
+/* Gives the communicator's state, and keeps a failure. */
+static nc_result poll_state(comm *c) {
     pthread_mutex_lock(&state_lock);
     bool busy = in_progress(c);
     if (!busy && !c->revoked && c->failure.result == NC_OK) {
@@ -113,8 +120,25 @@ nc_result ncclCommGetAsyncError(nc_comm handle, nc_result *state) {
         pthread_mutex_lock(&state_lock);
         keep(&c->failure, result);
     }
-    *state = busy ? NC_IN_PROGRESS : c->revoked ? NC_OK : repeat(&c->failure);
+    nc_result state = busy ? NC_IN_PROGRESS : c->revoked ? NC_OK : repeat(&c->failure);
     pthread_mutex_unlock(&state_lock);
+    return state;
+}
+
+/* The abort lets no stream go, since the communicator holds them until it is freed. */
+nc_result comm_acknowledge(comm *c) {
+    nc_result state = poll_state(c);
+    if (state != NC_OK && state != NC_IN_PROGRESS && c->service) lib.commsvc_comm_abort(c->service);
+    return state;
+}
+
+nc_result ncclCommGetAsyncError(nc_comm handle, nc_result *state) {
+    comm *c;
+    TRY(need(state, "the place for the answer"));
+    TRY(comm_acquire(handle, EXISTS, &c));
+    this_thread.polled = true;
+    /* A watchdog's knowledge helps no thread that waits for the stream. */
+    *state = this_thread.issued ? comm_acknowledge(c) : poll_state(c);
     comm_release(c);
     return NC_OK;
 }

@@ -36,12 +36,12 @@ enum { RENDEZVOUS_AT = sizeof NAME_PREFIX + 16, RENDEZVOUS_ROOM = sizeof(nc_id) 
 
 static nc_result make_rendezvous(char text[RENDEZVOUS_ROOM]) {
     char host[INET6_ADDRSTRLEN] = "127.0.0.1";
-    const char *chosen = getenv("COMMSVC_INTERFACE"), *for_nccl = getenv("NCCL_SOCKET_IFNAME");
+    setting_value chosen = setting("COMMSVC_INTERFACE"), for_nccl = setting("NCCL_SOCKET_IFNAME");
     uint64_t secret[2];
     TRY(random_key(&secret[0]));
     TRY(random_key(&secret[1]));
     /* The join refuses a wrong COMMSVC_INTERFACE. NCCL's own setting counts if it is just one name. */
-    if (!own_address(chosen && *chosen ? chosen : for_nccl, host)) own_address(NULL, host);
+    if (!own_address(*chosen.text ? chosen.text : for_nccl.text, host)) own_address(NULL, host);
     snprintf(text, RENDEZVOUS_ROOM, "%016" PRIx64 "%016" PRIx64 "@%s", secret[0], secret[1], host);
     return NC_OK;
 }
@@ -51,15 +51,16 @@ nc_result ncclGetUniqueId(nc_id *id) {
     TRY(need(id, "the unique id"));
     memset(id, 0, sizeof *id);
     /* With this setting each rank may make the id for itself, which then cannot bring a secret. */
-    const char *agreed = getenv("NCCL_COMM_ID"), *secret = getenv("COMMSVC_SECRET");
-    if (!agreed || !*agreed) {
+    setting_value comm_id = setting("NCCL_COMM_ID"), secret = setting("COMMSVC_SECRET");
+    const char *agreed = comm_id.text;
+    if (!*agreed) {
         TRY(random_key(&key));
         TRY(make_rendezvous(id->bytes + RENDEZVOUS_AT));
-    } else if (secret && *secret && strchr(agreed, ':') &&
+    } else if (*secret.text && strchr(agreed, ':') &&
                snprintf(id->bytes + RENDEZVOUS_AT, RENDEZVOUS_ROOM, "%s", agreed) >= RENDEZVOUS_ROOM) {
         return fail(NC_BAD_ARGUMENT, "NCCL_COMM_ID is longer than %d bytes", RENDEZVOUS_ROOM - 1);
     }
-    for (; agreed && *agreed; agreed++) key = mix(key, (unsigned char)*agreed);
+    for (; *agreed; agreed++) key = mix(key, (unsigned char)*agreed);
     strcpy(id->bytes, name_of(key).text);
     return NC_OK;
 }
@@ -73,7 +74,6 @@ static nc_result read_id(nc_id id, comm *c) {
 }
 
 static nc_result read_config(const nc_config *config, comm *c) {
-    const char *forced = getenv("NCCL_COMM_BLOCKING");
     if (config) {
         if (config->size < offsetof(nc_config, tuning) || config->magic != NC_CONFIG_MAGIC)
             return fail(NC_BAD_ARGUMENT, "the configuration does not start from NCCL_CONFIG_INITIALIZER");
@@ -83,13 +83,15 @@ static nc_result read_config(const nc_config *config, comm *c) {
         if (config->size >= sizeof *config && config->version >= NC_NAMES_SINCE && config->name)
             snprintf(c->name, sizeof c->name, "%s", config->name);
     }
-    if (forced && (!strcmp(forced, "0") || !strcmp(forced, "1"))) c->blocking = *forced == '1';
-    return NC_OK;
+    c->order.spans_graphs = true;
+    TRY(read_switch("NCCL_GRAPH_MIXING_SUPPORT", &c->order.spans_graphs));
+    return read_switch("NCCL_COMM_BLOCKING", &c->blocking);
 }
 
 /* Joins with the rank, size and GPU of `c`, and tells an abort which join that is. */
 static nc_result join_as(job *j, const comm *c, uint64_t key, const char *rendezvous, commsvc_comm_t *out) {
     commsvc_config_t config = COMMSVC_CONFIG_INIT;
+    config.timeout = COMMSVC_NO_DEFAULT_TIMEOUT;
     config.device = c->gpu.ordinal;
     config.rendezvous = rendezvous;
     pthread_mutex_lock(&state_lock);
@@ -100,7 +102,11 @@ static nc_result join_as(job *j, const comm *c, uint64_t key, const char *rendez
 }
 
 static nc_result adopt(comm *c, commsvc_comm_t service) {
+    int action;
     c->service = service;
+    /* An error that a call returns may be dropped, or become an exception whose handler saves a checkpoint. */
+    TRY(SERVICE(comm_get_on_failure, service, &action));
+    if (action == COMMSVC_FAILURE_HOLD) TRY(SERVICE(comm_set_on_failure, service, COMMSVC_FAILURE_HOLD_UNTIL_FREE));
     TRY(SERVICE(comm_rank, service, &c->rank));
     TRY(SERVICE(comm_size, service, &c->size));
     return *c->name ? SERVICE(comm_set_name, service, c->name) : NC_OK;
@@ -242,6 +248,7 @@ static nc_result shrink(comm *parent, const int excluded[], int count, nc_comm *
         else if (model.size++ == 0) TRY(SERVICE(comm_rendezvous, parent->service, rank, model.rendezvous, sizeof model.rendezvous));
     }
     if (flags & NC_SHRINK_ABORTS) comm_revoke(parent);
+    else comm_acknowledge(parent);
     return create(&model, (job){.run = run_join, .on = parent}, out);
 }
 

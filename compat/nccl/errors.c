@@ -17,8 +17,8 @@ static void reset_lock(void) { pthread_mutex_init(&latest_lock, NULL); }
 __attribute__((constructor)) static void survive_forks(void) { pthread_atfork(NULL, NULL, reset_lock); }
 
 static bool warnings_are_on(void) {
-    const char *level = getenv("NCCL_DEBUG");
-    return level && (!strcasecmp(level, "WARN") || !strcasecmp(level, "INFO") || !strcasecmp(level, "TRACE"));
+    setting_value level = setting("NCCL_DEBUG");
+    return !strcasecmp(level.text, "WARN") || !strcasecmp(level.text, "INFO") || !strcasecmp(level.text, "TRACE");
 }
 
 static void publish(void) {

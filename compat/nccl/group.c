@@ -7,16 +7,52 @@
 
 static _Thread_local struct {
     int depth;
-    bool joined; /* commsvc's group is open, and holds the operations */
+    launch *launches; /* if there are any, commsvc's group is open, and holds their operations */
     job *first, *last;
     verdict spoiled;
 } group;
 
-nc_result group_join(void) {
-    if (group.depth == 0 || group.joined) return NC_OK;
-    TRY(from_service(lib.commsvc_group_start()));
-    group.joined = true;
+bool in_group(void) { return group.depth > 0; }
+
+nc_result group_launch(comm *c, launch **out) {
+    for (*out = group.launches; *out; *out = (*out)->next)
+        if ((*out)->comm == c) return NC_OK;
+    launch *l = malloc(sizeof *l);
+    if (!l) return fail(NC_SYSTEM_ERROR, "there is no memory for the group");
+    nc_result result = group.launches ? NC_OK : from_service(lib.commsvc_group_start());
+    if (result != NC_OK) {
+        free(l);
+        return result;
+    }
+    comm_retain(c);
+    *l = (launch){.next = group.launches, .comm = c};
+    *out = group.launches = l;
     return NC_OK;
+}
+
+static void for_each_launch(nc_result (*step)(const launch *l)) {
+    for (launch *l = group.launches; l; l = l->next) {
+        bool pushed;
+        nc_result result = enter_gpu(l->comm->gpu, &pushed);
+        keep(&group.spoiled, result == NC_OK ? step(l) : result);
+        leave_gpu(pushed);
+    }
+}
+
+static void end_launches(void) {
+    if (group.spoiled.result == NC_OK) for_each_launch(launch_begin);
+    if (group.spoiled.result == NC_OK) {
+        /* Even after an error, some operations may be on their streams. */
+        keep(&group.spoiled, from_service(lib.commsvc_group_end()));
+        for_each_launch(launch_end);
+    } else {
+        lib.commsvc_group_discard();
+    }
+    for (launch *l; (l = group.launches); free(l)) {
+        group.launches = l->next;
+        comm_release(l->comm);
+        free(l->others);
+    }
 }
 
 nc_result group_note(nc_result result) {
@@ -67,15 +103,14 @@ static void *perform(void *argument) {
     return NULL;
 }
 
-/* The thread takes none of the application's signals, but those of its own faults. */
-static int spawn(pthread_t *thread, job *j) {
+int spawn(pthread_t *thread, void *(*body)(void *), void *argument) {
     sigset_t most, usual;
     sigfillset(&most);
     sigdelset(&most, SIGSEGV);
     sigdelset(&most, SIGBUS);
     sigdelset(&most, SIGFPE);
     pthread_sigmask(SIG_SETMASK, &most, &usual);
-    int error = pthread_create(thread, NULL, perform, j);
+    int error = pthread_create(thread, NULL, body, argument);
     pthread_sigmask(SIG_SETMASK, &usual, NULL);
     return error;
 }
@@ -96,7 +131,7 @@ static nc_result run(job *jobs) {
 
         pthread_t thread;
         int error = 0;
-        if ((alone && blocking) || (error = spawn(&thread, j))) {
+        if ((alone && blocking) || (error = spawn(&thread, perform, j))) {
             if (error) keep(&j->outcome, fail(NC_SYSTEM_ERROR, "cannot start a thread: %s", strerror(error)));
             perform(j);
         } else if (blocking) {
@@ -145,11 +180,9 @@ nc_result ncclGroupEnd(void) {
     if (group.depth == 0) return fail(NC_BAD_USAGE, "ncclGroupEnd has no ncclGroupStart on this thread");
     if (--group.depth > 0) return NC_OK;
 
-    if (group.joined && group.spoiled.result != NC_OK) lib.commsvc_group_discard();
-    else if (group.joined) keep(&group.spoiled, from_service(lib.commsvc_group_end()));
+    if (group.launches) end_launches();
     job *jobs = group.first;
     group.first = NULL;
-    group.joined = false;
     if (group.spoiled.result == NC_OK) return run(jobs);
 
     for (job *j = jobs, *next; j; j = next) {

@@ -18,7 +18,7 @@
 
 #define SERVICE_CALLS(X)                                                                         \
     X(last_error) X(comm_join) X(join_abort) X(comm_rank) X(comm_size) X(comm_split)             \
-    X(comm_rendezvous)                                                                           \
+    X(comm_rendezvous) X(comm_get_on_failure) X(comm_set_on_failure)                             \
     X(comm_set_name) X(comm_error) X(comm_synchronize) X(comm_abort) X(comm_free) X(comm_stats)  \
     X(group_start) X(group_end) X(group_discard) X(op_create_premul_sum) X(op_free) X(alloc)     \
     X(free) X(register) X(deregister) X(allreduce) X(reduce) X(reduce_scatter) X(bcast)          \
@@ -33,6 +33,11 @@
     X(cuCtxPushCurrent_v2, (void *context))                                      \
     X(cuCtxPopCurrent_v2, (void **context))                                      \
     X(cuStreamIsCapturing, (nc_stream stream, int *status))                      \
+    X(cuStreamGetCaptureInfo_v2, (nc_stream stream, int *status, uint64_t *id, void *graph, void *nodes, size_t *count)) \
+    X(cuEventCreate, (void **event, unsigned flags))                             \
+    X(cuEventDestroy_v2, (void *event))                                          \
+    X(cuEventRecordWithFlags, (void *event, nc_stream stream, unsigned flags))   \
+    X(cuStreamWaitEvent, (nc_stream stream, void *event, unsigned flags))        \
     X(cuStreamSynchronize, (nc_stream stream))                                   \
     X(cuMemcpyAsync, (void *to, const void *from, size_t bytes, nc_stream stream)) \
     X(cuGetErrorName, (int code, const char **name))
@@ -89,7 +94,33 @@ typedef struct {
 void keep(verdict *v, nc_result result);
 nc_result repeat(const verdict *v);
 
+/* ---- settings.c ---- */
+
+typedef struct {
+    char text[PATH_MAX];
+} setting_value;
+
+/* Gives "" for one that is not set. */
+setting_value setting(const char *name);
+
+/* Leaves *on alone if it is not set. */
+nc_result read_switch(const char *name, bool *on);
+
 /* ---- comm.c ---- */
+
+/* So many captures can hold operations of one communicator, and be open at the same time. */
+enum { OPEN_CAPTURES = 4 };
+
+/* The events behind a communicator's latest launch. NCCL lets only one thread at a time issue operations. */
+typedef struct {
+    void *latest;      /* on a stream, or in a replay */
+    bool spans_graphs; /* whether replays wait for `latest` and record it */
+    struct {
+        uint64_t id;
+        void *latest;
+    } captures[OPEN_CAPTURES]; /* a ring */
+    unsigned capture_count;
+} ordering;
 
 typedef struct comm {
     /* Constant once the handle is known. */
@@ -106,6 +137,7 @@ typedef struct comm {
 
     /* Whether a graph may hold an operation of it. */
     atomic_bool captured;
+    ordering order;
 
     /* Guarded by `state_lock`. */
     struct comm *next;
@@ -141,6 +173,36 @@ void comm_release(comm *c);
 /* Ends the handle's life. It returns false if another call already has. */
 bool comm_unlist(comm *c);
 
+/* What the calling thread has done with any communicator. */
+extern _Thread_local struct thread_history {
+    bool issued, polled;
+} this_thread;
+
+/* Gives the state, as ncclCommGetAsyncError does. After a failure the program then counts as recovering, so
+ * the process is not ended, however long that takes. */
+nc_result comm_acknowledge(comm *c);
+
+/* ---- order.c ---- */
+
+nc_result order_create(comm *c);
+void order_destroy(comm *c);
+
+/* The operations of one communicator in one group, or one operation outside a group. */
+typedef struct launch {
+    struct launch *next;
+    comm *comm;
+    bool has_stream, captured;
+    nc_stream stream; /* the first, which gets all the operations */
+    uint64_t capture;
+    nc_stream *others; /* from malloc */
+    size_t other_count;
+} launch;
+
+/* These need the communicator's GPU to be current. The operations go on the stream between begin and end. */
+nc_result launch_add_stream(launch *l, nc_stream stream);
+nc_result launch_begin(const launch *l);
+nc_result launch_end(const launch *l);
+
 /* ---- create.c ---- */
 
 typedef struct {
@@ -153,6 +215,9 @@ join_name name_of(uint64_t key);
 
 /* Stops the operations in flight, and refuses further ones. */
 void comm_revoke(comm *c);
+
+/* Returns once the streams that watchdogs' aborts still hold have been let go. */
+void await_delayed_releases(void);
 
 /* ---- group.c ---- */
 
@@ -174,8 +239,13 @@ typedef struct job {
 /* Runs a copy of the job, now or at the end of the group. */
 nc_result job_submit(const job *model);
 
-/* Opens commsvc's group, if the thread is in one of NCCL's. Call it before each operation. */
-nc_result group_join(void);
+/* Starts a thread that takes none of the application's signals. Returns 0 or an errno. */
+int spawn(pthread_t *thread, void *(*body)(void *), void *argument);
+
+bool in_group(void);
+
+/* Gives the communicator's launch in the thread's group, and opens commsvc's group for its operations. */
+nc_result group_launch(comm *c, launch **out);
 
 /* Returns `result`. A failure also spoils the thread's group, if there is one. */
 nc_result group_note(nc_result result);

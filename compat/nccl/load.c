@@ -31,10 +31,11 @@ static nc_result load_driver(void) {
 }
 
 static nc_result load_service(void) {
-    const char *file = "libcommsvc.so.1", *chosen = getenv("COMMSVC_LIBRARY");
+    const char *file = "libcommsvc.so.1";
+    setting_value chosen = setting("COMMSVC_LIBRARY");
     /* A program that has the library must share its copy: a process can hold only one Go runtime. */
     void *library = dlopen(file, RTLD_NOW | RTLD_NOLOAD);
-    if (!library && chosen && *chosen) file = chosen;
+    if (!library && *chosen.text) file = chosen.text;
     if (!library) library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
     if (!library) return fail(NC_SYSTEM_ERROR, "cannot load commsvc: %s; set COMMSVC_LIBRARY to its library", dlerror());
     pthread_atfork(NULL, NULL, note_fork);

@@ -31,14 +31,14 @@ static nc_result reduce(comm *c, const call *k, commsvc_datatype_t type) {
 /* commsvc's broadcast has one buffer. A root with two also sends to itself, in the same hand-off. */
 static nc_result broadcast(comm *c, const call *k, size_t bytes) {
     if (c->rank != k->peer || k->send == k->recv) return SERVICE(bcast, k->recv, bytes, COMMSVC_BYTE, k->peer, c->service, k->stream);
-    ncclGroupStart();
-    nc_result result = group_join();
-    if (result == NC_OK) result = SERVICE(bcast, (void *)k->send, bytes, COMMSVC_BYTE, k->peer, c->service, k->stream);
+    bool alone = !in_group();
+    if (alone) TRY(from_service(lib.commsvc_group_start()));
+    nc_result result = SERVICE(bcast, (void *)k->send, bytes, COMMSVC_BYTE, k->peer, c->service, k->stream);
     if (result == NC_OK)
         result = SERVICE(sendrecv, k->send, bytes, c->rank, COPY_TAG, k->recv, bytes, COMMSVC_BYTE, c->rank, COPY_TAG, c->service, NULL, k->stream);
-    group_note(result);
-    nc_result ended = ncclGroupEnd();
-    return result == NC_OK ? ended : result;
+    if (alone && result == NC_OK) return from_service(lib.commsvc_group_end());
+    if (alone) lib.commsvc_group_discard();
+    return result;
 }
 
 /* What is only moved goes as bytes, since NCCL lets the ranks' datatypes differ there. */
@@ -57,7 +57,19 @@ static nc_result issue(comm *c, const call *k, datatype type) {
     }
 }
 
-static nc_result check_and_issue(comm *c, const call *k) {
+/* In a group the call only joins its communicator's launch, which the group's end begins and ends. */
+static nc_result issue_in_order(comm *c, call *k, datatype type) {
+    launch alone = {.comm = c}, *l = &alone;
+    if (in_group()) TRY(group_launch(c, &l));
+    TRY(launch_add_stream(l, k->stream));
+    k->stream = l->stream;
+    if (in_group()) return issue(c, k, type);
+    TRY(launch_begin(l));
+    TRY(issue(c, k, type));
+    return launch_end(l);
+}
+
+static nc_result check_and_issue(comm *c, call *k) {
     datatype type;
     bool pushed, message = k->kind == SEND || k->kind == RECV;
     TRY(datatype_of(k->type, &type));
@@ -67,13 +79,12 @@ static nc_result check_and_issue(comm *c, const call *k) {
     if (k->count > SIZE_MAX / type.bytes) return fail(NC_BAD_ARGUMENT, "count %zu is larger than any buffer: was it negative?", k->count);
     /* In NCCL an empty collective waits for nobody, so a rank may leave it out. */
     if (k->count == 0 && !message) return NC_OK;
-    TRY(group_join());
+    this_thread.issued = true;
+    await_delayed_releases();
 
     /* A default stream is that of the communicator's GPU, whichever the thread has chosen. */
     TRY(enter_gpu(c->gpu, &pushed));
-    nc_result result = issue(c, k, type);
-    int capturing = 0;
-    if (result == NC_OK && !c->captured && lib.cuStreamIsCapturing(k->stream, &capturing) == 0 && capturing) c->captured = true;
+    nc_result result = issue_in_order(c, k, type);
     leave_gpu(pushed);
     return result;
 }

@@ -1,14 +1,17 @@
-/* The calls that stop and end communicators. */
+/* The calls that stop and end communicators. As in NCCL, only these let a failed operation's stream go on. */
+#include <errno.h>
 #include <time.h>
 
 #include "layer.h"
 
 /* An abort in commsvc fails every rank, and drops the messages that they have yet to receive. NCCL's
- * is local, and programs use it for an ordinary end. So a rank with nothing in flight only leaves. */
-static void stop_operations(comm *c) {
+ * is local, and programs use it for an ordinary end. So a rank with nothing in flight only leaves.
+ * Returns whether an operation may have been stopped. */
+static bool stop_operations(comm *c) {
     commsvc_stats_t stats = {.size = sizeof stats};
-    if (lib.commsvc_comm_stats(c->service, &stats) != COMMSVC_SUCCESS || stats.retired != stats.issued || c->captured)
-        lib.commsvc_comm_abort(c->service);
+    if (lib.commsvc_comm_stats(c->service, &stats) == COMMSVC_SUCCESS && stats.retired == stats.issued && !c->captured) return false;
+    lib.commsvc_comm_abort(c->service);
+    return true;
 }
 
 void comm_revoke(comm *c) {
@@ -16,6 +19,7 @@ void comm_revoke(comm *c) {
     c->revoked = true;
     pthread_mutex_unlock(&state_lock);
     lib.commsvc_comm_abort(c->service);
+    lib.commsvc_comm_set_on_failure(c->service, COMMSVC_FAILURE_RELEASE);
 }
 
 nc_result ncclCommRevoke(nc_comm handle, int flags) {
@@ -80,6 +84,40 @@ static void interrupt_job(comm *c) {
     pthread_mutex_lock(&state_lock);
 }
 
+/* A watchdog such as PyTorch's aborts, and then ends the process. If the streams went on at once, the other
+ * threads would meanwhile take garbage for a result, step an optimizer and write a checkpoint. */
+enum { WATCHDOG_DELAY_SECONDS = 2 };
+static atomic_uint delayed_releases;
+
+static void *release_after_delay(void *argument) {
+    comm *c = argument;
+    struct timespec left = {.tv_sec = WATCHDOG_DELAY_SECONDS};
+    while (nanosleep(&left, &left) && errno == EINTR) continue;
+    lib.commsvc_comm_free(&(commsvc_comm_t){c->service});
+    pthread_mutex_lock(&state_lock);
+    delayed_releases--;
+    pthread_cond_broadcast(&state_changed);
+    pthread_mutex_unlock(&state_lock);
+    comm_release(c);
+    return NULL;
+}
+
+static void release_later(comm *c) {
+    pthread_t thread;
+    comm_retain(c);
+    delayed_releases++;
+    if (spawn(&thread, release_after_delay, c) == 0) pthread_detach(thread);
+    else release_after_delay(c);
+}
+
+/* An operation behind a stream that is still held would fail too. */
+void await_delayed_releases(void) {
+    if (delayed_releases == 0) return;
+    pthread_mutex_lock(&state_lock);
+    while (delayed_releases > 0) pthread_cond_wait(&state_changed, &state_lock);
+    pthread_mutex_unlock(&state_lock);
+}
+
 nc_result ncclCommAbort(nc_comm handle) {
     comm *c;
     if (!handle) return NC_OK;
@@ -92,10 +130,9 @@ nc_result ncclCommAbort(nc_comm handle) {
         while (c->forming ? c->started : c->jobs != c->served) interrupt_job(c);
         commsvc_comm_t service = c->service;
         pthread_mutex_unlock(&state_lock);
-        if (service) {
-            stop_operations(c);
-            lib.commsvc_comm_free(&service);
-        }
+        bool by_watchdog = this_thread.polled && !this_thread.issued;
+        if (service && stop_operations(c) && by_watchdog) release_later(c);
+        else if (service) lib.commsvc_comm_free(&service);
     }
     comm_release(c);
     return NC_OK;

@@ -61,6 +61,8 @@ type Comm struct {
 	waiters int
 	// releasesAtOnce says that a failed operation does not hold its stream.
 	releasesAtOnce bool
+	// holdsUntilFree says that nothing but Free counts as telling the program.
+	holdsUntilFree bool
 	// The hand-offs in flight: with a waiter, in the order of their marks; and without.
 	waited, loose         list
 	spare                 list // retired, for blankWork
@@ -218,7 +220,7 @@ func (c *Comm) exitLocked() {
 func (c *Comm) Free() error {
 	c.p.mu.Lock()
 	freed := c.freed
-	c.freed = true
+	c.freed, c.holdsUntilFree = true, false
 	c.p.mu.Unlock()
 	if freed {
 		return errFreed

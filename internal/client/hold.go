@@ -60,8 +60,8 @@ func (f *failure) strikeStreamLocked(h *handoff, o *operation, stream uint64, by
 	failures := p.streamFailures[stream]
 	i := slices.IndexFunc(failures, func(s *streamFailure) bool { return s.failure == f && s.thread == by })
 	if i < 0 {
-		s := &streamFailure{failure: f, stream: stream, thread: by, told: f.knownTo(by)}
-		if !s.told && f.comm.waiters+p.synchronizing[stream] > 0 {
+		s := &streamFailure{failure: f, stream: stream, thread: by, told: f.knownTo(by) && !f.comm.holdsUntilFree}
+		if !s.told && !f.comm.holdsUntilFree && f.comm.waiters+p.synchronizing[stream] > 0 {
 			s.told, s.due = true, true
 		}
 		i, p.streamFailures[stream] = len(failures), append(failures, s)
@@ -111,11 +111,11 @@ func (p *Process) tellLocked(match func(*streamFailure) bool) {
 	var released []*Comm
 	for _, failures := range p.streamFailures {
 		for _, known := range failures {
-			if known.told || !match(known) {
+			if known.told || known.comm.holdsUntilFree || !match(known) {
 				continue
 			}
 			for _, s := range failures {
-				if s == known || s.thread == known.thread && s.stream != everyStream {
+				if s == known || s.thread == known.thread && s.stream != everyStream && !s.comm.holdsUntilFree {
 					if s.told = true; s.endHold() && !slices.Contains(released, s.comm) {
 						released = append(released, s.comm)
 					}
@@ -222,7 +222,22 @@ func (c *Comm) SetReleaseAtOnce(release bool) {
 	c.releaseAllLocked()
 }
 
-// ReleasesAtOnce returns that choice.
+// SetHoldUntilFree chooses whether telling the program leaves the streams held, so that only Free releases them.
+func (c *Comm) SetHoldUntilFree(hold bool) {
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	c.holdsUntilFree = hold
+	c.p.tellLocked(func(s *streamFailure) bool { return s.comm == c && s.knownTo(s.thread) })
+}
+
+// HoldsUntilFree returns that choice.
+func (c *Comm) HoldsUntilFree() bool {
+	c.p.mu.Lock()
+	defer c.p.mu.Unlock()
+	return c.holdsUntilFree
+}
+
+// ReleasesAtOnce returns the choice of SetReleaseAtOnce.
 func (c *Comm) ReleasesAtOnce() bool {
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
@@ -240,10 +255,23 @@ func (p *Process) holdsLocked(yield func(*streamFailure) bool) {
 	}
 }
 
+// holdsLocked reports whether a failure of the communicator holds a stream.
+func (c *Comm) holdsLocked() bool {
+	for s := range c.p.holdsLocked {
+		if s.comm == c {
+			return true
+		}
+	}
+	return false
+}
+
 // checkHoldsLocked ends the process if a stream has been held for too long, and reports whether any is held.
 func (p *Process) checkHoldsLocked() (holding bool) {
+	recovering := p.recoveringLocked()
 	for s := range p.holdsLocked {
-		if limit := s.comm.holdTimeout; limit != 0 && s.held.Elapsed() >= limit {
+		if recovering {
+			s.held = shm.Stopwatch{}
+		} else if limit := s.comm.holdTimeout; limit != 0 && s.held.Elapsed() >= limit {
 			// The lock stays taken, so that no call releases the stream while the process ends.
 			p.printLastWordsLocked(s, fmt.Sprintf("no call has taken this error within %v", limit))
 			unix.Exit(1)
@@ -253,9 +281,23 @@ func (p *Process) checkHoldsLocked() (holding bool) {
 	return holding
 }
 
+// recoveringLocked reports whether the program has aborted a communicator that holds a stream until it is freed.
+func (p *Process) recoveringLocked() bool {
+	for s := range p.holdsLocked {
+		if s.comm.failure != nil && s.comm.failure.accepted && s.comm.holdsUntilFree {
+			return true
+		}
+	}
+	return false
+}
+
 func (p *Process) printLastWordsLocked(s *streamFailure, why string) {
+	advice := "wait with commsvc's synchronize before CUDA's, or see COMMSVC_ON_FAILURE"
+	if s.comm.holdsUntilFree {
+		advice = "abort the communicator, and see COMMSVC_HOLD_TIMEOUT"
+	}
 	line := fmt.Sprintf("commsvc: ending the process, because %s, and its stream must not go on without a result: %v\n"+
-		"  To recover instead, wait with commsvc's synchronize before CUDA's, or see COMMSVC_ON_FAILURE.", why, s.errorLocked())
+		"  To recover instead, %s.", why, s.errorLocked(), advice)
 	printed := make(chan struct{})
 	go func() {
 		s.print()

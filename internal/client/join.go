@@ -99,7 +99,7 @@ func (c *Comm) join(request *wire.Join) error {
 	request.Member, request.Rank, request.Size, request.TimeoutNs = c.member, int32(c.rank), int32(c.size), int64(c.timeout())
 	request.Title, request.Warns = []byte(c.Name()), c.terms.Load().warns
 	if c.releasesAtOnce = c.releaseAtOnce; c.parent != nil {
-		c.releasesAtOnce = c.parent.ReleasesAtOnce()
+		c.releasesAtOnce, c.holdsUntilFree = c.parent.ReleasesAtOnce(), c.parent.HoldsUntilFree()
 	}
 	request.Cpus, request.Quota = cpus()
 	if c.p.env.Joining != nil {

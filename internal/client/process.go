@@ -93,8 +93,10 @@ func (p *Process) Exiting() (succeeds bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for s := range p.holdsLocked {
-		p.printLastWordsLocked(s, "it exits without having taken this error")
-		return false
+		if !p.recoveringLocked() {
+			p.printLastWordsLocked(s, "it exits without having taken this error")
+			return false
+		}
 	}
 	for _, c := range p.comms {
 		c.mailbox.Exiting.Store(true)

@@ -226,7 +226,7 @@ func (c *Comm) drain(limit time.Duration, filter func(*operation) bool) bool {
 			remaining = remaining[1:]
 			backoff.Reset()
 		}
-		if len(remaining) == 0 {
+		if len(remaining) == 0 || c.holdsUntilFree && c.holdsLocked() {
 			c.p.mu.Unlock()
 			return true
 		}

@@ -20,17 +20,42 @@ API cuEventDestroy_v2(Event *event) {
     return SUCCESS;
 }
 
-API cuEventRecord(Event *event, Stream *stream) {
-    NEED_STREAM(stream);
-    auto reached = std::make_shared<std::atomic<bool>>(false);
-    *event = {reached, stream->capture};
-    if (stream->capture) return SUCCESS;
-    lock.unlock();
-    return enqueue(stream, [=] { *reached = true; });
+enum { EXTERNAL = 1 };
+
+// These two need the lock.
+static Work recording(Event *event) {
+    *event = {std::make_shared<std::atomic<bool>>(false), nullptr};
+    return [reached = event->reached] { *reached = true; };
 }
 
-API cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
+static Work waiting(Event *event, Context *ctx) {
+    return [reached = event->reached, ctx] {
+        while (reached && !*reached && !ctx->error) usleep(20);
+    };
+}
+
+API cuEventRecordWithFlags(Event *event, Stream *stream, unsigned flags) {
     NEED_STREAM(stream);
+    if (flags == EXTERNAL) {
+        if (!stream->capture) return ILLEGAL_STATE;
+        stream->capture->graph->nodes.push_back([event] { return recording(event); });
+        return SUCCESS;
+    }
+    Work work = recording(event);
+    if ((event->capture = stream->capture)) return SUCCESS;
+    lock.unlock();
+    return enqueue(stream, work);
+}
+
+API cuEventRecord(Event *event, Stream *stream) { return cuEventRecordWithFlags(event, stream, 0); }
+
+API cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    NEED_STREAM(stream);
+    if (flags == EXTERNAL) {
+        if (!stream->capture) return ILLEGAL_STATE;
+        stream->capture->graph->nodes.push_back([event, ctx = stream->ctx] { return waiting(event, ctx); });
+        return SUCCESS;
+    }
     if (!event->reached) return SUCCESS;
     if (event->capture && event->capture->origin->capture != event->capture) return CAPTURED_EVENT;
     if (stream->capture) return stream->capture == event->capture ? SUCCESS : STREAM_CAPTURE_ISOLATION;
@@ -39,8 +64,7 @@ API cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
         stream->capture->streams.push_back(stream);
         return SUCCESS;
     }
+    Work work = waiting(event, stream->ctx);
     lock.unlock();
-    return enqueue(stream, [reached = event->reached, ctx = stream->ctx] {
-        while (!*reached && !ctx->error) usleep(20);
-    });
+    return enqueue(stream, work);
 }

@@ -35,10 +35,10 @@ struct Executable {
     std::atomic<uint64_t> launched{0};
     uint64_t finished = 0;
 
-    void run(uint64_t turn, Context *ctx) {
+    void run(uint64_t turn, Context *ctx, const std::vector<Work> &nodes) {
         Lock held(lock);
         turned.wait(held, [&] { return finished == turn; });
-        for (const Work &node : graph.nodes)
+        for (const Work &node : nodes)
             if (!ctx->error) node();
         finished++;
         turned.notify_all();
@@ -51,7 +51,7 @@ using ExecutableHandle = std::shared_ptr<Executable>;
 
 Result Capture::record(Work work) {
     if (invalid) return STREAM_CAPTURE_INVALIDATED;
-    graph->nodes.push_back(std::move(work));
+    graph->nodes.push_back([work] { return work; });
     return SUCCESS;
 }
 
@@ -131,7 +131,11 @@ API cuGraphLaunch(ExecutableHandle *handle, Stream *stream) {
     NEED_CONTEXT();
     if (!handle) return INVALID_VALUE;
     if (capturing(stream)) return STREAM_CAPTURE_UNSUPPORTED;
-    return launch(stream, [ctx, executable = *handle, turn = (*handle)->launched++] { executable->run(turn, ctx); });
+    std::vector<Work> nodes;
+    Lock lock(streams_lock);
+    for (const auto &make : (*handle)->graph.nodes) nodes.push_back(make());
+    lock.unlock();
+    return launch(stream, [ctx, nodes, executable = *handle, turn = (*handle)->launched++] { executable->run(turn, ctx, nodes); });
 }
 
 API cuUserObjectCreate(References **references, void *data, void (*destroy)(void *), unsigned count, unsigned flags) {

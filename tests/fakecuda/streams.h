@@ -12,7 +12,8 @@ struct UserObject;
 
 // Its nodes run one after another, in the order of their capture, which is one that the driver may choose too.
 struct Graph {
-    std::vector<Work> nodes;
+    // Each makes its work for one launch, under the lock. An event's node takes the event as it is then.
+    std::vector<std::function<Work()>> nodes;
     std::vector<std::shared_ptr<UserObject>> objects;
 };
 

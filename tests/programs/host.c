@@ -101,7 +101,7 @@ static void wrong_arguments(void) {
     FAILS(commsvc_comm_join("", 0, 1, NULL, &comm), COMMSVC_ERR_ARG, "1 to 255 bytes");
     FAILS(commsvc_comm_join("x", 1, 1, NULL, &comm), COMMSVC_ERR_ARG, "rank 1");
     FAILS(commsvc_comm_join("x", 0, 1025, NULL, &comm), COMMSVC_ERR_ARG, "1024");
-    config.timeout = -2;
+    config.timeout = -3;
     FAILS(commsvc_comm_join("x", 0, 1, &config, &comm), COMMSVC_ERR_ARG, "timeout");
     config.size = 0;
     FAILS(commsvc_comm_join("x", 0, 1, &config, &comm), COMMSVC_ERR_ARG, "COMMSVC_CONFIG_INIT");

@@ -98,6 +98,32 @@ static inline int32_t sum_over(nc_comm comm, int32_t mine) {
     return read_word(word);
 }
 
+static inline bool busy(nc_stream on) {
+    enum { NOT_READY = 600 };
+    return cu_result("cuStreamQuery", (uintptr_t)on, 0, 0, 0, 0) == NOT_READY;
+}
+
+/* The loop of NCCL's guide, in place of a synchronize. It returns when the stream is idle or an error is known. */
+static inline nc_result poll_stream(nc_stream on, nc_comm comm) {
+    EVENTUALLY(!busy(on) || state_of(comm) != NC_OK);
+    return state_of(comm);
+}
+
+/* In the strictest mode. */
+static inline void begin_capture(void) { CU(cuStreamBeginCapture_v2, stream, 0, 0, 0); }
+
+static inline void *end_capture(void) {
+    void *graph, *instance;
+    CU(cuStreamEndCapture, stream, &graph, 0, 0);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0, 0);
+    CU(cuGraphDestroy, graph, 0, 0, 0);
+    return instance;
+}
+
+static inline nc_config config_of(int blocking) {
+    return (nc_config){.size = sizeof(nc_config), .magic = NC_CONFIG_MAGIC, .version = FOLLOWED_VERSION, .blocking = blocking};
+}
+
 static inline void open_gpu(void) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     rank = atoi(getenv("RANK")), size = atoi(getenv("WORLD_SIZE"));

@@ -1,9 +1,5 @@
-/* How NCCL's communicators are made, fail and end. Run with three ranks. */
+/* How NCCL's communicators are made and end. Run with three ranks. */
 #include "nccl.h"
-
-static nc_config config_of(int blocking) {
-    return (nc_config){.size = sizeof(nc_config), .magic = NC_CONFIG_MAGIC, .version = FOLLOWED_VERSION, .blocking = blocking};
-}
 
 static nc_result settled(nc_comm comm) {
     EVENTUALLY(state_of(comm) != NC_IN_PROGRESS);
@@ -168,49 +164,6 @@ static void abort_of_an_init_or_a_split(void) {
     OK(ncclCommAbort(comm));
 }
 
-static void abort_releases_every_waiting_stream(void) {
-    nc_comm comm = new_comm();
-    int32_t *word = new_words(1);
-    void *registered;
-    OK(ncclCommRegister(comm, word, 4, &registered));
-    if (rank < 2) OK(ncclAllReduce(word, word, 1, NC_INT32, NC_SUM, comm, stream));
-    meet();
-    if (rank == 0) OK(ncclCommAbort(comm));
-    finish(stream);
-    meet();
-    if (rank == 1) {
-        FAILS(state_of(comm), NC_REMOTE_ERROR, "aborted");
-        FAILS(ncclBcast(word, 1, NC_INT32, 0, comm, stream), NC_REMOTE_ERROR, "aborted");
-    }
-    /* It has cost this rank nothing. */
-    if (rank == 2) OK(state_of(comm));
-    if (rank > 0) {
-        OK(ncclCommDeregister(comm, registered));
-        OK(ncclCommAbort(comm));
-    }
-    EXPECT(sum_over(world, 1) == size);
-}
-
-static void abort_releases_a_graph(void) {
-    nc_comm comm = new_comm();
-    int32_t *word = new_words(1);
-    void *graph, *instance;
-    CU(cuStreamBeginCapture_v2, stream, 0, 0, 0);
-    OK(ncclAllReduce(word, word, 1, NC_INT32, NC_SUM, comm, stream));
-    CU(cuStreamEndCapture, stream, &graph, 0, 0);
-    CU(cuGraphInstantiateWithFlags, &instance, graph, 0, 0);
-    if (rank < 2) CU(cuGraphLaunch, instance, stream, 0, 0);
-    meet();
-    if (rank == 0) OK(ncclCommAbort(comm));
-    finish(stream);
-    if (rank == 1) FAILS(state_of(comm), NC_REMOTE_ERROR, "aborted");
-    meet();
-    if (rank > 0) OK(ncclCommAbort(comm));
-    CU(cuGraphExecDestroy, instance, 0, 0, 0);
-    CU(cuGraphDestroy, graph, 0, 0, 0);
-    EXPECT(sum_over(world, 1) == size);
-}
-
 static void abort_as_an_ordinary_end_loses_nothing(void) {
     nc_comm comm = new_comm();
     int32_t *word = new_words(rank + 40);
@@ -224,27 +177,6 @@ static void abort_as_an_ordinary_end_loses_nothing(void) {
     OK(ncclRecv(word, 1, NC_INT32, 0, comm, stream));
     finish(stream);
     EXPECT(state_of(comm) == NC_OK && read_word(word) == 40);
-    OK(ncclCommAbort(comm));
-}
-
-static void disagreements_are_async_errors(void) {
-    nc_config named = config_of(NC_UNSET);
-    nc_comm comm;
-    int32_t *words = new_words(1);
-    named.name = "gradients";
-    OK(ncclCommInitRankConfig(&comm, size, shared_id(), rank, &named));
-    nc_result result = ncclAllReduce(words, words, 1 + (rank == 2), NC_INT32, NC_SUM, comm, stream);
-    EXPECT(result == NC_OK || result == NC_BAD_USAGE);
-    finish(stream);
-    FAILS(state_of(comm), NC_BAD_USAGE, "gradients");
-    OK(ncclCommAbort(comm));
-
-    comm = new_comm();
-    if (rank == 0) OK(ncclSend(words, 2, NC_INT32, 1, comm, stream));
-    if (rank == 1) OK(ncclRecv(words, 1, NC_INT32, 0, comm, stream));
-    finish(stream);
-    for (int poll = 0; poll < 2; poll++) EXPECT(state_of(comm) == (rank == 1 ? NC_BAD_USAGE : NC_OK));
-    meet();
     OK(ncclCommAbort(comm));
 }
 
@@ -349,16 +281,6 @@ static void a_later_fork_harms_nothing(void) {
     EXPECT(sum_over(world, 1) == size);
 }
 
-/* It must be the last. The rank ends as if it had crashed, but for its status. */
-static void a_dead_rank_is_an_async_error(void) {
-    int32_t *word = new_words(1);
-    if (rank != 2) OK(ncclAllReduce(word, word, 1, NC_INT32, NC_SUM, world, stream));
-    meet();
-    if (rank == 2) puts("rank 2 passed"), _exit(0);
-    finish(stream);
-    FAILS(state_of(world), NC_REMOTE_ERROR, "rank 2");
-}
-
 int main(int argc, char *argv[]) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     a_fork_before_first_use_works();
@@ -372,13 +294,9 @@ int main(int argc, char *argv[]) {
     RUN(shrink_out_of_a_stuck_operation);
     RUN(split_after_a_revoke);
     RUN(abort_of_an_init_or_a_split);
-    RUN(abort_releases_every_waiting_stream);
-    RUN(abort_releases_a_graph);
     RUN(abort_as_an_ordinary_end_loses_nothing);
-    RUN(disagreements_are_async_errors);
     RUN(one_thread_with_several_ranks);
     RUN(wrong_arguments);
     RUN(a_later_fork_harms_nothing);
-    RUN(a_dead_rank_is_an_async_error);
     return done();
 }

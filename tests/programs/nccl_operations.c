@@ -89,16 +89,6 @@ static void every_operation(void) {
     }
 }
 
-static void begin_capture(void) { CU(cuStreamBeginCapture_v2, stream, 0, 0, 0); }
-
-static void *end_capture(void) {
-    void *graph, *instance;
-    CU(cuStreamEndCapture, stream, &graph, 0, 0);
-    CU(cuGraphInstantiateWithFlags, &instance, graph, 0, 0);
-    CU(cuGraphDestroy, graph, 0, 0, 0);
-    return instance;
-}
-
 static void every_operation_in_a_graph(void) {
     EACH_CASE {
         begin_capture();
@@ -178,6 +168,18 @@ static uint64_t combine(nc_type type, nc_op op, uint64_t first, uint64_t second)
     return result;
 }
 
+static void extreme_values(void) {
+    const uint64_t three = 0x40400000, nan = 0x7fc00000, near_the_largest = 0x7f61b1e6; /* 3e38 */
+    for (nc_op op = NC_MAX; op <= NC_MIN; op++) {
+        EXPECT(combine(NC_FLOAT32, op, three, nan) == three && combine(NC_FLOAT32, op, nan, three) == three);
+        EXPECT(combine(NC_FLOAT16, op, 0x7e00, 0x4200) == 0x4200 && combine(NC_FLOAT32, op, nan, nan) == nan);
+    }
+    /* 256 + 256 is 448, and twice the largest e5m2 is itself. */
+    EXPECT(combine(NC_FLOAT8_E4M3, NC_SUM, 0x78, 0x78) == 0x7e && combine(NC_FLOAT8_E5M2, NC_SUM, 0xfb, 0xfb) == 0xfb);
+    EXPECT(combine(NC_FLOAT32, NC_AVG, near_the_largest, near_the_largest) == near_the_largest);
+    EXPECT(combine(NC_FLOAT16, NC_AVG, 0x7bff, 0x7bff) == 0x7bff && combine(NC_BFLOAT16, NC_AVG, 0x7f7f, 0x7f7f) == 0x7f7f);
+}
+
 static void datatypes_and_operators(void) {
     OK(ncclCommSplit(world, rank < 2 ? 0 : NC_NO_COLOR, rank, &pair, NULL));
     for (nc_type type = 0; type < NC_TYPES && pair; type++) {
@@ -198,6 +200,7 @@ static void datatypes_and_operators(void) {
         EXPECT(combine(type, scaled, IS(four), IS(two)) == IS(six));
         OK(ncclRedOpDestroy(scaled, pair));
     }
+    if (pair) extreme_values();
     OK(ncclCommDestroy(pair));
 }
 

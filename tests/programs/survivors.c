@@ -64,7 +64,7 @@ static void without_rank_1(commsvc_comm_t world) {
         OK(commsvc_comm_free(&comm));
         return;
     }
-    FAILS(commsvc_comm_set_timeout(comm, -2), COMMSVC_ERR_ARG, "not a number of seconds");
+    FAILS(commsvc_comm_set_timeout(comm, -3), COMMSVC_ERR_ARG, "not a number of seconds");
     FAILS(commsvc_comm_get_timeout(comm, NULL), COMMSVC_ERR_ARG, "seconds is NULL");
     FAILS(commsvc_comm_shrink(comm, survivors, NULL), COMMSVC_ERR_ARG, "out is NULL");
     OK(commsvc_comm_set_timeout(comm, 0.25));

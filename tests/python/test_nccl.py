@@ -6,7 +6,7 @@ import sys
 import tempfile
 import unittest
 
-from harness import COMMAND, HERE, PATIENCE, need, uses_gpu
+from harness import COMMAND, HERE, PATIENCE, alone, need, uses_gpu
 
 
 class InNCCLsPlace(unittest.TestCase):
@@ -44,6 +44,15 @@ class InNCCLsPlace(unittest.TestCase):
     @uses_gpu
     def test_pytorch_trains_with_four_ranks_under_torchrun(self):
         self.train(4, "--eager", torchrun=True)
+
+    @uses_gpu
+    @alone
+    def test_ddp_consumes_no_wrong_value_after_a_fault(self):
+        need("real gpu", "torch")
+        launch = [COMMAND, "run", "--nccl", "-n", "1", sys.executable, HERE / "nccl_chaos.py"]
+        job = subprocess.run(launch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        self.assertEqual(job.returncode, 0, job.stdout)
+        self.assertIn(" 0 rounds that failed", job.stdout)
 
     @uses_gpu
     def test_cupy(self):
