@@ -14,10 +14,11 @@ import (
 	"github.com/commsvc/commsvc/internal/scratch"
 )
 
-// newNode returns a site whose fake driver has that many GPUs, and leaves a trace.
+// newNode returns a site whose fake driver has that many GPUs, and leaves a trace. Unless `env` says otherwise,
+// peer access is used at any distance.
 func newNode(t *testing.T, gpus int, env ...string) *site {
 	needFakeGPU(t)
-	s := newSite(t, append(env, viaSidecar, fmt.Sprint("FAKE_CUDA_DEVICES=", gpus))...)
+	s := newSite(t, append([]string{"NCCL_P2P_LEVEL=SYS", viaSidecar, fmt.Sprint("FAKE_CUDA_DEVICES=", gpus)}, env...)...)
 	s.env = append(s.env, "FAKE_CUDA_TRACE="+s.dir+"/trace")
 	return s
 }
@@ -187,6 +188,8 @@ func TestGPUsTopologyIsLogged(t *testing.T) {
 		"NVML":          {[]string{withNVML}, true, map[string]int{"link=NVLink": 1, "between NUMA nodes": 2}},
 		"NVML_denies":   {[]string{withNVML, "FAKE_NVML_NO_PEERS=1"}, false, map[string]int{"NVML reports": 3}},
 		"driver_denies": {[]string{withNVML, "FAKE_CUDA_PEER_GROUP=2"}, false, map[string]int{"driver offers none": 2}},
+		"host_bridge":   {[]string{withNVML, "NCCL_P2P_LEVEL="}, false, map[string]int{"peer access is not used": 1}},
+		"unknown_link":  {[]string{"NCCL_P2P_LEVEL="}, false, map[string]int{"peer access is not used": 1}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newNode(t, 3, c.env...)
@@ -196,6 +199,28 @@ func TestGPUsTopologyIsLogged(t *testing.T) {
 			}
 		})
 	}
+}
+
+// GPUs 0 and 1 have an NVLink. One rank's setting is enough, and counts only for its own communicator.
+func TestGPUsHonourNCCLsSettings(t *testing.T) {
+	s := newNode(t, 2, "LD_LIBRARY_PATH="+fakeCUDA+":"+filepath.Join(root, "build/test/fakenvml"), "NCCL_P2P_LEVEL=")
+	s.runRanks(2, func(r *rank) {
+		r.ordinal = r.me
+		for i, c := range []struct {
+			name, value string
+			peers       bool
+		}{
+			{"NCCL_P2P_DISABLE", " 1\r", false}, {"NCCL_P2P_DISABLE", "0", true}, {"NCCL_P2P_LEVEL", "LOC", false}, {"NCCL_P2P_LEVEL", "nvl", true},
+		} {
+			if r.me == 1 {
+				require.NoError(r, os.Setenv(c.name, c.value))
+			}
+			comm, x := r.join(fmt.Sprint(i)), r.prepare(longCall(collectives.Allreduce), scratch.Device, 1)
+			got := r.observe(fmt.Sprint(i), func() { r.ok(x.finish(comm, r.stream(scratch.CUDAStream))) })
+			x.check()
+			require.Equal(r, c.peers, got.crossed > 0, c)
+		}
+	})
 }
 
 // This is how one real GPU runs the code for several.

@@ -116,7 +116,7 @@ type site struct {
 func inRank() bool { return os.Getenv("SUITE_RANK") != "" }
 
 // The variables of whatever launched the tests must not reach their ranks.
-var foreignVariable = regexp.MustCompile(`^(COMMSVC_[^T]|COMMSVC_TIMEOUT|OMPI_|PMIX?_|SLURM_|TORCHELASTIC_|RANK=|WORLD_SIZE=|MASTER_)`)
+var foreignVariable = regexp.MustCompile(`^(COMMSVC_[^T]|COMMSVC_TIMEOUT|NCCL_|OMPI_|PMIX?_|SLURM_|TORCHELASTIC_|RANK=|WORLD_SIZE=|MASTER_)`)
 
 // viaSidecar is the setting for tests of what the shortcuts would bypass.
 const viaSidecar = "COMMSVC_EXECUTOR=sidecar"

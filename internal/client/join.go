@@ -101,6 +101,7 @@ func (c *Comm) join(request *wire.Join) error {
 	if c.releasesAtOnce = c.releaseAtOnce; c.parent != nil {
 		c.releasesAtOnce, c.holdsUntilFree = c.parent.ReleasesAtOnce(), c.parent.HoldsUntilFree()
 	}
+	request.PeerLimit = uint32(c.peerLimit)
 	request.Cpus, request.Quota = cpus()
 	if c.p.env.Joining != nil {
 		c.p.env.Joining()

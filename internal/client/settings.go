@@ -3,6 +3,7 @@ package client
 import (
 	"time"
 
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/settings"
 )
@@ -46,6 +47,7 @@ type options struct {
 	releaseAtOnce bool
 	// holdTimeout is how long a failure may hold a stream before the process ends, or 0 for ever.
 	holdTimeout time.Duration
+	peerLimit   collectives.Distance
 }
 
 func readTerms(seconds float64, env settings.Env) (_ *terms, err error) {
@@ -81,11 +83,27 @@ func readSettings(env settings.Env) (s options, _ error) {
 	if s.holdTimeout, err = env.Timeout("COMMSVC_HOLD_TIMEOUT", defaultHoldTimeout); err != nil {
 		return s, err
 	}
+	if s.peerLimit, err = readPeerLimit(env); err != nil {
+		return s, err
+	}
 	s.forceStaging, s.shortcuts, s.releaseAtOnce = staging == "always", executor == "auto", onFailure == "release"
 	// With that setting a launch would block the caller until its stream has stopped waiting.
 	blocking := env.Text("CUDA_LAUNCH_BLOCKING")
 	s.kernels = s.shortcuts && (blocking == "" || blocking == "0")
 	return s, nil
+}
+
+// readPeerLimit takes NCCL's settings for every program, since sites set them where peer access is broken.
+func readPeerLimit(env settings.Env) (collectives.Distance, error) {
+	if off, err := env.Switch("NCCL_P2P_DISABLE"); off || err != nil {
+		return collectives.SameGPU, err
+	}
+	word := env.Word("NCCL_P2P_LEVEL")
+	limit, ok := collectives.ParseDistance(word)
+	if !ok && word != "" {
+		return 0, env.Refuse("NCCL_P2P_LEVEL", "LOC, NVL, PIX, PXB, PHB or SYS")
+	}
+	return limit, nil
 }
 
 func fromSeconds(seconds float64) time.Duration {

@@ -45,6 +45,7 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 		return fault.New(fault.Arg, "the sidecar refuses a malformed join, as rank %d of %d", rank, size)
 	}
 	m := &member{session: s, id: join.GetMember(), rank: rank, joinRequest: request, cpus: join.GetCpus(), quota: int(join.GetQuota())}
+	m.peerLimit = collectives.Distance(join.GetPeerLimit())
 	if err := cmp.Or(s.checkMembers(), m.configure(join.GetTimeoutNs(), join.GetWarns(), join.GetTitle())); err != nil {
 		return err
 	}
@@ -213,7 +214,7 @@ func (s *Server) startLocked(f *formation) {
 	if f.placement != nil && ownPace != shm.Roomy {
 		ranksPace = shm.Sleepy
 	}
-	c := newCommunicator(f.everyone(), board, s.gpus.newExecutor(), ownPace, s.log.With("communicator", s.lastNumber))
+	c := newCommunicator(f.everyone(), board, s.gpus.newExecutor(f.everyone()), ownPace, s.log.With("communicator", s.lastNumber))
 	c.server, c.number = s, s.lastNumber
 	c.joined = &wire.Joined{Communicator: c.number, Pace: uint32(ranksPace), Survivors: f.survivors}
 	if p := f.placement; p != nil {

@@ -130,7 +130,7 @@ func newBench(t *testing.T) *bench {
 		members[rank] = &member{session: s, rank: rank, mailbox: shm.View[wire.Mailbox](mailbox)}
 		require.Nil(t, members[rank].configure(int64(time.Second), true, nil))
 	}
-	b.communicator = newCommunicator(members, newSegment(t, wire.BoardBytes(len(members))), server.gpus.newExecutor(), shm.Wary, slog.New(slog.DiscardHandler))
+	b.communicator = newCommunicator(members, newSegment(t, wire.BoardBytes(len(members))), server.gpus.newExecutor(members), shm.Wary, slog.New(slog.DiscardHandler))
 	b.server = server
 	server.observeLocked(b.communicator, 0)
 	for _, m := range members {

@@ -91,10 +91,10 @@ func (g *gpus) check() error {
 }
 
 // newExecutor returns an executor for one communicator.
-func (g *gpus) newExecutor() *engine.Executor {
+func (g *gpus) newExecutor(members []*member) *engine.Executor {
 	var warned sync.Once
 	return &engine.Executor{
-		Peers:       g.topology.peers,
+		Peers:       g.topology.peersOf(members, g.log),
 		SliceByRank: sliceByRank,
 		Unmapped: func(err error) {
 			warned.Do(func() { g.log.Warn("a peer cannot map a buffer: data will go through the host", "error", err) })

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
@@ -22,6 +23,8 @@ type member struct {
 	quota   int
 	segment *shm.Segment
 	mailbox *wire.Mailbox
+	// peerLimit is how far apart the rank lets GPUs be that access each other.
+	peerLimit collectives.Distance
 	// runningTime is guarded by Server.mu while it joins, and then belongs to the communicator's goroutine.
 	runningTime runningTime
 

@@ -1,15 +1,23 @@
 package daemon
 
 import (
+	"bytes"
 	"log/slog"
 	"maps"
+	"os"
 	"sync"
 	"sync/atomic"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
+	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
 )
+
+var onAMD = sync.OnceValue(func() bool {
+	cpus, _ := os.ReadFile("/proc/cpuinfo")
+	return bytes.Contains(cpus, []byte("AuthenticAMD"))
+})
 
 // Any other NVML call after a failed Init kills the process.
 var haveNVML = sync.OnceValue(func() bool { return nvml.Init() == nvml.SUCCESS })
@@ -33,14 +41,44 @@ type openGPU struct {
 type topology struct {
 	adding sync.Mutex
 	gpus   []openGPU
-	// pairs is replaced and never changed, so that no communicator waits while a GPU opens.
-	pairs atomic.Pointer[map[[2]cuda.Context]bool]
+	// pairs has those with peer access. It is replaced and never changed, so that no communicator waits while a GPU opens.
+	pairs atomic.Pointer[map[[2]cuda.Context]gpuLink]
 }
 
-// peers reports whether kernels in either context can reach the other's memory.
-func (t *topology) peers(a, b cuda.Context) bool {
-	pairs := t.pairs.Load()
-	return pairs != nil && (*pairs)[[2]cuda.Context{a, b}]
+// gpuLink is what joins two GPUs.
+type gpuLink struct {
+	name     string
+	distance collectives.Distance
+}
+
+// peerLink returns false unless kernels in either context can reach the other's memory.
+func (t *topology) peerLink(a, b cuda.Context) (l gpuLink, ok bool) {
+	if pairs := t.pairs.Load(); pairs != nil {
+		l, ok = (*pairs)[[2]cuda.Context{a, b}]
+	}
+	return l, ok
+}
+
+// peersOf returns the Peers of a communicator's executor. Members on other nodes have no say.
+func (t *topology) peersOf(members []*member, log *slog.Logger) func(a, b cuda.Context) bool {
+	var wishes []collectives.Distance
+	for _, m := range members {
+		if m.far == nil {
+			wishes = append(wishes, m.peerLimit)
+		}
+	}
+	limit := sync.OnceValue(func() collectives.Distance { return collectives.PeerLimit(wishes, onAMD()) })
+	var told sync.Once
+	return func(a, b cuda.Context) bool {
+		l, ok := t.peerLink(a, b)
+		if ok && l.distance > limit() {
+			told.Do(func() {
+				log.Info("peer access is not used: data will go through the host", "link", l.name, "see", "NCCL_P2P_LEVEL and NCCL_P2P_DISABLE")
+			})
+			return false
+		}
+		return ok
+	}
 }
 
 // add surveys and logs the links from a new GPU to the others. The first has none, so a sidecar
@@ -48,18 +86,18 @@ func (t *topology) peers(a, b cuda.Context) bool {
 func (t *topology) add(gpu openGPU, log *slog.Logger) {
 	t.adding.Lock()
 	defer t.adding.Unlock()
-	pairs := map[[2]cuda.Context]bool{}
+	pairs := map[[2]cuda.Context]gpuLink{}
 	if known := t.pairs.Load(); known != nil {
 		maps.Copy(pairs, *known)
 	}
 	for _, other := range t.gpus {
-		link, obstacle := survey(gpu, other)
+		l, obstacle := survey(gpu, other)
 		if obstacle != "" {
-			log.Warn("no peer access: data will go through the host", "gpu", gpu.uuid, "to", other.uuid, "link", link, "reason", obstacle)
+			log.Warn("no peer access: data will go through the host", "gpu", gpu.uuid, "to", other.uuid, "link", l.name, "reason", obstacle)
 			continue
 		}
-		log.Info("peer access", "gpu", gpu.uuid, "to", other.uuid, "link", link)
-		pairs[[2]cuda.Context{gpu.ctx, other.ctx}], pairs[[2]cuda.Context{other.ctx, gpu.ctx}] = true, true
+		log.Info("peer access", "gpu", gpu.uuid, "to", other.uuid, "link", l.name)
+		pairs[[2]cuda.Context{gpu.ctx, other.ctx}], pairs[[2]cuda.Context{other.ctx, gpu.ctx}] = l, l
 	}
 	t.gpus = append(t.gpus, gpu)
 	t.pairs.Store(&pairs)
@@ -67,12 +105,12 @@ func (t *topology) add(gpu openGPU, log *slog.Logger) {
 
 // survey names what joins two GPUs, and what stands in the way of peer access, if anything. The
 // driver must allow it both ways, and NVML, if it has an answer, must not deny it.
-func survey(a, b openGPU) (link, obstacle string) {
-	link = "unknown"
+func survey(a, b openGPU) (l gpuLink, obstacle string) {
+	l = unknownLink
 	x, knowsA := nvmlDevice(a.uuid)
 	y, knowsB := nvmlDevice(b.uuid)
 	if knowsA && knowsB {
-		link = linkName(x, y)
+		l = linkOf(x, y)
 	}
 	switch {
 	case !a.device.Reaches(b.device) || !b.device.Reaches(a.device):
@@ -80,7 +118,7 @@ func survey(a, b openGPU) (link, obstacle string) {
 	case knowsA && knowsB && (denied(x, y) || denied(y, x)):
 		obstacle = "NVML reports that it is unsupported or disabled"
 	}
-	return link, obstacle
+	return l, obstacle
 }
 
 func denied(from, to nvml.Device) bool {
@@ -93,21 +131,24 @@ func denied(from, to nvml.Device) bool {
 	return false
 }
 
-var pciePaths = map[nvml.GpuTopologyLevel]string{
-	nvml.TOPOLOGY_INTERNAL:   "one board",
-	nvml.TOPOLOGY_SINGLE:     "one PCIe switch",
-	nvml.TOPOLOGY_MULTIPLE:   "several PCIe switches",
-	nvml.TOPOLOGY_HOSTBRIDGE: "one PCIe host bridge",
-	nvml.TOPOLOGY_NODE:       "PCIe within a NUMA node",
-	nvml.TOPOLOGY_SYSTEM:     "PCIe between NUMA nodes",
+var unknownLink = gpuLink{"unknown", collectives.System}
+
+var pciePaths = map[nvml.GpuTopologyLevel]gpuLink{
+	nvml.TOPOLOGY_INTERNAL:   {"one board", collectives.OneSwitch},
+	nvml.TOPOLOGY_SINGLE:     {"one PCIe switch", collectives.OneSwitch},
+	nvml.TOPOLOGY_MULTIPLE:   {"several PCIe switches", collectives.Switches},
+	nvml.TOPOLOGY_HOSTBRIDGE: {"one PCIe host bridge", collectives.HostBridge},
+	nvml.TOPOLOGY_NODE:       {"PCIe within a NUMA node", collectives.HostBridge},
+	nvml.TOPOLOGY_SYSTEM:     {"PCIe between NUMA nodes", collectives.System},
 }
 
-func linkName(a, b nvml.Device) string {
+func linkOf(a, b nvml.Device) gpuLink {
 	if answer, status := a.GetP2PStatus(b, nvml.P2P_CAPS_INDEX_NVLINK); status == nvml.SUCCESS && answer == nvml.P2P_STATUS_OK {
-		return "NVLink"
+		return gpuLink{"NVLink", collectives.NVLink}
 	}
-	if level, status := a.GetTopologyCommonAncestor(b); status == nvml.SUCCESS && pciePaths[level] != "" {
-		return pciePaths[level]
+	level, status := a.GetTopologyCommonAncestor(b)
+	if l, known := pciePaths[level]; known && status == nvml.SUCCESS {
+		return l
 	}
-	return "unknown"
+	return unknownLink
 }

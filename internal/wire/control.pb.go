@@ -479,7 +479,8 @@ type Join struct {
 	Rendezvous *Rendezvous `protobuf:"bytes,12,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	// If the parent spans nodes, each rank's as the parent's Joined has them.
 	Homes         []int32 `protobuf:"varint,13,rep,packed,name=homes,proto3" json:"homes,omitempty"`
-	Warns         bool    `protobuf:"varint,14,opt,name=warns,proto3" json:"warns,omitempty"` // a slow wait has a warning
+	Warns         bool    `protobuf:"varint,14,opt,name=warns,proto3" json:"warns,omitempty"`                          // a slow wait has a warning
+	PeerLimit     uint32  `protobuf:"varint,20,opt,name=peer_limit,json=peerLimit,proto3" json:"peer_limit,omitempty"` // a collectives.Distance
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -610,6 +611,13 @@ func (x *Join) GetWarns() bool {
 		return x.Warns
 	}
 	return false
+}
+
+func (x *Join) GetPeerLimit() uint32 {
+	if x != nil {
+		return x.PeerLimit
+	}
+	return 0
 }
 
 // Where the sidecars of a join meet, and how this one reaches the others.
@@ -1335,7 +1343,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x10\n" +
 	"\x03pid\x18\n" +
-	" \x01(\x05R\x03pid\"\xe8\x02\n" +
+	" \x01(\x05R\x03pid\"\x87\x03\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -1354,7 +1362,9 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"rendezvous\x18\f \x01(\v2\x13.commsvc.RendezvousR\n" +
 	"rendezvous\x12\x14\n" +
 	"\x05homes\x18\r \x03(\x05R\x05homes\x12\x14\n" +
-	"\x05warns\x18\x0e \x01(\bR\x05warns\"\xa8\x01\n" +
+	"\x05warns\x18\x0e \x01(\bR\x05warns\x12\x1d\n" +
+	"\n" +
+	"peer_limit\x18\x14 \x01(\rR\tpeerLimit\"\xa8\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
