@@ -92,10 +92,10 @@ lint: tools
 	ruff check
 	ruff format --check
 	mypy
-	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/*.c internal/fabric/ucx.c capi/shim.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) internal/cuda/driver.c internal/engine/*.c internal/fabric/ucx.c
 	@mkdir -p build/lint/doors
 	$(GO) tool cgo -objdir build/lint -srcdir capi -- -I$(CURDIR)/capi $$(cd capi && grep -l '^import "C"' *.go)
-	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/api.c capi/operations.c
+	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Icapi -Ibuild/lint capi/*.c
 	$(GO) tool cgo -objdir build/lint/doors/ -srcdir internal/doors -- -I$(CURDIR)/internal/doors hooks_unsafe.go
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Ibuild/lint/doors -Iinternal/doors internal/doors/hooks.c
 	$(CC) -fsyntax-only -std=c11 $(WARNINGS) -Iinclude bench/*.c

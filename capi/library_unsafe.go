@@ -24,7 +24,6 @@ var process = client.NewProcess(client.Env{
 	Print:       func(line string) { C.shim_print(cText(line + "\n")) },
 	Interrupted: func() bool { return C.shim_interrupted() != 0 },
 	Command:     findCommand,
-	Joining:     func() { C.shim_adopt_handlers() },
 	CloseOnFork: func(fd int, closes bool) { C.shim_close_on_fork(C.int(fd), C.bool(closes)) },
 })
 

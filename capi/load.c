@@ -10,6 +10,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "signals.h"
+
 static sem_t started;
 static struct rlimit open_files;
 static int placeholders[STDERR_FILENO + 1];
@@ -21,6 +23,7 @@ __attribute__((constructor(101))) static void before_runtime(void) {
     getrlimit(RLIMIT_NOFILE, &open_files);
     /* Go keeps its poller and its cgroup's files open. This is stdfd.Reserve, before Go can run. */
     for (int fd = 0; fd <= STDERR_FILENO; fd++) placeholders[fd] = fcntl(fd, F_GETFD) < 0 ? open("/", O_PATH | O_CLOEXEC) : -1;
+    signals_before_runtime();
 }
 
 void load_runtime_started(void) { sem_post(&started); }
@@ -29,6 +32,7 @@ void load_runtime_started(void) { sem_post(&started); }
  * follows the runtime's object even where the library is linked as an archive. */
 __attribute__((constructor)) static void after_runtime(void) {
     while (sem_wait(&started)) {}
+    signals_after_runtime();
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
         if (placeholders[fd] >= 0) close(placeholders[fd]);
     setrlimit(RLIMIT_NOFILE, &open_files);

@@ -6,6 +6,8 @@ import "C"
 import (
 	"runtime"
 	"time"
+
+	"github.com/commsvc/commsvc/internal/gostack"
 )
 
 // The thread that loads the library waits for this. See load.c.
@@ -19,3 +21,8 @@ func init() {
 	time.AfterFunc(time.Hour, func() {}).Stop()
 	C.load_runtime_started()
 }
+
+// goGrowStack is each thread's first call. See signals.c.
+//
+//export goGrowStack
+func goGrowStack() { gostack.Grow() }

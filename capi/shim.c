@@ -37,21 +37,10 @@ void shim_close_on_fork(int fd, bool closes) {
 
 static void on_fork(void) {
     forked = 1;
+    signals_thread_is_ready = false;
     for (int i = 0; i < MOST_SOCKETS; i++) {
         if (sockets[i]) close(sockets[i] - 1);
         sockets[i] = 0;
-    }
-}
-
-void shim_adopt_handlers(void) {
-    for (int number = 1; number < NSIG; number++) {
-        struct sigaction seen, replaced;
-        if (sigaction(number, NULL, &seen) || seen.sa_handler == SIG_DFL || seen.sa_handler == SIG_IGN ||
-            seen.sa_flags & SA_ONSTACK)
-            continue;
-        seen.sa_flags |= SA_ONSTACK;
-        /* If another thread has just installed a handler, that one stays. */
-        if (!sigaction(number, &seen, &replaced) && replaced.sa_handler != seen.sa_handler) sigaction(number, &replaced, NULL);
     }
 }
 
@@ -62,12 +51,14 @@ __attribute__((constructor)) static void on_load(void) {
     if (!dladdr(library_path, &info) || !realpath(info.dli_fname, library_path)) library_path[0] = 0;
 }
 
-int shim_refuse_if_forked(void) {
-    static const char text[] =
-        "commsvc cannot be used in the child of a fork: start ranks with exec (in Python, the "
-        "\"spawn\" start method), or load the library only after the fork";
-    if (forked) shim_set_error(text, sizeof text - 1);
-    return forked;
+int shim_prepare_thread(void) {
+    /* Go has no threads in the child of a fork, and may hang. */
+    if (forked)
+        return commsvc_set_last_error(COMMSVC_ERR_FORKED,
+                                      "commsvc cannot be used in the child of a fork: start ranks with exec (in Python, the "
+                                      "\"spawn\" start method), or load the library only after the fork");
+    if (!signals_prepare_thread()) return commsvc_set_last_error(COMMSVC_ERR_SYSTEM, "there is no memory for this thread's signal stack");
+    return COMMSVC_SUCCESS;
 }
 
 void shim_set_error(const char *text, size_t length) {
@@ -130,9 +121,9 @@ const char *shim_library_path(void) { return library_path; }
 
 const char *shim_environment(size_t i) { return environ ? environ[i] : NULL; }
 
-void shim_run(uintptr_t stream, uintptr_t fn, uintptr_t arg) {
+void shim_run(uintptr_t stream, uintptr_t fn, uintptr_t arg, uint64_t blocked) {
     thread.running_stream = stream;
-    ((void (*)(void *))fn)((void *)arg);
+    signals_run((void (*)(void *))fn, (void *)arg, blocked);
     thread.running_stream = 0;
 }
 

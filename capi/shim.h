@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "../include/commsvc.h"
+#include "signals.h"
 
 /* How an operation is called. Handles and buffers cross as integers, since Go must not mistake them
  * for its own pointers. */
@@ -55,18 +56,17 @@ typedef struct {
 } shim_device_win;
 _Static_assert(sizeof(shim_device_win) == sizeof(commsvc_device_win_t), "they differ");
 
-/* These two make a function of commsvc.h: it enters Go, unless this process is the child of a fork. */
-#define GO(call) (shim_refuse_if_forked() ? COMMSVC_ERR_FORKED : (call))
+/* These two make a function of commsvc.h: it enters Go, unless the thread cannot. */
+#define GO(call) (shim_enter() ?: (call))
 #define N(pointer) ((uintptr_t)(pointer))
 
-/* In the child of a fork, sets the last error and returns 1. Go has no threads there, and may hang. */
-int shim_refuse_if_forked(void);
+/* Every way into Go must pass here. Returns 0, or the code of the error that it has set. */
+int shim_prepare_thread(void);
+static inline int shim_enter(void) { return signals_thread_is_ready ? COMMSVC_SUCCESS : shim_prepare_thread(); }
+static inline int shim_refuse_if_forked(void) { return shim_enter() != COMMSVC_SUCCESS; }
 
 /* Says whether the child of a fork closes a descriptor. One thread at a time may call it. */
 void shim_close_on_fork(int fd, bool closes);
-
-/* Gives SA_ONSTACK to every signal handler, since a goroutine's stack has no room for one. */
-void shim_adopt_handlers(void);
 
 /* Makes `length` bytes of text the calling thread's last error. */
 void shim_set_error(const char *text, size_t length);
@@ -87,8 +87,9 @@ const char *shim_library_path(void);
 /* Entry i of the process's environment as it is now, or NULL after the last. */
 const char *shim_environment(size_t i);
 
-/* Runs a host function of a stream. Meanwhile shim_running_stream gives that stream on this thread. */
-void shim_run(uintptr_t stream, uintptr_t fn, uintptr_t arg);
+/* Runs a host function of a stream, with the signals blocked that its enqueuer had blocked. Meanwhile
+ * shim_running_stream gives that stream on this thread. */
+void shim_run(uintptr_t stream, uintptr_t fn, uintptr_t arg, uint64_t blocked);
 uintptr_t shim_running_stream(void);
 
 #endif

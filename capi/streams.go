@@ -79,7 +79,8 @@ func goStreamEnqueue(handle, fn, arg C.uintptr_t) C.int {
 		if fn == 0 {
 			return errNull("fn")
 		}
-		s.Enqueue(func() { C.shim_run(handle, fn, arg) })
+		blocked := C.signals_blocked()
+		s.Enqueue(func() { C.shim_run(handle, fn, arg, blocked) })
 		return nil
 	})
 }

@@ -11,9 +11,9 @@
  *           order in which each rank calls them.
  * Fork.     The library does not survive fork(): in the child of a process that has loaded it,
  *           calls return COMMSVC_ERR_FORKED. Exec first, or load the library after the fork.
- * Signals.  While the library is loaded, every signal handler must have SA_ONSTACK. Each call that
- *           makes a communicator adds it to the handlers that exist; give it to those that you
- *           install later. Leave SIGURG alone. A handler must not call commsvc.
+ * Signals.  They stay the program's: handlers need no flag, and the library's threads take none. A
+ *           host function runs with the signal mask of the thread that enqueued it. A handler must
+ *           not call commsvc, or jump out of a call.
  */
 #ifndef COMMSVC_H
 #define COMMSVC_H

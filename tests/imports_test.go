@@ -35,6 +35,7 @@ var mayImport = map[string]string{
 	"internal/fault":        "",
 	"internal/settings":     "internal/fault",
 	"internal/stdfd":        "",
+	"internal/gostack":      "",
 	"internal/doors":        "",
 	"internal/cuda":         "internal/cuda/kernels",
 	"internal/cuda/kernels": "",
@@ -52,7 +53,7 @@ var mayImport = map[string]string{
 
 	"internal/client": belowSides + "internal/launch",
 	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous",
-	"capi":            aboveClient,
+	"capi":            aboveClient + "internal/gostack",
 	"bindings/go":     aboveClient,
 
 	"internal/reference": "collectives",

@@ -103,9 +103,6 @@ func (c *Comm) join(request *wire.Join) error {
 	}
 	request.PeerLimit = uint32(c.peerLimit)
 	request.Cpus, request.Quota = cpus()
-	if c.p.env.Joining != nil {
-		c.p.env.Joining()
-	}
 	err := c.enrol(request)
 	for errors.Is(err, errRetired) {
 		c.abandonSession()

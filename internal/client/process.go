@@ -29,8 +29,6 @@ type Env struct {
 	Interrupted func() bool
 	// Command returns the path of the commsvc program.
 	Command func() (string, error)
-	// Joining, if set, is called at the start of each join.
-	Joining func()
 	// CloseOnFork, if set, says whether the child of a fork should close a descriptor.
 	CloseOnFork func(fd int, closes bool)
 	// Goroutines says that the callers move between threads, so a thread does not identify one.

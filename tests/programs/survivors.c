@@ -81,10 +81,8 @@ static void without_rank_1(commsvc_comm_t world) {
 
 int main(void) {
     commsvc_comm_t world;
-    struct sigaction action;
     signal(SIGALRM, on_tick);
     OK(commsvc_init(&world));
-    EXPECT(sigaction(SIGALRM, NULL, &action) == 0 && action.sa_handler == on_tick && (action.sa_flags & SA_ONSTACK));
     under_a_hail_of_signals(world);
     a_child_holds_no_connection();
     without_rank_1(world);
