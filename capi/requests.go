@@ -4,6 +4,8 @@ package main
 import "C"
 
 import (
+	"sync/atomic"
+
 	"github.com/commsvc/commsvc/internal/client"
 	"github.com/commsvc/commsvc/internal/fault"
 )
@@ -57,9 +59,40 @@ func goWait(count C.int, first *C.uintptr_t, out *C.commsvc_status_t, handle C.u
 	})
 }
 
+// With more than fewRequests, a waitany checks its whole array only if none is done.
+const fewRequests = 64
+
+// lastDone is where the last search ended. The next goes on from there, so draining an array takes linear time.
+var lastDone atomic.Int64
+
+// findDone reports whether one of the requests is done, and if so sets *index.
+func findDone(handles []C.uintptr_t, index *int) bool {
+	start := int(lastDone.Load())
+	for step := range handles {
+		i := (start + step) % len(handles)
+		if handles[i] == 0 {
+			continue
+		}
+		if r := requests.get(uintptr(handles[i])); r == nil {
+			return false
+		} else if process.IsDone(r) {
+			lastDone.Store(int64(i))
+			*index = i
+			return true
+		}
+	}
+	return false
+}
+
 //export goWaitAny
 func goWaitAny(count C.int, first *C.uintptr_t, out *C.int, status *C.commsvc_status_t) C.int {
 	return guard(func() error {
+		skipped := 0
+		if first != nil && count > fewRequests {
+			if all := array(first, int(count)); findDone(all, &skipped) {
+				first, count = &all[skipped], 1
+			}
+		}
 		handles, found, err := requestsOf(first, count)
 		if err == nil {
 			err = give(out, "index", client.Undefined)
@@ -69,7 +102,7 @@ func goWaitAny(count C.int, first *C.uintptr_t, out *C.int, status *C.commsvc_st
 		}
 		index, result, err := process.WaitAny(found)
 		if giveStatus(status, result); index >= 0 {
-			*out = C.int(index)
+			*out = C.int(skipped + index)
 			completed(&handles[index])
 		}
 		return err

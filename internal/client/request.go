@@ -290,6 +290,13 @@ func (p *Process) firstDone(requests []*Request) int {
 	}
 }
 
+// IsDone reports whether a wait for the request would return at once.
+func (p *Process) IsDone(r *Request) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return r.started.Load() && r.doneLocked()
+}
+
 // Test completes a request, which may be nil, if it is done.
 func (p *Process) Test(r *Request) (done bool, _ Status, _ error) {
 	if err := takeFor([]*Request{r}, target{}); err != nil {
