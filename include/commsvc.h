@@ -284,7 +284,8 @@ int commsvc_comm_size(commsvc_comm_t comm, int *size);
 
 /* The next four calls are collective: every rank of the parent makes the same one, and waits for
  * the others. A new communicator has the parent's timeout and action on failure, and from then on is
- * independent of it: its operations match, fail and are freed on their own. */
+ * independent of it: its operations match, fail and are freed on their own. If some rank or its sidecar
+ * has no room for it, every rank gets an error that names the limit, and the parent stays usable. */
 
 /* Makes a communicator of the same ranks. */
 int commsvc_comm_dup(commsvc_comm_t comm, commsvc_comm_t *out);
@@ -397,8 +398,8 @@ int commsvc_comm_stats(commsvc_comm_t comm, commsvc_stats_t *stats);
  * message. The sidecar lets go of memory within 2 s of the application's freeing it. */
 
 /* Allocates memory that can be used directly, aligned to at least 256 bytes. Device memory comes from the
- * thread's current CUDA context. Host memory is not pinned, is not inherited by a fork, and holds a
- * file descriptor, so allocate few and large. For 0 bytes, *buf is NULL. */
+ * thread's current CUDA context. Host memory is not pinned, is not inherited by a fork, and takes
+ * whole pages. For 0 bytes, *buf is NULL. */
 int commsvc_alloc(size_t bytes, int kind, void **buf);
 #define COMMSVC_MEMORY_HOST 1
 #define COMMSVC_MEMORY_DEVICE 2
@@ -474,7 +475,8 @@ int commsvc_wait(commsvc_request_t *request, commsvc_status_t *status, commsvc_s
 int commsvc_waitall(int count, commsvc_request_t requests[], commsvc_status_t statuses[],
                     commsvc_stream_t stream);
 
-/* Blocks until one has finished, and completes it. If all are null, *index is COMMSVC_UNDEFINED. */
+/* Blocks until one has finished, and completes it; of several, any one. If all are null, *index is
+ * COMMSVC_UNDEFINED. */
 int commsvc_waitany(int count, commsvc_request_t requests[], int *index, commsvc_status_t *status);
 
 /* If the operation has finished, completes the request and sets *done to 1; else sets it to 0. */

@@ -1,7 +1,7 @@
 package ipc
 
 import (
-	"maps"
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -15,6 +15,10 @@ import (
 // sweepEvery bounds how long the sidecar holds memory that the application has freed.
 const sweepEvery = 500 * time.Millisecond
 
+// Up to alwaysSwept exports, each new one begins with a sweep. Beyond that, only one in many does, so that its
+// average cost does not grow with their number.
+const alwaysSwept = 64
+
 // NoFD is the FD of an Offer that has none.
 const NoFD = -1
 
@@ -27,6 +31,7 @@ type Offer struct {
 	// A whole device allocation has a Handle. All else has an FD, which the receiver must not close.
 	Handle     cuda.IPCHandle
 	FD         int
+	Offset     uint64 // of host memory in its file
 	PieceBytes uint64 // of virtual memory
 }
 
@@ -45,6 +50,8 @@ type Export struct {
 // does. The pieces of virtual memory in between are compared apart.
 type identity struct{ first, last uint64 }
 
+func (m Memory) identity() identity { return identity{m.ID, m.last().ID} }
+
 // Exports remembers the memory that a process has shared with one sidecar.
 type Exports struct {
 	Heap *Heap
@@ -56,10 +63,12 @@ type Exports struct {
 	// next allocation at the same address.
 	sweeping sync.Mutex
 
-	mu     sync.Mutex
-	known  map[identity]Export
-	timer  *time.Timer
-	closed bool
+	mu         sync.Mutex
+	known      map[identity]*Export
+	byAddress  []*Export // the same
+	sinceSweep int       // how many have been added
+	timer      *time.Timer
+	closed     bool
 }
 
 // Share returns the region of m, which it delivers the first time.
@@ -67,16 +76,19 @@ func (e *Exports) Share(m Memory, deliver Deliver) (export Export, err error) {
 	if refusal := m.WhyPrivate(); refusal != "" {
 		return Export{Refusal: refusal}, nil
 	}
-	id := identity{m.ID, m.last().ID}
 	e.mu.Lock()
-	export, ok := e.known[id]
+	known, due := e.known[m.identity()], len(e.known) <= max(alwaysSwept, 8*e.sinceSweep)
 	e.mu.Unlock()
-	if ok && slices.Equal(export.memory.More, m.More) {
-		return export, nil
+	if known != nil && slices.Equal(known.memory.More, m.More) {
+		return *known, nil
 	}
 
 	// A new allocation often follows a free, and the application may need that memory back.
-	e.Sweep()
+	if due {
+		e.Sweep()
+	} else {
+		e.SweepRange(m.Start, m.last().End())
+	}
 	export = Export{Region: e.regions.Add(1), memory: m}
 	for piece := range m.pieces {
 		if export.Refusal, err = offer(export.Region, m, piece, deliver); export.Refusal != "" || err != nil {
@@ -88,13 +100,13 @@ func (e *Exports) Share(m Memory, deliver Deliver) (export Export, err error) {
 	if err != nil {
 		return Export{}, err
 	}
-	return e.remember(id, export), nil
+	return e.remember(export), nil
 }
 
 func offer(region uint32, m Memory, piece cuda.Allocation, deliver Deliver) (refusal string, err error) {
 	o := Offer{Region: region, Size: uint64(m.last().End() - m.Start), FD: NoFD}
 	if m.Segment != nil {
-		o.OnHost, o.FD = true, m.Segment.FD()
+		o.OnHost, o.FD, o.Offset = true, m.Segment.FD(), m.Segment.Offset()
 		return deliver(o)
 	}
 	err = m.Context.Do(func() (err error) {
@@ -118,22 +130,30 @@ func offer(region uint32, m Memory, piece cuda.Allocation, deliver Deliver) (ref
 }
 
 // remember returns export, or that of another thread which has shared the memory meanwhile.
-func (e *Exports) remember(id identity, export Export) Export {
+func (e *Exports) remember(export Export) Export {
+	id := export.memory.identity()
 	e.mu.Lock()
-	earlier, raced := e.known[id]
-	if !raced {
+	earlier := e.known[id]
+	if earlier == nil {
 		if e.known == nil {
-			e.known = map[identity]Export{}
+			e.known = map[identity]*Export{}
 		}
-		e.known[id] = export
+		e.known[id], e.byAddress = &export, slices.Insert(e.byAddress, e.firstFrom(export.memory.Start), &export)
+		e.sinceSweep++
 		e.schedule()
 	}
 	e.mu.Unlock()
-	if raced {
+	if earlier != nil {
 		e.withdraw(export)
-		return earlier
+		return *earlier
 	}
 	return export
+}
+
+// firstFrom returns the index in byAddress of the first export that starts at or above an address. It needs mu.
+func (e *Exports) firstFrom(addr uintptr) int {
+	i, _ := slices.BinarySearchFunc(e.byAddress, addr, func(x *Export, addr uintptr) int { return cmp.Compare(x.memory.Start, addr) })
+	return i
 }
 
 func (e *Exports) withdraw(export Export) {
@@ -158,19 +178,35 @@ func (e *Exports) schedule() {
 
 // Sweep withdraws the memory that has been freed or remapped. The driver reports neither, so it asks.
 func (e *Exports) Sweep() {
+	e.mu.Lock()
+	e.sinceSweep = 0
+	e.mu.Unlock()
+	e.SweepRange(0, ^uintptr(0))
+}
+
+// SweepRange is Sweep for the memory that overlaps a range of addresses.
+func (e *Exports) SweepRange(start, end uintptr) {
 	e.sweeping.Lock()
 	defer e.sweeping.Unlock()
 	e.mu.Lock()
-	known := maps.Clone(e.known)
+	first := e.firstFrom(start)
+	for first > 0 && e.byAddress[first-1].memory.last().End() > start {
+		first--
+	}
+	stale := slices.Clone(e.byAddress[first:e.firstFrom(end)])
 	e.mu.Unlock()
-	for id, export := range known {
-		if e.Heap.live(export.memory) {
-			continue
-		}
-		e.mu.Lock()
-		delete(e.known, id)
-		e.mu.Unlock()
-		e.withdraw(export)
+	stale = slices.DeleteFunc(stale, func(x *Export) bool { return e.Heap.live(x.memory) })
+
+	e.mu.Lock()
+	for _, x := range stale {
+		delete(e.known, x.memory.identity())
+		i := e.firstFrom(x.memory.Start)
+		i += slices.Index(e.byAddress[i:], x)
+		e.byAddress = slices.Delete(e.byAddress, i, i+1)
+	}
+	e.mu.Unlock()
+	for _, x := range stale {
+		e.withdraw(*x)
 	}
 }
 

@@ -14,8 +14,10 @@ import (
 // Heap holds the memory that the library has allocated for the application, all of which the
 // sidecar can map. The zero value is ready.
 type Heap struct {
+	Store shm.Store
+
 	mu     sync.RWMutex
-	host   []Memory // by address
+	host   []*Memory // by address
 	device map[uintptr]cuda.Allocation
 	lastID uint64
 	used   atomic.Bool // for host memory
@@ -26,7 +28,7 @@ const hostID = 1 << 63
 
 // AllocHost returns host memory.
 func (h *Heap) AllocHost(bytes int) (uintptr, error) {
-	segment, err := shm.Create("memory", bytes)
+	segment, err := h.Store.Create(uint64(bytes))
 	if err != nil {
 		return 0, err
 	}
@@ -34,7 +36,7 @@ func (h *Heap) AllocHost(bytes int) (uintptr, error) {
 	defer h.mu.Unlock()
 	h.lastID++
 	h.used.Store(true)
-	m := Memory{Allocation: cuda.Allocation{Start: segment.Addr(), Size: uint64(bytes), ID: hostID | h.lastID}, Segment: segment}
+	m := &Memory{Allocation: cuda.Allocation{Start: segment.Addr(), Size: uint64(bytes), ID: hostID | h.lastID}, Segment: segment}
 	i, _ := h.searchLocked(m.Start)
 	h.host = slices.Insert(h.host, i, m)
 	return m.Start, nil
@@ -78,7 +80,7 @@ func (h *Heap) Free(addr uintptr) error {
 }
 
 func (h *Heap) searchLocked(addr uintptr) (int, bool) {
-	return slices.BinarySearchFunc(h.host, addr, func(m Memory, addr uintptr) int { return cmp.Compare(m.Start, addr) })
+	return slices.BinarySearchFunc(h.host, addr, func(m *Memory, addr uintptr) int { return cmp.Compare(m.Start, addr) })
 }
 
 // find returns the host allocation that holds an address.
@@ -95,7 +97,7 @@ func (h *Heap) find(addr uintptr) (Memory, bool) {
 	if i < 0 || addr >= h.host[i].End() {
 		return Memory{}, false
 	}
-	return h.host[i], true
+	return *h.host[i], true
 }
 
 // live reports whether memory from Inspect still has all its pages.

@@ -6,8 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -22,7 +20,7 @@ type Region struct {
 	Addr    uintptr
 	Size    uint64
 	Context cuda.Context // 0 for host memory
-	FD      int          // of host memory
+	Segment *shm.Segment // of host memory
 
 	holders atomic.Int32
 	close   func()
@@ -107,19 +105,11 @@ func closeImport(ctx cuda.Context, addr uintptr) {
 
 // ImportHost maps an offered segment.
 func ImportHost(offer Offer) (*Region, error) {
-	segment, err := shm.Map(offer.FD, int(offer.Size))
+	segment, err := shm.Map(offer.FD, offer.Offset, offer.Size)
 	if err != nil {
 		return nil, err
 	}
-	fd, err := unix.FcntlInt(uintptr(offer.FD), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		segment.Close()
-		return nil, err
-	}
-	return &Region{Addr: segment.Addr(), Size: offer.Size, FD: fd, close: func() {
-		segment.Close()
-		_ = unix.Close(fd)
-	}}, nil
+	return &Region{Addr: segment.Addr(), Size: offer.Size, Segment: segment, close: segment.Close}, nil
 }
 
 // Imports holds the regions that one process has shared, by the numbers that it gave them.

@@ -56,8 +56,12 @@ type Backoff struct {
 	KeepsProcessor bool
 	// BeforeSleep, if set, is called whenever the wait is about to.
 	BeforeSleep func()
-	watch       Stopwatch
-	ticks       time.Duration
+	// Park, if set, is a sleep that holds no thread, for a goroutine of which there may be thousands. It takes the
+	// futex's place once the wait has lasted ParkAfter, unless that is 0, or if too many threads sleep already.
+	Park      func(seen uint32, limit time.Duration)
+	ParkAfter time.Duration
+	watch     Stopwatch
+	ticks     time.Duration
 }
 
 // Reset begins a new wait.

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"math"
 	"sync/atomic"
 	"time"
@@ -41,10 +42,26 @@ func (f *Flag) wakeSleepers() {
 
 // Pause takes the next step of a wait for the value to differ from seen. It lasts at most limit.
 func (f *Flag) Pause(seen uint32, b *Backoff, limit time.Duration) {
-	if nap := b.next(limit); nap > 0 {
+	switch nap := b.next(limit); {
+	case nap == 0:
+	case b.Park == nil:
 		f.sleep(seen, b, nap)
+	case b.ParkAfter != 0 && b.Waited() >= b.ParkAfter:
+		b.Park(seen, nap)
+	case sleepingThreads.Add(1) > mostSleepingThreads:
+		sleepingThreads.Add(-1)
+		b.Park(seen, nap)
+	default:
+		f.sleep(seen, b, min(nap, cmp.Or(b.ParkAfter, nap)))
+		sleepingThreads.Add(-1)
 	}
 }
+
+// Each thread costs a stack of address space, and Go's runtime ends the process at its 10,000th.
+const mostSleepingThreads = 32
+
+// sleepingThreads counts the waits that could park, but sleep on a futex.
+var sleepingThreads atomic.Int32
 
 // Nudge wakes those who are in Await. It only reads unless one sleeps, so it can follow every change.
 func (f *Flag) Nudge() {

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"sync/atomic"
 	"runtime"
 	"testing"
 	"time"
@@ -15,7 +16,7 @@ func twoViews[T any](t *testing.T) (*T, *T) {
 	first, err := Create("test", SizeOf[T]())
 	require.NoError(t, err)
 	t.Cleanup(first.Close)
-	second, err := Map(first.FD(), SizeOf[T]())
+	second, err := Map(first.FD(), 0, uint64(SizeOf[T]()))
 	require.NoError(t, err)
 	t.Cleanup(second.Close)
 	assert.Error(t, unix.Ftruncate(first.FD(), 0), "it is sealed")
@@ -50,13 +51,15 @@ func TestStoreWakesASleeper(t *testing.T) {
 }
 
 func TestRingWrapsAround(t *testing.T) {
-	writer, reader := twoViews[Ring](t)
+	const size = 1 << 10
+	a, b := twoViews[[1 + size]atomic.Uint32](t)
+	writer, reader := Ring{&a[0], a[1:]}, Ring{&b[0], b[1:]}
 	head := uint32(1<<32 - 5)
-	writer.tail.Store(head)
-	for v := range uint32(RingSize) {
+	writer.Tail.Store(head)
+	for v := range uint32(size) {
 		writer.Push(v)
 	}
-	for want := range uint32(RingSize) {
+	for want := range uint32(size) {
 		got, ok := reader.Pop(&head)
 		require.True(t, ok)
 		require.Equal(t, want, got)
@@ -114,4 +117,27 @@ func TestFaultInStreamIsAnError(t *testing.T) {
 	err = Guard(func() { Stream(AddressOf(data), AddressOf(data[2*line:]), 0, 2*line) })
 	require.ErrorContains(t, err, "cannot be accessed")
 	require.NoError(t, unix.Munmap(data))
+}
+
+func TestStoreKeepsItsSegmentsApartInOneFile(t *testing.T) {
+	var store Store
+	var segments []*Segment
+	for i := range 100 {
+		s, err := store.Create(uint64(1 + 1000*i))
+		require.NoError(t, err)
+		require.Zero(t, s.Bytes()[0])
+		s.Bytes()[0], s.Bytes()[1000*i] = byte(i), byte(i)
+		segments = append(segments, s)
+	}
+	fd := segments[0].FD()
+	for i, s := range segments {
+		again, err := Map(s.FD(), s.Offset(), uint64(len(s.Bytes())))
+		require.NoError(t, err)
+		assert.Equal(t, []int{fd, i, i}, []int{again.FD(), int(again.Bytes()[0]), int(again.Bytes()[1000*i])})
+		s.Purge()
+		assert.Zero(t, again.Bytes()[1000*i])
+		s.Close()
+		again.Close()
+	}
+	assert.Empty(t, files.open)
 }

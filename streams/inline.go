@@ -11,7 +11,7 @@ import (
 // Inline is the Queue that performs its steps on the calling goroutine. It must be flushed.
 type Inline struct {
 	// Bell is rung after each Post, to wake whoever watches the flag.
-	Bell *shm.Flag
+	Bell interface{ Ring() }
 	// OnTick, if set, is called every shm.Tick of a Wait.
 	OnTick func()
 	// Polled says that a GPU may set the flags, which wakes nobody.

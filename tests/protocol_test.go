@@ -20,6 +20,13 @@ func newSegment(t *testing.T, size int) *shm.Segment {
 	return segment
 }
 
+func newMailbox(t testing.TB) *wire.Mailbox {
+	mailbox, err := wire.MapMailbox(new(shm.Store).Take(wire.MailboxBytes()))
+	require.NoError(t, err)
+	t.Cleanup(mailbox.Close)
+	return mailbox
+}
+
 func joinRequest(name string, rank, size int32) *wire.Request {
 	return &wire.Request{Body: &wire.Request_Join{Join: &wire.Join{Member: 1, Name: []byte(name), Rank: rank, Size: size}}}
 }
@@ -41,6 +48,8 @@ func TestFaultyDescriptions(t *testing.T) {
 	}
 	for phrase, spoil := range map[string]func(*wire.Description, *uint32){
 		"slot 500000":             func(_ *wire.Description, slot *uint32) { *slot = 500000 },
+		"slot 64":  func(_ *wire.Description, slot *uint32) { *slot = 64 },
+		"40 bytes at offset 32760": func(d *wire.Description, _ *uint32) { d.Places[1].Offset = wire.ArenaTier(0).End() - 8 },
 		"slot 0 is not free":      func(d *wire.Description, _ *uint32) { d.Next = 1 },
 		"it is numbered 0":        func(d *wire.Description, _ *uint32) { d.Sequence = 0 },
 		"cannot have this beacon": func(d *wire.Description, _ *uint32) { d.Beacon = wire.Beacon{Region: 1, Offset: 3} },
@@ -74,14 +83,16 @@ func TestFaultyDescriptions(t *testing.T) {
 		},
 		"a window has no stream": func(d *wire.Description, slot *uint32) { message(d).Verb, *slot = collectives.Exposes, wire.Record },
 	} {
-		p, segment := s.greet(), newSegment(t, shm.SizeOf[wire.Mailbox]())
+		p := s.greet()
 		// Posted before the join, so that no bell is needed.
-		mailbox, slot := shm.View[wire.Mailbox](segment), uint32(0)
-		mailbox.Table(0, 1)[0].Bytes = 3
-		mailbox.Slots[0].Description = wire.Description{Sequence: 1, Call: sumOf(10), Places: [2]wire.Place{staged, staged}}
-		spoil(&mailbox.Slots[0].Description, &slot)
+		mailbox, slot := newMailbox(t), uint32(0)
+		table, err := mailbox.Table(0, 1)
+		require.NoError(t, err)
+		table[0].Bytes = 3
+		mailbox.Slot(0).Description = wire.Description{Sequence: 1, Call: sumOf(10), Places: [2]wire.Place{staged, staged}}
+		spoil(&mailbox.Slot(0).Description, &slot)
 		mailbox.Posted.Push(slot)
-		require.NotNil(t, p.ask(joinRequest("faulty", 0, 1), segment.FD()).GetJoined())
+		require.NotNil(t, p.ask(joinRequest("faulty", 0, 1), mailbox.Extent.FD()).GetJoined())
 		assertRefused(t, p.next(), fault.Arg, phrase)
 		p.Close()
 	}
@@ -93,21 +104,21 @@ func TestFaultyRequests(t *testing.T) {
 	s.serve()
 	p := s.greet()
 	defer p.Close()
-	mailbox := newSegment(t, shm.SizeOf[wire.Mailbox]())
+	mailbox := newMailbox(t)
 	unsealed, err := unix.MemfdCreate("unsealed", unix.MFD_CLOEXEC)
 	require.NoError(t, err)
 	defer wire.CloseFD(unsealed)
-	require.NoError(t, unix.Ftruncate(unsealed, int64(shm.SizeOf[wire.Mailbox]())))
+	require.NoError(t, unix.Ftruncate(unsealed, int64(wire.MailboxBytes())))
 
 	assertRefused(t, p.ask(joinRequest("x", 0, 1), wire.NoFD), fault.System, "not sealed")
 	assertRefused(t, p.ask(joinRequest("x", 0, 1), unsealed), fault.System, "not sealed")
 	assertRefused(t, p.ask(joinRequest("x", 0, 1), newSegment(t, 4096).FD()), fault.System, "has 4096 bytes")
-	assertRefused(t, p.ask(joinRequest("x", -1, 1), mailbox.FD()), fault.Arg, "malformed")
-	assertRefused(t, p.ask(joinRequest("x", 0, 1<<30), mailbox.FD()), fault.Arg, "malformed")
+	assertRefused(t, p.ask(joinRequest("x", -1, 1), mailbox.Extent.FD()), fault.Arg, "malformed")
+	assertRefused(t, p.ask(joinRequest("x", 0, 1<<30), mailbox.Extent.FD()), fault.Arg, "malformed")
 	assertRefused(t, p.ask(&wire.Request{}, wire.NoFD), fault.Unsupported, "does not know")
 	device := &wire.Request{Body: &wire.Request_Share{Share: &wire.Share{Region: 1}}}
 	assertRefused(t, p.ask(device, wire.NoFD), fault.Internal, "IPC handle")
-	assert.NotNil(t, p.ask(joinRequest("x", 0, 1), mailbox.FD()).GetJoined())
+	assert.NotNil(t, p.ask(joinRequest("x", 0, 1), mailbox.Extent.FD()).GetJoined())
 }
 
 func TestOtherVersionIsToldWhatToUpgrade(t *testing.T) {

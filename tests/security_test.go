@@ -17,7 +17,6 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/scratch"
 	"github.com/commsvc/commsvc/internal/wire"
-	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
 )
 
@@ -113,13 +112,13 @@ func TestLimitsOfAProcess(t *testing.T) {
 		assertRefused(t, ask(limit+1), fault.Unsupported, phrase)
 	}
 
-	mailbox := newSegment(t, shm.SizeOf[wire.Mailbox]())
+	mailbox := newMailbox(t)
 	for i := range 4096 {
 		waiting := joinRequest(fmt.Sprint(i), 0, 2)
 		waiting.GetJoin().Member = uint64(i + 2)
-		require.NoError(t, p.Send(waiting, mailbox.FD()))
+		require.NoError(t, p.Send(waiting, mailbox.Extent.FD()))
 	}
-	assertRefused(t, p.ask(joinRequest("more", 0, 1), mailbox.FD()), fault.Unsupported, "at most 4096 communicators")
+	assertRefused(t, p.ask(joinRequest("more", 0, 1), mailbox.Extent.FD()), fault.Unsupported, "at most 4096 communicators")
 
 	const large = 1 << 39
 	segment := newSegment(t, large)
@@ -179,14 +178,12 @@ func TestUnrulyClientsStallNoOtherJob(t *testing.T) {
 		for sent := 0; deaf.Send(&wire.Request{Id: 1, Body: &wire.Request_Ping{Ping: &wire.Ping{}}}, wire.NoFD) == nil; sent++ {
 			require.Less(t, sent, 1<<20, "it is dropped")
 		}
-		segment := newSegment(t, shm.SizeOf[wire.Mailbox]())
-		for range shm.RingSize {
-			shm.View[wire.Mailbox](segment).Posted.Push(wire.Cancel)
+		mailbox := newMailbox(t)
+		for range mailbox.Posted.Items {
+			mailbox.Posted.Push(wire.Cancel)
 		}
-		// The ring follows the slots, and begins with its tail.
-		ring := wire.ArenaBytes + 2*collectives.PieceBytes + wire.Slots*shm.SizeOf[wire.Slot]()
-		shm.Elements[uint32](segment.Bytes()[ring:])[0] = 1<<32 - 1
-		require.NotNil(t, busy.ask(joinRequest("busy", 0, 1), segment.FD()).GetJoined())
+		mailbox.Posted.Tail.Store(1<<32 - 1)
+		require.NotNil(t, busy.ask(joinRequest("busy", 0, 1), mailbox.Extent.FD()).GetJoined())
 		defer func() {
 			busy.Close()
 			eventually(t, "all is given back", func() bool { return s.status().GetCommunicators() == 0 })
@@ -198,9 +195,9 @@ func TestUnrulyClientsStallNoOtherJob(t *testing.T) {
 func TestAnotherRanksTextStaysPlain(t *testing.T) {
 	s := newSite(t)
 	s.serve()
-	p, segment := s.greet(), newSegment(t, shm.SizeOf[wire.Mailbox]())
+	p, mailbox := s.greet(), newMailbox(t)
 	defer p.Close()
-	shm.View[wire.Mailbox](segment).Failure.Set(fault.New(fault.Aborted, "\x1b]0;é\a\n\u202e\xff"))
-	require.NotNil(t, p.ask(joinRequest("x", 0, 1), segment.FD()).GetJoined())
+	mailbox.Failure.Set(fault.New(fault.Aborted, "\x1b]0;é\a\n\u202e\xff"))
+	require.NotNil(t, p.ask(joinRequest("x", 0, 1), mailbox.Extent.FD()).GetJoined())
 	assertRefused(t, p.next(), fault.Aborted, `\x1b]0;é\a\n\u202e\xff`)
 }

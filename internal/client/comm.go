@@ -30,8 +30,7 @@ type Comm struct {
 	terms      atomic.Pointer[terms]
 	// configuring keeps changes of those two in order on their way to the sidecar.
 	configuring sync.Mutex
-	segment     *ipc.Segment
-	mailbox     *wire.Mailbox
+	mailbox     *mailbox
 	failed      chan struct{} // closed once failure is set
 	broken      atomic.Bool   // the same, for spinning
 	// order has a lock for each CUDA stream, though streams may share one.
@@ -45,8 +44,8 @@ type Comm struct {
 	// Set under p.mu while joining, and constant afterwards.
 	session  *session
 	number   uint64 // the sidecar's, for the communicator
-	board    *shm.Segment
-	bell     *shm.Flag
+	board    *wire.Board
+	bell     *bell
 	siblings *siblings
 	pace     shm.Pace
 	desks    desks
@@ -79,7 +78,7 @@ type Comm struct {
 	last                  *operation // or nil, and its path
 	lastPath              *Path
 	freeSlots             []uint32
-	arena                 ipc.Arena
+	arena                 [wire.ArenaTiers]ipc.Arena
 	courier               courier
 	stats                 Stats
 	pulse                 pulse
@@ -102,11 +101,9 @@ type Stats struct {
 
 // open gives a new Comm its mailbox, and makes it known to the process.
 func (c *Comm) open() (err error) {
-	if c.segment, err = c.p.mailboxes.Get(); err != nil {
+	if c.mailbox, err = c.p.mailboxes.get(); err != nil {
 		return fault.From(err, fault.System)
 	}
-	c.mailbox = shm.View[wire.Mailbox](c.segment.Segment)
-	c.mailbox.Reset()
 	c.failed, c.users = make(chan struct{}), 1
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
@@ -279,9 +276,9 @@ func (c *Comm) closeIfUnusedLocked() {
 	}
 	delete(p.comms, c.member)
 	if c.tainted {
-		c.segment.Discard()
+		c.mailbox.discard()
 	} else {
-		p.mailboxes.Put(c.segment)
+		p.mailboxes.put(c.mailbox)
 	}
 	if c.board != nil {
 		c.board.Close()

@@ -1,6 +1,8 @@
 package client
 
 import (
+	"time"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/wire"
@@ -36,7 +38,10 @@ func (c *Comm) dismissCourier() {
 func (c *Comm) runErrands() {
 	defer c.exit()
 	errand := &c.mailbox.Errand
-	for backoff := (shm.Backoff{Pace: c.helperPace()}); ; {
+	backoff := shm.Backoff{Pace: c.helperPace()}
+	// Nothing wakes a parked courier, so it looks again after a small part of the time that it has waited.
+	backoff.Park = func(_ uint32, limit time.Duration) { time.Sleep(min(limit, time.Millisecond+backoff.Waited()/16)) }
+	for {
 		if asked := errand.Asked.Load(); asked != errand.Served.Load() {
 			if !c.carry(errand) {
 				return
@@ -99,7 +104,7 @@ func (c *Comm) copyTray(tray collectives.Side, job wire.Copy) bool {
 func (c *Comm) carryToOrFromCells(o *operation, b *buffer, job wire.Copy) {
 	piece := b.Blocks.At(0).Within(job.Piece)
 	own := []uintptr{b.Addr + uintptr(piece.Offset)}
-	cells := []uintptr{c.board.Addr() + uintptr(job.Cells[0]), c.board.Addr() + uintptr(job.Cells[1])}
+	cells := []uintptr{c.board.Segment.Addr() + uintptr(job.Cells[0]), c.board.Segment.Addr() + uintptr(job.Cells[1])}
 	switch {
 	case job.ToTray:
 		shm.Move(cells[0], own[0], piece.Bytes)

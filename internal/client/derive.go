@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -28,6 +30,9 @@ const (
 type wish struct {
 	Color      [16]byte
 	Key, Count int32
+	// If the rank has no room for them, Refused is the error's code, and Why the start of its text.
+	Refused fault.Code
+	Why     [116]byte
 }
 
 // Deliver is given the communicators that a call has made, before Run or Group.End returns. It may
@@ -95,6 +100,10 @@ func (c *Comm) CreateEndpoints(count int32, deliver Deliver) (*Work, error) {
 // derive gathers every rank's wish. Each then works out its new ranks, and joins as those under a
 // name that only this call can have.
 func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work, error) {
+	if err := c.checkRoom(int(mine.Count)); err != nil {
+		mine.Refused = err.Code
+		copy(mine.Why[:], err.Text)
+	}
 	wishes := make([]wish, c.size)
 	wishes[c.rank] = mine
 	call := collectives.Call{Kind: kind, Type: collectives.Byte, Count: uint64(shm.SizeOf[wish]())}
@@ -105,6 +114,10 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 	w.sequel = func(err error) error {
 		if err != nil {
 			return err
+		}
+		if rank := slices.IndexFunc(wishes, func(w wish) bool { return w.Refused != fault.Success }); rank >= 0 {
+			why := wire.Printable(unix.ByteSliceToString(wishes[rank].Why[:]))
+			return fault.New(wishes[rank].Refused, "%v, %v: rank %d has no room for another communicator: %s", c, kind, rank, why)
 		}
 		first, size, homes := c.placeAmong(wishes)
 		if size > collectives.MaxRanks {
@@ -127,6 +140,23 @@ func (c *Comm) derive(kind collectives.Kind, mine wish, deliver Deliver) (*Work,
 		return nil
 	}
 	return w, nil
+}
+
+// checkRoom returns the limit that more members would exceed, in this process or in its sidecar. Every rank hears of
+// that before any joins, so the parent stays usable. The collective that follows reports any other trouble.
+func (c *Comm) checkRoom(members int) *fault.Error {
+	if members == 0 || c.enter() != nil {
+		return nil
+	}
+	defer c.exit()
+	if err := shm.CheckRoom(2*members, uint64(members)*wire.MailboxHeadBytes); err != nil {
+		return fault.From(err, fault.System)
+	}
+	reply, err := c.call(&wire.Request{Body: &wire.Request_CheckRoom{CheckRoom: &wire.CheckRoom{Members: uint32(members)}}}, wire.NoFD)
+	if err != nil || reply.GetFailure() == nil {
+		return nil //nolint:nilerr // the communicator has failed
+	}
+	return reply.GetFailure().Err()
 }
 
 // Shrink makes a communicator of the ranks that have not died, left, or stayed away for the timeout. It
@@ -174,7 +204,7 @@ func (c *Comm) joinAll(children []*Comm, name []byte, homes []int32) error {
 	var joins sync.WaitGroup
 	for i, child := range children {
 		joins.Go(func() {
-			if errs[i] = child.join(&wire.Join{Name: name, Parent: c.number, Homes: homes}); errs[i] != nil {
+			if errs[i] = child.join(&wire.Join{Name: name, Parent: c.number, ParentMember: c.member, Homes: homes}); errs[i] != nil {
 				c.fail(fault.From(errs[i], fault.System))
 			}
 		})

@@ -40,8 +40,8 @@ const (
 // deskPatience is how long a call waits at the desks for a peer to come.
 const deskPatience = 250 * time.Millisecond
 
-func (d *desks) open(board *shm.Segment, size int) {
-	d.Desks, d.round = wire.DesksOf(board, size), &shm.View[wire.Board](board).Round
+func (d *desks) open(board *wire.Board) {
+	d.Desks, d.round = board.Desks, &board.Round
 	d.outlets = make([]outlet, len(d.Desks.Desks))
 }
 

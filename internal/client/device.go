@@ -179,8 +179,8 @@ func (w *Window) Device() (d DeviceWindow, err error) {
 		if d.Ranges, err = w.device.open(ctx, func(s *contextState) ([]uint64, error) { return w.reachAll(ctx, s) }); err != nil {
 			return err
 		}
-		panel := shm.AddressOf(wire.Counters(c.board, c.size, int(w.index()), 0))
-		if d.Signals, err = cuda.Pin(panel, wire.PanelBytes(c.size)); err != nil {
+		panel := shm.AddressOf(w.panel)
+		if d.Signals, err = cuda.Pin(panel, int(wire.PanelBytes(c.size))); err != nil {
 			return err
 		}
 		w.device.pinned = panel

@@ -93,7 +93,7 @@ func (h *handoff) scratchLocked(side collectives.Side, bytes uint64) *scratch {
 		if s != nil && s.users > 0 {
 			bytes = max(bytes, min(2*s.Bytes, collectives.PieceBytes))
 		}
-		lease, ok := h.comm.arena.Take(bytes, recordedMirrorLimit)
+		lease, ok := h.comm.takeArenaLocked(bytes, recordedMirrorLimit)
 		if !ok {
 			return nil
 		}

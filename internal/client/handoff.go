@@ -187,7 +187,7 @@ func (h *handoff) enqueue(on target, steps func(streams.Queue)) error {
 }
 
 func (h *handoff) pinFlags(on target) (shift uintptr, err error) {
-	return h.comm.segment.Pin(on.contextID, h.flags.Ready.Addr(), 1, flagChunk)
+	return h.comm.mailbox.pin(on.contextID, h.flags.Ready.Addr(), 1)
 }
 
 func cannotEnqueue(err error) *fault.Error {
@@ -333,6 +333,3 @@ func copyFailure(err error) *fault.Error {
 	}
 	return fault.New(code, "cannot copy a buffer: %v", err)
 }
-
-// flagChunk is how much of the slots is pinned at a time.
-var flagChunk = uint64(256 * shm.SizeOf[wire.Slot]())

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"runtime"
 	"slices"
 	"time"
@@ -103,6 +102,7 @@ func (c *Comm) join(request *wire.Join) error {
 	}
 	request.PeerLimit = uint32(c.peerLimit)
 	request.Cpus, request.Quota = cpus()
+	request.MailboxOffset, request.SpareBytes = c.mailbox.Extent.Offset, shm.Spare()
 	err := c.enrol(request)
 	for errors.Is(err, errRetired) {
 		c.abandonSession()
@@ -168,7 +168,7 @@ func (c *Comm) enrol(request *wire.Join) error {
 			return err
 		}
 	}
-	reply, err := c.call(&wire.Request{Body: &wire.Request_Join{Join: request}}, c.segment.FD())
+	reply, err := c.call(&wire.Request{Body: &wire.Request_Join{Join: request}}, c.mailbox.Extent.FD())
 	if err != nil {
 		return err
 	}
@@ -185,17 +185,21 @@ func (c *Comm) enrol(request *wire.Join) error {
 			return fault.New(fault.Sidecar, "the sidecar cannot shrink a communicator: upgrade it")
 		}
 	}
-	board, err := shm.Map(reply.fd, wire.BoardBytes(size))
+	if reply.fd == wire.NoFD {
+		return shm.NameLimit(unix.EMFILE)
+	}
+	layout := wire.BoardLayout{Ranks: size, Desks: reply.GetJoined().GetDesks(), Commons: reply.GetJoined().GetCommons()}
+	board, err := layout.Map(shm.Open(reply.fd, reply.GetJoined().GetBoardOffset(), layout.Bytes()))
 	if err != nil {
-		return fmt.Errorf("%w (is the process out of descriptors?)", err)
+		return err
 	}
 
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
 	c.rank, c.size, c.survivors = rank, size, survivors
-	c.board, c.bell = board, &shm.View[wire.Board](board).Bell
+	c.board, c.bell = board, &bell{board: board.BoardHead, conn: c.session.conn, member: c.member}
 	c.pace = min(shm.Pace(reply.GetJoined().GetPace()), shm.Sleepy)
-	c.desks.open(board, c.size)
+	c.desks.open(board)
 	c.takeNodesLocked(reply.GetJoined())
 	c.joinSiblingsLocked(reply.GetJoined())
 	c.joined, c.number, c.parent = true, reply.GetJoined().GetCommunicator(), nil

@@ -69,7 +69,7 @@ func (h *handoff) suitsFerry() bool {
 	}
 	c.p.mu.Lock()
 	defer c.p.mu.Unlock()
-	return total > 0 && total <= ferryBytesInAll && c.arena.Top() < ferryArena
+	return total > 0 && total <= ferryBytesInAll && c.arenaTopLocked() < ferryArena
 }
 
 func (h *handoff) ferry() cuda.Kernel {

@@ -88,7 +88,7 @@ func (k *collector) borrow(rank int, loan wire.Loan, bytes uint64) uintptr {
 		if err == nil && reply.GetFailure() != nil {
 			err = reply.GetFailure().Err()
 		} else if err == nil {
-			segment, err = shm.Map(reply.fd, int(reply.GetBorrowedBytes()))
+			segment, err = shm.Map(reply.fd, reply.GetBorrowedOffset(), reply.GetBorrowedBytes())
 			wire.CloseFD(reply.fd)
 		}
 		if err != nil {

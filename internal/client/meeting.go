@@ -182,7 +182,7 @@ func (m *meeting) publishLocked() bool {
 		c, on := works[0].comm, works[0].on
 		c.retireSomeLocked()
 		if c.failure != nil || c.freed || c.desks.held&collecting != 0 || c.collectives != first.collectives || !c.hasSlotsLocked(len(works)) ||
-			c.p.untoldLocked(on.id) != nil || !c.shelteredLocked(on) {
+			c.mapSlotsLocked(len(works)) != nil || c.p.untoldLocked(on.id) != nil || !c.shelteredLocked(on) {
 			return false
 		}
 	}

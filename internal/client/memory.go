@@ -62,7 +62,7 @@ func (p *Process) Free(addr uintptr) error {
 		return fault.From(err, fault.CUDA)
 	}
 	for _, s := range p.sessions() {
-		s.exports.Sweep()
+		s.exports.SweepRange(addr, addr+1)
 	}
 	return nil
 }

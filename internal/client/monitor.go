@@ -123,7 +123,7 @@ func (c *Comm) checkOverdue(waited time.Duration, awaited bool) {
 	// An operation may wait its turn behind others for any time.
 	still := waited
 	if c.board != nil && c.p.comms[c.member] == c {
-		still = c.pulse.stillFor(shm.View[wire.Board](c.board).Pulse.Load(), time.Now())
+		still = c.pulse.stillFor(c.board.Pulse.Load(), time.Now())
 	}
 	if waited > c.timeout()+stuckLimit && still > stuckLimit {
 		c.failLocked(fault.New(fault.Timeout, "the sidecar (pid %d) answers, but has made no progress for %v: its GPU may be stuck",

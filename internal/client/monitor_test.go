@@ -10,23 +10,29 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-func TestSidecarThatIsBusyWithOtherOperationsIsNotStuck(t *testing.T) {
-	board, err := shm.Create("board", wire.BoardBytes(1))
+func newBoard(t *testing.T, ranks int) *wire.Board {
+	layout := wire.BoardLayout{Ranks: ranks, Desks: true}
+	board, err := layout.Map(new(shm.Store).Take(layout.Bytes()))
 	require.NoError(t, err)
-	defer board.Close()
+	t.Cleanup(board.Close)
+	return board
+}
+
+func TestSidecarThatIsBusyWithOtherOperationsIsNotStuck(t *testing.T) {
+	board := newBoard(t, 1)
 	c := &Comm{p: NewProcess(GoEnv("")), session: &session{conn: &wire.Conn{Peer: &wire.Peer{}}}, board: board}
 	c.setName("busy")
 	c.terms.Store(&terms{timeout: time.Second})
 	c.session.probing.Store(pingLimit, true) // as if a ping were under way
 	require.NoError(t, c.open())
-	defer c.segment.Discard()
+	defer c.mailbox.discard()
 
 	checkLater := func() {
 		c.pulse.since = c.pulse.since.Add(-2 * stuckLimit)
 		c.checkOverdue(time.Hour, true)
 	}
 	for range 3 {
-		shm.View[wire.Board](board).Pulse.Add(1)
+		board.Pulse.Add(1)
 		checkLater()
 		require.NoError(t, c.Err())
 	}

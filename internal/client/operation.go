@@ -35,6 +35,7 @@ type buffer struct {
 	// whyStaged is empty if the sidecar uses the buffer itself, or there is none.
 	whyStaged    string
 	copy, listed ipc.Lease // in the arena: its staged copy, and its table of blocks
+	staging      uintptr   // the address of that copy, or of its tray
 	scratch      *scratch  // if the copy is part of that
 }
 

@@ -26,7 +26,7 @@ func (h *handoff) post(alone bool, then func()) (err error) {
 	}
 	for _, o := range h.ops {
 		if err == nil {
-			err = o.pinStaging()
+			err = o.mapStaging()
 		}
 	}
 	return h.commit(err, then)
@@ -67,6 +67,9 @@ func (h *handoff) reserve(alone bool) error {
 		c.p.mu.Lock()
 		c.retireOldestLocked()
 	}
+	if err := c.mapSlotsLocked(len(h.ops)); err != nil {
+		return err
+	}
 	if h.takeSlotsLocked(); h.recording == nil {
 		h.routeLocked(alone)
 	}
@@ -74,6 +77,14 @@ func (h *handoff) reserve(alone bool) error {
 }
 
 func (c *Comm) hasSlotsLocked(n int) bool { return n <= wire.Slots-len(c.slots)+len(c.freeSlots) }
+
+// mapSlotsLocked comes between hasSlotsLocked and takeSlotsLocked.
+func (c *Comm) mapSlotsLocked(n int) (err error) {
+	for err == nil && n > int(c.mailbox.SlotCount())-len(c.slots)+len(c.freeSlots) {
+		err = c.mailbox.GrowSlots(true)
+	}
+	return err
+}
 
 func (h *handoff) takeSlotsLocked() {
 	c := h.comm
@@ -83,7 +94,7 @@ func (h *handoff) takeSlotsLocked() {
 		} else {
 			o.index, c.slots = uint32(len(c.slots)), append(c.slots, nil)
 		}
-		o.slot = &c.mailbox.Slots[o.index]
+		o.slot = c.mailbox.Slot(o.index)
 	}
 	h.flags = h.ops[0].slot
 }
@@ -107,11 +118,12 @@ func (h *handoff) takeTablesLocked() bool {
 				continue
 			}
 			var ok bool
-			if b.listed, ok = c.arena.Take(wire.TableBytes(c.size), tableLimit); !ok {
+			if b.listed, ok = c.takeArenaLocked(wire.TableBytes(c.size), tableLimit); !ok {
 				return false
 			}
 			o.Places[side].Table = b.listed.Offset
-			copy(c.mailbox.Table(b.listed.Offset, c.size), b.Blocks.Table)
+			table, _ := c.mailbox.Table(b.listed.Offset, c.size) // a lease is mapped
+			copy(table, b.Blocks.Table)
 		}
 	}
 	return true

@@ -13,7 +13,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -38,7 +37,7 @@ type Env struct {
 // Process holds what the ranks of one process share.
 type Process struct {
 	env       Env
-	mailboxes ipc.Pool
+	mailboxes mailboxPool
 	heap      ipc.Heap
 	// frees counts the calls of Free, after which an address may stand for other memory.
 	frees atomic.Uint64
@@ -73,7 +72,8 @@ type Process struct {
 func NewProcess(env Env) *Process {
 	return &Process{
 		env:            env,
-		mailboxes:      ipc.Pool{Label: "mailbox", Size: shm.SizeOf[wire.Mailbox]()},
+		mailboxes:      mailboxPool{store: shm.Store{Label: "mailbox"}},
+		heap:           ipc.Heap{Store: shm.Store{Label: "memory"}},
 		connecting:     make(chan struct{}, 1),
 		comms:          map[uint64]*Comm{},
 		streamFailures: map[uint64][]*streamFailure{},

@@ -137,7 +137,7 @@ func (h *handoff) giveBackLocked() {
 			c.freeSlots = append(c.freeSlots, o.index)
 		}
 		for side := range o.buffers {
-			c.arena.Return(o.buffers[side].listed)
+			c.returnArenaLocked(o.buffers[side].listed)
 		}
 	}
 }

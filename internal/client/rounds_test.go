@@ -6,19 +6,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/commsvc/commsvc/internal/fault"
-	"github.com/commsvc/commsvc/internal/wire"
-	"github.com/commsvc/commsvc/shm"
 )
 
 // A frozen rank may thaw after its peer has given up, and read buffers that have been reused since.
 func TestRankThatGivesUpLetsNobodyPassItsRounds(t *testing.T) {
-	board, err := shm.Create("board", wire.BoardBytes(2))
-	require.NoError(t, err)
-	defer board.Close()
 	c := &Comm{p: NewProcess(GoEnv("")), size: 2, failure: &failure{cause: fault.New(fault.Aborted, "given up")}}
 	c.terms.Store(&terms{})
 	c.broken.Store(true)
-	c.desks.open(board, c.size)
+	c.desks.open(newBoard(t, c.size))
 
 	r := rounds{comm: c}
 	for range 2 {

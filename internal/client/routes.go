@@ -23,9 +23,6 @@ const (
 	tableLimit          = wire.ArenaBytes
 )
 
-// copyChunk is how much staging memory is pinned at a time.
-const copyChunk = collectives.PieceBytes
-
 // share lets the sidecar use each buffer directly if it can, and otherwise notes why not. The choice
 // needs no word from other ranks, because the sidecar takes any mix.
 func (o *operation) share(c *Comm) error {
@@ -70,7 +67,7 @@ func (o *operation) replayed() bool {
 }
 
 func (c *Comm) offer(offer ipc.Offer) (refusal string, err error) {
-	share := &wire.Share{Region: offer.Region, Size: offer.Size, PieceBytes: offer.PieceBytes}
+	share := &wire.Share{Region: offer.Region, Size: offer.Size, Offset: offer.Offset, PieceBytes: offer.PieceBytes}
 	if !offer.OnHost {
 		share.Uuid, share.Handle = offer.GPU[:], offer.Handle[:]
 	}
@@ -115,7 +112,7 @@ func (h *handoff) routeLocked(alone bool) {
 				limit = deviceMirrorLimit
 			}
 			var ok bool
-			if b.copy, ok = c.arena.Take(bytes, limit); !ok {
+			if b.copy, ok = c.takeArenaLocked(bytes, limit); !ok {
 				route = wire.Carried
 			}
 			o.Places[side].Route, o.Places[side].Offset = route, b.copy.Offset
@@ -157,7 +154,7 @@ func (h *handoff) leaseLocked(route wire.Route, pieces collectives.Pieces, inTur
 				o.Places[side].Route = wire.Carried
 				continue
 			case !inTurn:
-				b.copy, ok = c.arena.Take(bytes, recordedMirrorLimit)
+				b.copy, ok = c.takeArenaLocked(bytes, recordedMirrorLimit)
 			default:
 				if b.scratch = h.scratchLocked(collectives.Side(side), bytes); b.scratch != nil {
 					b.copy, ok = b.scratch.Lease, true
@@ -181,7 +178,7 @@ func (h *handoff) returnCopiesLocked() {
 				b.scratch.users--
 			}
 			if b.scratch == nil || b.scratch.users == 0 {
-				h.comm.arena.Return(b.copy)
+				h.comm.returnArenaLocked(b.copy)
 			}
 			b.copy, b.scratch = ipc.Lease{}, nil
 		}
@@ -191,27 +188,33 @@ func (h *handoff) returnCopiesLocked() {
 // maxMirror is the one piece of a hand-off that is not relayed. It covers any mirror.
 const maxMirror = wire.ArenaBytes
 
-// stagingAddr returns where the staged form of a side is.
-func (o *operation) stagingAddr(side collectives.Side) uintptr {
+// mapStaging finds the staging memory of each side, and makes that of device buffers reachable by their GPUs.
+func (o *operation) mapStaging() error {
 	mailbox := o.handoff.comm.mailbox
-	if o.Places[side].Route == wire.Carried {
-		return shm.AddressOf(mailbox.Trays[side][:])
-	}
-	return shm.AddressOf(mailbox.Arena[o.Places[side].Offset:])
-}
-
-// pinStaging makes the staging memory of device buffers reachable by their GPUs.
-func (o *operation) pinStaging() error {
 	for side := range o.buffers {
 		b := &o.buffers[side]
-		if b.whyStaged == "" || b.OnHost() {
+		if b.whyStaged == "" {
+			continue
+		}
+		var err error
+		if o.Places[side].Route == wire.Carried {
+			bytes, _, _ := b.Blocks.Measure()
+			b.staging, err = mailbox.Tray(collectives.Side(side), bytes)
+		} else {
+			var data []byte
+			data, err = mailbox.Arena(b.copy.Offset, b.copy.Bytes)
+			b.staging = shm.AddressOf(data)
+		}
+		if err != nil {
+			return err
+		}
+		if b.OnHost() {
 			continue
 		}
 		pin := func(contextID uint64) error {
-			_, err := o.handoff.comm.segment.Pin(contextID, o.stagingAddr(collectives.Side(side)), max(b.copy.Bytes, 1), copyChunk)
+			_, err := mailbox.pin(contextID, b.staging, max(b.copy.Bytes, 1))
 			return err
 		}
-		var err error
 		// A hand-off starts with its stream's context current.
 		if on := &o.handoff.on; b.Context == on.context {
 			err = pin(on.contextID)
@@ -234,15 +237,15 @@ func (o *operation) stage(q streams.Queue, side collectives.Side, piece collecti
 
 // copyPiece copies a piece of each block of a side into its staging memory, or else out of it.
 func (o *operation) copyPiece(q streams.Queue, side collectives.Side, piece collectives.Span, pack bool) {
-	b, staged := &o.buffers[side], o.stagingAddr(side)
-	base, blocks := o.handoff.comm.segment.Addr(), b.Blocks.Cut(piece)
+	b := &o.buffers[side]
+	staged, blocks := b.staging, b.Blocks.Cut(piece)
 	for i := 0; i < blocks.Count; {
 		span := blocks.At(i)
 		for i++; i < blocks.Count && blocks.At(i).Offset == span.End(); i++ {
 			span.Bytes += blocks.At(i).Bytes
 		}
 		for span.Bytes > 0 {
-			inChunk := span.Within(collectives.Span{Bytes: copyChunk - uint64(staged-base)%copyChunk})
+			inChunk := span.Within(collectives.Span{Bytes: o.handoff.comm.mailbox.Chunk(staged).End() - uint64(staged)})
 			for at, box := range b.Layout.Boxes(inChunk) {
 				q.Copy(b.Context, staged, b.Addr+uintptr(at), cuda.Box(box), pack)
 				staged += uintptr(box.Bytes())

@@ -17,6 +17,7 @@ import (
 
 // Window is a rank's view of a window.
 type Window struct {
+	panel    wire.Panel
 	comm     *Comm
 	exposure *handoff
 	ranges   []windowRange // by rank
@@ -96,6 +97,11 @@ func (w *Window) expose() bool {
 	index := slices.Index(c.windows[:], false)
 	if index < 0 {
 		c.failLocked(fault.From(errWindows, fault.Arg))
+	} else if !c.freed {
+		var err error
+		if w.panel, err = c.board.Panel(index); err != nil {
+			c.failLocked(fault.From(err, fault.System))
+		}
 	}
 	if c.freed || c.failure != nil {
 		c.p.mu.Unlock()
@@ -105,7 +111,7 @@ func (w *Window) expose() bool {
 	c.lastWindow++
 	o.Message.Tag, o.Access.Window = int32(index), c.lastWindow
 	// No rank signals this one before it has heard from it.
-	clear(wire.Counters(c.board, c.size, index, c.rank))
+	clear(w.panel.Of(c.rank, c.size))
 	c.p.mu.Unlock()
 
 	b := &o.buffers[collectives.Recv]

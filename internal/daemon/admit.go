@@ -24,14 +24,18 @@ type stream struct {
 func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
 	// A ring that never empties must not keep the poll from its other work.
 	start := m.head
-	for err = m.complaint(); err == nil && m.head-start < shm.RingSize; progress = true {
+	for err = m.complaint(); err == nil && m.head-start < wire.Slots*4; progress = true {
 		entry, ok := m.mailbox.Posted.Pop(&m.head)
 		if !ok {
 			break
 		}
 		switch index := entry &^ wire.Marks; entry & wire.Marks {
 		case wire.Cancel:
-			err = c.cancel(m.parts[index])
+			if entry == wire.Grow {
+				err = m.misdescribed(m.mailbox.GrowSlots(false))
+			} else {
+				err = c.cancel(m.parts[index])
+			}
 		case wire.Record:
 			err = c.record(m, index)
 		case wire.Drop:
@@ -55,7 +59,14 @@ func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
 	return progress, err
 }
 
+// misdescribed returns the failure for an error, or nil, in taking in what a member has posted.
 func (m *member) misdescribed(err error) *fault.Error {
+	if err == nil {
+		return nil
+	}
+	if _, ok := errors.AsType[*wire.MapError](err); ok {
+		return fault.New(fault.System, "the sidecar has no room for an operation of %v: %v", m, err)
+	}
 	return fault.New(fault.Arg, "%v described an operation wrongly: %v", m, err)
 }
 
@@ -148,10 +159,10 @@ func (c *communicator) reachCollective(o *operation) {
 }
 
 func (c *communicator) newPart(m *member, h *handoff, index uint32) (*part, error) {
-	if index >= wire.Slots || m.parts[index] != nil {
+	if index >= m.mailbox.SlotCount() || m.parts[index] != nil {
 		return nil, fmt.Errorf("slot %d is not free", index)
 	}
-	p := &part{member: m, handoff: h, index: index, slot: &m.mailbox.Slots[index]}
+	p := &part{member: m, handoff: h, index: index, slot: m.mailbox.Slot(index)}
 	p.Description = p.slot.Description
 	if m.parts == nil {
 		m.parts = map[uint32]*part{}
@@ -204,9 +215,9 @@ func (p *part) readBlocks(side collectives.Side, size int) (collectives.Blocks, 
 	case !call.Listed(side, rank, size):
 		return collectives.Uniform(int(call.Blocks(side, rank, size)), call.BlockBytes()), nil
 	}
-	table := p.member.mailbox.Table(p.Places[side].Table, size)
-	if table == nil {
-		return collectives.Blocks{}, errors.New("its table of blocks is not in the arena")
+	table, err := p.member.mailbox.Table(p.Places[side].Table, size)
+	if err != nil {
+		return collectives.Blocks{}, fmt.Errorf("its table of blocks: %w", err)
 	}
 	blocks := collectives.Listed(slices.Clone(table))
 	return blocks, blocks.Check(call.Type)
@@ -221,8 +232,8 @@ func (p *part) locate(side collectives.Side, size int) (err error) {
 		p.Places[side].Route = wire.Absent
 		return nil
 	case place.Route == wire.Carried:
-		b.Addr = shm.AddressOf(mailbox.Trays[side][:])
-		return nil
+		b.Addr, err = mailbox.Tray(side, bytes)
+		return err
 	case place.Route == wire.Direct:
 		return p.hold(side, extent)
 	case place.Route == wire.Relayed:
@@ -232,11 +243,9 @@ func (p *part) locate(side collectives.Side, size int) (err error) {
 	default:
 		return fmt.Errorf("%v has %d bytes, but route %d", side, bytes, place.Route)
 	}
-	if place.Offset > wire.ArenaBytes || bytes > wire.ArenaBytes-place.Offset {
-		return fmt.Errorf("%d bytes at offset %d do not fit the arena", bytes, place.Offset)
-	}
-	b.Addr = shm.AddressOf(mailbox.Arena[place.Offset:])
-	return nil
+	data, err := mailbox.Arena(place.Offset, bytes)
+	b.Addr = shm.AddressOf(data)
+	return err
 }
 
 func (p *part) hold(side collectives.Side, extent uint64) (err error) {

@@ -7,7 +7,6 @@ import (
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
-	"github.com/commsvc/commsvc/shm"
 )
 
 // emptyChutes takes the letters to every rank that has a receive or a probe here.
@@ -111,7 +110,7 @@ func (c *communicator) clearDesk(m *member) {
 		return
 	}
 	m.desk.Left.Store(true)
-	shm.View[wire.Board](c.board).Round.Nudge()
+	c.board.Round.Nudge()
 	for _, other := range c.local {
 		other.desk.Bell.Nudge()
 	}

@@ -11,9 +11,6 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// idleSleep bounds a sleep with nothing pending, in case a client has tampered with the bell.
-const idleSleep = 5 * time.Second
-
 // communicator runs the operations of one group of ranks, on one goroutine. That goroutine is the
 // only one that touches their buffers, so whenever it is not running a piece, nothing is.
 //
@@ -29,8 +26,10 @@ type communicator struct {
 	local      []*member // those of this node
 	spread     *spread   // nil if that is all of them
 	joined     *wire.Joined
-	board      *shm.Segment
-	bell       *shm.Flag
+	board      *wire.Board
+	boards     *boardStore
+	woken      chan struct{}
+	parks      uint32 // twice how often it has parked
 	desks      wire.Desks
 	departures chan departure
 	watch      *watch
@@ -39,6 +38,8 @@ type communicator struct {
 	leaving []departure
 	left    *member // the first to leave in good order, of this node if one has
 	failed  bool
+	// lostMember says that one has gone without a Leave, so that its process may still use the board.
+	lostMember bool
 
 	gathering map[uint64]*operation // collectives that some ranks have yet to call, by sequence number
 	active    []*operation          // those that every stream has reached, unless they are parked
@@ -62,9 +63,9 @@ type communicator struct {
 	warnings  warnings
 }
 
-func newCommunicator(members []*member, board *shm.Segment, executor *engine.Executor, pace shm.Pace, log *slog.Logger) *communicator {
+func newCommunicator(members []*member, board *wire.Board, executor *engine.Executor, pace shm.Pace, log *slog.Logger) *communicator {
 	c := &communicator{
-		log: log, members: members, board: board, bell: &shm.View[wire.Board](board).Bell,
+		log: log, members: members, board: board, woken: make(chan struct{}, 1),
 		departures: make(chan departure, len(members)), gathering: map[uint64]*operation{},
 		pace: pace, running: shm.Backoff{Polled: true, Pace: pace}, executor: executor,
 	}
@@ -73,7 +74,7 @@ func newCommunicator(members []*member, board *shm.Segment, executor *engine.Exe
 			m.place, c.local, c.present = c.present, append(c.local, m), c.present+1
 		}
 	}
-	c.executor.Pause, c.desks = c.running.Pause, wire.DesksOf(board, len(members))
+	c.executor.Pause, c.desks = c.running.Pause, board.Desks
 	for rank := range c.desks.Desks {
 		members[rank].desk, members[rank].detours = &c.desks.Desks[rank], make([]uint64, len(members))
 	}
@@ -83,8 +84,7 @@ func newCommunicator(members []*member, board *shm.Segment, executor *engine.Exe
 // announce may be called from any goroutine, once for each member.
 func (c *communicator) announce(d departure) {
 	c.departures <- d
-	c.bell.Ring()
-	c.bell.Wake()
+	c.rouse()
 }
 
 // run returns when every member has departed, and no other node needs this one.
@@ -93,14 +93,14 @@ func (c *communicator) run() {
 	defer c.executor.Close()
 	defer c.watch.end()
 	defer c.windUp()
-	backoff := shm.Backoff{Pace: c.pace}
+	backoff := shm.Backoff{Pace: c.pace, Park: c.park, ParkAfter: parkAfter}
 	if s := c.spread; s != nil {
 		defer s.port.Close()
 		backoff.BeforeSleep = s.port.Rest
 		c.openUp(c.joined.GetSurvivors() != nil)
 	}
 	for c.present > 0 || c.spread.lingers() && !c.server.dismissed.Load() {
-		rung := c.bell.Load()
+		rung := c.board.Bell.Load()
 		progress := c.takeDepartures()
 		progress = c.hear() || progress
 		if !c.failed && c.poll() {
@@ -124,7 +124,7 @@ func (c *communicator) run() {
 		if s := c.spread; s != nil && (c.present == 0 || len(s.crossings)+len(s.credits) > 0 || s.inquiries.forWatch.number != 0) {
 			limit = shm.Tick
 		}
-		c.bell.Pause(rung, &backoff, limit)
+		c.board.Bell.Pause(rung, &backoff, limit)
 	}
 }
 

@@ -173,8 +173,8 @@ func (c *communicator) beginChunk(x *crossing) {
 	k.Schedule = x.schedule(k)
 	if ctx := x.operation.soleContext(); ctx != 0 && k.span.Bytes > unpacedBytes {
 		k.space = s.net.DeviceSpace(ctx, k.Bytes)
-	} else if x.operation.suitsCommons() {
-		k.space = s.port.SharedSpace(c.board, wire.Commons(len(c.members)), k.Bytes)
+	} else if c.board.Commons.Bytes > 0 && x.operation.suitsCommons() {
+		k.space = s.port.SharedSpace(c.board.Segment, c.board.Commons, k.Bytes)
 	}
 	if k.space == nil {
 		var err error

@@ -45,15 +45,17 @@ func (s *session) join(request uint64, join *wire.Join, fd int) *fault.Error {
 		return fault.New(fault.Arg, "the sidecar refuses a malformed join, as rank %d of %d", rank, size)
 	}
 	m := &member{session: s, id: join.GetMember(), rank: rank, joinRequest: request, cpus: join.GetCpus(), quota: int(join.GetQuota())}
-	m.peerLimit = collectives.Distance(join.GetPeerLimit())
-	if err := cmp.Or(s.checkMembers(), m.configure(join.GetTimeoutNs(), join.GetWarns(), join.GetTitle())); err != nil {
+	m.peerLimit, m.spare = collectives.Distance(join.GetPeerLimit()), join.GetSpareBytes()
+	// The ranks of a derived communicator have checked for room, and a refusal now would fail its parent.
+	check := map[bool]func(int) *fault.Error{false: s.checkRoom, true: s.checkMembers}[join.GetParent() != 0]
+	if err := cmp.Or(check(1), m.configure(join.GetTimeoutNs(), join.GetWarns(), join.GetTitle())); err != nil {
 		return err
 	}
-	segment, err := shm.Map(fd, shm.SizeOf[wire.Mailbox]())
-	if err != nil {
+	var err error
+	if m.mailbox, err = wire.MapMailbox(shm.Open(fd, join.GetMailboxOffset(), wire.MailboxBytes())); err != nil {
 		return fault.New(fault.System, "the sidecar cannot map the rank's mailbox: %v", err)
 	}
-	m.segment, m.mailbox = segment, shm.View[wire.Mailbox](segment)
+	m.parent = s.members[join.GetParentMember()]
 	old := s.members[join.GetShrinks()]
 	if s.members[m.id] = m; join.GetShrinks() != 0 {
 		return s.server.shrink(old, m)
@@ -166,7 +168,7 @@ func (m *member) endJoinLocked() {
 	if m.joinTimer != nil {
 		m.joinTimer.Stop()
 	}
-	m.formation, m.joinTimer, m.runningTime = nil, nil, runningTime{}
+	m.formation, m.parent, m.joinTimer, m.runningTime = nil, nil, nil, runningTime{}
 }
 
 // endLocked frees the formation's name, and returns the members that it had.
@@ -195,12 +197,14 @@ func (s *Server) dissolveLocked(f *formation, cause *fault.Error) {
 }
 
 func (s *Server) startLocked(f *formation) {
-	board, err := shm.Create("board", wire.BoardBytes(len(f.members)))
+	layout, boards := f.boardLayout(), s.boardStoreLocked(f)
+	board, err := layout.Map(boards.Take(layout.Bytes()))
 	if err == nil && f.placement != nil && !f.placement.net.Hold() {
 		board.Close()
 		err = errors.New("has closed the job's links, because its other communicators have ended")
 	}
 	if err != nil {
+		s.releaseBoardStoreLocked(boards)
 		s.dissolveLocked(f, fault.New(fault.System, "the sidecar %v", err))
 		return
 	}
@@ -215,10 +219,11 @@ func (s *Server) startLocked(f *formation) {
 		ranksPace = shm.Sleepy
 	}
 	c := newCommunicator(f.everyone(), board, s.gpus.newExecutor(f.everyone()), ownPace, s.log.With("communicator", s.lastNumber))
-	c.server, c.number = s, s.lastNumber
+	c.server, c.number, c.boards = s, s.lastNumber, boards
 	c.joined = &wire.Joined{Communicator: c.number, Pace: uint32(ranksPace), Survivors: f.survivors}
+	c.joined.BoardOffset, c.joined.Desks, c.joined.Commons = board.Extent.Offset, layout.Desks, layout.Commons
 	if p := f.placement; p != nil {
-		c.spread = newSpread(p, c.bell.Ring)
+		c.spread = newSpread(p, c.ring)
 		c.joined.Homes, c.joined.NodeTimeoutNs = p.homes, int64(p.NodeTimeout)
 		for i := 0; i < len(p.Nodes) && f.guest != nil; i++ {
 			c.joined.Secret, c.joined.Hosts = p.Secret, append(c.joined.Hosts, net.ParseIP(p.Nodes[i].GetHost()))
@@ -233,11 +238,14 @@ func (s *Server) startLocked(f *formation) {
 		c.welcome()
 	}
 	s.running.Go(func() {
-		c.run()
+		if c.run(); !c.lostMember {
+			board.Extent.Purge()
+		}
 		// Under the lock, because depart rings the board's bell.
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		board.Close()
+		s.releaseBoardStoreLocked(boards)
 		s.communicators--
 	})
 }
@@ -256,7 +264,7 @@ func (c *communicator) welcome() {
 	for _, m := range c.local {
 		joined := proto.CloneOf(c.joined)
 		joined.LocalRanks = siblings[m.session]
-		m.session.send(&wire.Reply{Id: m.joinRequest, Joined: joined}, c.board.FD())
+		m.session.send(&wire.Reply{Id: m.joinRequest, Joined: joined}, c.board.Extent.FD())
 	}
 }
 

@@ -21,6 +21,21 @@ import (
 
 const patience = time.Minute // a guard against hangs
 
+func newMailbox(t testing.TB) *wire.Mailbox {
+	mailbox, err := wire.MapMailbox(new(shm.Store).Take(wire.MailboxBytes()))
+	require.NoError(t, err)
+	t.Cleanup(mailbox.Close)
+	return mailbox
+}
+
+func newBoard(t *testing.T, ranks int) *wire.Board {
+	layout := wire.BoardLayout{Ranks: ranks, Desks: true}
+	board, err := layout.Map(new(shm.Store).Take(layout.Bytes()))
+	require.NoError(t, err)
+	t.Cleanup(board.Close)
+	return board
+}
+
 func newSegment(t testing.TB, size int) *shm.Segment {
 	segment, err := shm.Create("test", size)
 	require.NoError(t, err)
@@ -68,7 +83,7 @@ func FuzzRequests(f *testing.F) {
 		require.NoError(f, <-served)
 		require.NoError(f, os.Remove(dir))
 	})
-	descriptors := []int{wire.NoFD, newSegment(f, shm.SizeOf[wire.Mailbox]()).FD(), newSegment(f, 4096).FD()}
+	descriptors := []int{wire.NoFD, newMailbox(f).Extent.FD(), newSegment(f, 4096).FD()}
 
 	f.Fuzz(func(t *testing.T, data []byte) {
 		conn, err := wire.Dial(dir + "/socket")
@@ -117,7 +132,7 @@ func newBench(t *testing.T) *bench {
 	b, server, members := &bench{t: t}, &Server{}, make([]*member, 2)
 	for rank := range members {
 		s := &session{server: server, conn: &wire.Conn{Peer: &wire.Peer{}}, greeted: true, outbox: make(chan outgoing, 16)}
-		mailbox, memory := newSegment(t, shm.SizeOf[wire.Mailbox]()), newSegment(t, 3*regionBytes)
+		mailbox, memory := newMailbox(t), newSegment(t, 3*regionBytes)
 		region, err := ipc.ImportHost(ipc.Offer{FD: memory.FD(), Size: 3 * regionBytes})
 		require.NoError(t, err)
 		region.Addr, region.Size = region.Addr+regionBytes, regionBytes
@@ -127,10 +142,10 @@ func newBench(t *testing.T) *bench {
 			copy(guard, bytes.Repeat([]byte{guardByte}, regionBytes))
 			b.guards = append(b.guards, guard)
 		}
-		members[rank] = &member{session: s, rank: rank, mailbox: shm.View[wire.Mailbox](mailbox)}
+		members[rank] = &member{session: s, rank: rank, mailbox: mailbox}
 		require.Nil(t, members[rank].configure(int64(time.Second), true, nil))
 	}
-	b.communicator = newCommunicator(members, newSegment(t, wire.BoardBytes(len(members))), server.gpus.newExecutor(members), shm.Wary, slog.New(slog.DiscardHandler))
+	b.communicator = newCommunicator(members, newBoard(t, len(members)), server.gpus.newExecutor(members), shm.Wary, slog.New(slog.DiscardHandler))
 	b.server = server
 	server.observeLocked(b.communicator, 0)
 	for _, m := range members {
@@ -212,7 +227,7 @@ func FuzzDescriptions(f *testing.F) {
 	f.Fuzz(func(t *testing.T, descriptions, entries, arena []byte) {
 		b := newBench(t)
 		for i := 0; i < 64 && len(descriptions) > 0; i++ {
-			slot := &b.members[i%2].mailbox.Slots[i/2]
+			slot := b.members[i%2].mailbox.Slot(uint32(i / 2))
 			descriptions = overwrite(&slot.Description, descriptions)
 			slot.Ready.Store(wire.All)
 			slot.Awaited.Store(true)
@@ -221,7 +236,9 @@ func FuzzDescriptions(f *testing.F) {
 			b.members[entry&1].mailbox.Posted.Push(uint32(entry)<<24&wire.Marks | uint32(entry&0x3f>>1))
 		}
 		for _, m := range b.members {
-			copy(m.mailbox.Arena[:], arena)
+			first, err := m.mailbox.Arena(0, wire.ArenaTier(0).Bytes)
+			require.NoError(t, err)
+			copy(first, arena)
 		}
 		b.settle()
 	})
@@ -258,7 +275,7 @@ func FuzzChutes(f *testing.F) {
 			chute.Letters[position%wire.ChuteLetters].Envelope = letter.Envelope
 			chute.Stamp(position, letter.State)
 
-			slot := &receiver.mailbox.Slots[i]
+			slot := receiver.mailbox.Slot(uint32(i))
 			slot.Description = wire.Description{
 				Sequence: uint64(i + 1), Places: [2]wire.Place{1: {Route: wire.Direct, Region: 1}},
 				Message: collectives.Message{Verb: collectives.Receives, Tag: collectives.AnyTag, Type: collectives.Byte, Bytes: uint64(room)},

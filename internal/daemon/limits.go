@@ -4,6 +4,8 @@ import (
 	"time"
 
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // What one client process may hold of the sidecar. docs/security.md states them.
@@ -34,9 +36,21 @@ func (s *session) checkConnections() *fault.Error {
 	return nil
 }
 
-func (s *session) checkMembers() *fault.Error {
-	if len(s.members) >= mostMembers {
+// checkMembers returns the limit that more members would exceed.
+func (s *session) checkMembers(more int) *fault.Error {
+	if len(s.members)+more > mostMembers {
 		return fault.New(fault.Unsupported, "a process can hold at most %d communicators and endpoints at a time: free some", mostMembers)
+	}
+	return nil
+}
+
+// checkRoom is checkMembers with the sidecar's own limits, which it checks with room to spare for the joins.
+func (s *session) checkRoom(more int) *fault.Error {
+	if err := s.checkMembers(more); err != nil {
+		return err
+	}
+	if err := shm.CheckRoom(2*more, uint64(more)*wire.MailboxHeadBytes); err != nil {
+		return fault.New(fault.System, "the sidecar is full: %v", err)
 	}
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
-	"github.com/commsvc/commsvc/shm"
 )
 
 // member is one rank, from its Join to its Leave. One on another node has no session and no mailbox.
@@ -21,7 +20,8 @@ type member struct {
 	terms   atomic.Pointer[terms]
 	cpus    []byte
 	quota   int
-	segment *shm.Segment
+	// spare is how much of a board its process can afford to map.
+	spare   uint64
 	mailbox *wire.Mailbox
 	// peerLimit is how far apart the rank lets GPUs be that access each other.
 	peerLimit collectives.Distance
@@ -31,6 +31,7 @@ type member struct {
 	// Guarded by Server.mu. At most one of the first two is set.
 	formation    *formation
 	communicator *communicator
+	parent       *member // while it joins a communicator that is derived from that one's
 	joinRequest  uint64
 	joinTimer    *time.Timer
 	out          bool // of its communicator's shrinks
@@ -121,7 +122,7 @@ type departure struct {
 // complete lets go of the mailbox, and then tells the client so.
 func (d departure) complete() {
 	d.watch.release(d.member)
-	d.segment.Close()
+	d.mailbox.Close()
 	d.session.answer(d.request, nil)
 }
 
@@ -131,6 +132,7 @@ func (c *communicator) takeDepartures() (progress bool) {
 		// A kernel may have let the rank go on, which the next poll must find.
 		c.executor.Settle()
 		c.fail(d.complaint())
+		c.lostMember = c.lostMember || d.lost
 		if d.lost && c.spread != nil && c.server.dismissed.Load() {
 			c.fail(fault.New(fault.PeerLost, "the sidecar of %v was stopped", d.member))
 		} else if d.lost && !d.mailbox.Exiting.Load() {

@@ -34,10 +34,10 @@ func (m *member) doorOf(slot uint32) int {
 func (c *communicator) record(m *member, first uint32) *fault.Error {
 	// Each step counts an operation, so a chain that loops fails.
 	for next := first + 1; next != 0; {
-		if next > wire.Slots {
+		if next > m.mailbox.SlotCount() {
 			return m.misdescribed(fmt.Errorf("there is no slot %d", next-1))
 		}
-		d := m.mailbox.Slots[next-1].Description
+		d := m.mailbox.Slot(next - 1).Description
 		if err := m.count(&d); err != nil {
 			return m.misdescribed(err)
 		}
@@ -50,7 +50,7 @@ func (c *communicator) record(m *member, first uint32) *fault.Error {
 	if i < 0 {
 		i, m.doors = len(m.doors), append(m.doors, &door{knock: m.mailbox.Knock(first)})
 	}
-	d, r := m.doors[i], &recording{first: first, flags: &m.mailbox.Slots[first]}
+	d, r := m.doors[i], &recording{first: first, flags: m.mailbox.Slot(first)}
 	if slices.ContainsFunc(d.recordings, func(r *recording) bool { return r.first == first }) {
 		return m.misdescribed(fmt.Errorf("slot %d is not free", first))
 	}
@@ -93,7 +93,7 @@ func (m *member) endRun(r *recording) {
 
 // drop forgets the recording or the window in a slot, once it is not in use.
 func (m *member) drop(slot uint32) {
-	if slot >= wire.Slots || m.dropWindow(slot) {
+	if slot >= m.mailbox.SlotCount() || m.dropWindow(slot) {
 		return
 	}
 	i := m.doorOf(slot)

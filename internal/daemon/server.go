@@ -44,8 +44,10 @@ type Server struct {
 	mu            sync.Mutex
 	sessions      map[*session]bool
 	forming       map[groupName]*formation
+	boardStores   map[string]*boardStore
 	communicators int
 	lastNumber    uint64
+	lastSession   uint64
 	idleSince     time.Time
 	cause         error // why it has retired, if something is wrong
 }
@@ -70,7 +72,7 @@ func Listen(path string, log *slog.Logger) (*Server, error) {
 	return &Server{
 		Drain: DefaultDrain, path: path, retired: make(chan struct{}),
 		log: log, listener: listener, unlock: unlock, gpus: gpus{log: log},
-		sessions: map[*session]bool{}, forming: map[groupName]*formation{}, idleSince: time.Now(),
+		sessions: map[*session]bool{}, forming: map[groupName]*formation{}, boardStores: map[string]*boardStore{}, idleSince: time.Now(),
 	}, nil
 }
 
@@ -154,7 +156,8 @@ func (s *Server) admit(conn *wire.Conn) {
 		return
 	}
 	session := newSession(s, conn)
-	s.sessions[session] = true
+	s.lastSession++
+	session.number, s.sessions[session] = s.lastSession, true
 	s.running.Go(func() {
 		session.serve()
 		s.mu.Lock()

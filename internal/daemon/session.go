@@ -12,12 +12,14 @@ import (
 	"github.com/commsvc/commsvc/ipc"
 )
 
-// backlog bounds the replies, and the slow requests, that can wait for one client.
-const backlog = 4096
+// backlog bounds the replies, and the slow requests, that can wait for one client. Each of its members may have
+// news at the same moment.
+const backlog = 3 * mostMembers
 
 // session is one client process.
 type session struct {
 	server  *Server
+	number  uint64
 	conn    *wire.Conn
 	imports ipc.Imports
 	outbox  chan outgoing
@@ -151,6 +153,12 @@ func (s *session) handle(request *wire.Request, fd int) {
 		}
 		delete(s.members, m.id)
 		s.server.depart(departure{member: m, request: id})
+	case *wire.Request_CheckRoom:
+		s.answer(id, s.checkRoom(int(body.CheckRoom.GetMembers())))
+	case *wire.Request_Wake:
+		if c := s.communicatorOf(body.Wake.GetMember()); c != nil {
+			c.wake()
+		}
 	case *wire.Request_Configure:
 		s.answer(id, s.members[body.Configure.GetMember()].configure(body.Configure.GetTimeoutNs(), body.Configure.GetWarns(), body.Configure.GetTitle()))
 	case *wire.Request_Borrow:
@@ -186,6 +194,16 @@ func (s *session) handle(request *wire.Request, fd int) {
 	default:
 		s.answer(id, fault.New(fault.Unsupported, "the sidecar does not know this request: upgrade it"))
 	}
+}
+
+// communicatorOf returns that of one of the session's members, or nil.
+func (s *session) communicatorOf(member uint64) *communicator {
+	s.server.mu.Lock()
+	defer s.server.mu.Unlock()
+	if m := s.members[member]; m != nil {
+		return m.communicator
+	}
+	return nil
 }
 
 // answer replies to a request, unless it wants no reply.

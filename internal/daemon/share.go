@@ -9,7 +9,7 @@ import (
 
 // share imports memory that the client offers.
 func (s *session) share(share *wire.Share, fd int) *fault.Error {
-	offer := ipc.Offer{Region: share.GetRegion(), Size: share.GetSize(), FD: fd, PieceBytes: share.GetPieceBytes()}
+	offer := ipc.Offer{Region: share.GetRegion(), Size: share.GetSize(), FD: fd, Offset: share.GetOffset(), PieceBytes: share.GetPieceBytes()}
 	whole := offer.PieceBytes == 0 && fd == wire.NoFD
 	if whole && len(share.GetHandle()) != len(offer.Handle) {
 		return fault.New(fault.Internal, "an IPC handle has %d bytes", len(share.GetHandle()))
@@ -65,11 +65,9 @@ func (s *session) unshare(region uint32) {
 // lend answers a request for a peer's host memory, or reports that there is none.
 func (s *session) lend(request uint64, borrow *wire.Borrow) bool {
 	var peers []*member
-	s.server.mu.Lock()
-	if m := s.members[borrow.GetMember()]; m != nil && m.communicator != nil {
-		peers = m.communicator.members
+	if c := s.communicatorOf(borrow.GetMember()); c != nil {
+		peers = c.members
 	}
-	s.server.mu.Unlock()
 	if uint(borrow.GetRank()) >= uint(len(peers)) || peers[borrow.GetRank()].far != nil {
 		return false
 	}
@@ -79,7 +77,7 @@ func (s *session) lend(request uint64, borrow *wire.Borrow) bool {
 	}
 	defer region.Release()
 	if region.Context == 0 {
-		s.send(&wire.Reply{Id: request, BorrowedBytes: region.Size}, region.FD)
+		s.send(&wire.Reply{Id: request, BorrowedOffset: region.Segment.Offset(), BorrowedBytes: region.Size}, region.Segment.FD())
 	}
 	return region.Context == 0
 }

@@ -48,7 +48,7 @@ func newSpreadBench(t *testing.T, nodes *cluster) *bench {
 	b := newBench(t)
 	f := &formation{members: append(b.members, nil), placement: &placement{cluster: nodes, homes: []int32{0, 0, 1}}}
 	server := b.server
-	b.communicator = newCommunicator(f.everyone(), newSegment(t, wire.BoardBytes(3)), b.executor, shm.Wary, slog.New(slog.DiscardHandler))
+	b.communicator = newCommunicator(f.everyone(), newBoard(t, 3), b.executor, shm.Wary, slog.New(slog.DiscardHandler))
 	require.True(t, nodes.net.Hold())
 	b.server, b.spread = server, newSpread(f.placement, func() {})
 	t.Cleanup(b.spread.port.Close)

@@ -9,7 +9,6 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
-	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/shm"
 )
 
@@ -39,7 +38,7 @@ func (c *communicator) checkWaits() *fault.Error {
 	}
 	if c.advanced {
 		c.advanced = false
-		shm.View[wire.Board](c.board).Pulse.Add(1)
+		c.board.Pulse.Add(1)
 	}
 
 	var overdue, slowest *part

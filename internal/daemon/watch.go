@@ -165,8 +165,7 @@ func (w *watch) ask(abroad bool) <-chan struct{} {
 	if !w.ended {
 		w.askedAbroad.CompareAndSwap(false, abroad)
 		w.asked.Store(true)
-		w.c.bell.Ring()
-		w.c.bell.Wake()
+		w.c.rouse()
 	}
 	return w.updated
 }

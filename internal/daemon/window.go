@@ -7,12 +7,12 @@ import (
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
-	"github.com/commsvc/commsvc/shm"
 )
 
 // window is one member's range of a window. Its slot is claimed while any access has it claimed.
 type window struct {
 	exposure      *part
+	panel         wire.Panel
 	users, claims int
 	dropping      bool
 }
@@ -20,7 +20,7 @@ type window struct {
 // expose adds a member's range.
 func (c *communicator) expose(m *member, index uint32, d wire.Description) *fault.Error {
 	d.Layout = collectives.Layout{}
-	p := &part{Description: d, member: m, index: index, slot: &m.mailbox.Slots[index]}
+	p := &part{Description: d, member: m, index: index, slot: m.mailbox.Slot(index)}
 	p.buffers[collectives.Recv].Blocks = collectives.Uniform(1, d.Message.Bytes)
 	err := d.Message.Check(len(c.members))
 	switch route := d.Places[collectives.Recv].Route; {
@@ -32,13 +32,17 @@ func (c *communicator) expose(m *member, index uint32, d wire.Description) *faul
 	default:
 		err = p.locate(collectives.Recv, len(c.members))
 	}
+	w := &window{exposure: p}
+	if err == nil {
+		w.panel, err = c.board.Panel(int(d.Message.Tag))
+	}
 	if err != nil {
 		return m.misdescribed(err)
 	}
 	if m.windows == nil {
 		m.windows = map[uint32]*window{}
 	}
-	m.windows[d.Access.Window] = &window{exposure: p}
+	m.windows[d.Access.Window] = w
 	return nil
 }
 
@@ -124,7 +128,7 @@ func (c *communicator) windowFor(p *part, owner *member) (*window, *fault.Error)
 	}
 	if p.Message.Tag != collectives.NoSignal {
 		source := map[bool]int{true: int(p.Message.Peer), false: p.member.rank}[p.Message.Verb == collectives.AwaitsSignal]
-		p.counter = &wire.Counters(c.board, len(c.members), int(w.exposure.Message.Tag), owner.rank)[source][p.Message.Tag]
+		p.counter = &w.panel.Of(owner.rank, len(c.members))[source][p.Message.Tag]
 	}
 	return w, nil
 }
@@ -157,7 +161,7 @@ func (w *window) target(origin *part) *part {
 	b := e.buffers[collectives.Recv]
 	b.Blocks = collectives.Uniform(1, origin.Message.Bytes)
 	if t.Places[side] = e.Places[collectives.Recv]; t.Places[side].Route == wire.Carried {
-		b.Addr = shm.AddressOf(e.member.mailbox.Trays[side][:])
+		b.Addr, _ = e.member.mailbox.Tray(side, e.Message.Bytes) // mapped with the exposure's own
 	} else {
 		b.Addr += uintptr(origin.Access.Offset)
 	}

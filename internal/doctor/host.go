@@ -64,9 +64,9 @@ func (e *exam) mailboxes() {
 	const advice = "lift ulimit -v and ulimit -f, and allow memfd_create; a mailbox takes memory only for the pages in use"
 	var segments []*shm.Segment
 	var err error
-	for err == nil && len(segments) < triedRanks {
+	for store := (&shm.Store{Label: "doctor"}); err == nil && len(segments) < triedRanks; {
 		var s *shm.Segment
-		if s, err = shm.Create("doctor", shm.SizeOf[wire.Mailbox]()); err == nil {
+		if s, err = store.Create(wire.MailboxBytes()); err == nil {
 			segments = append(segments, s)
 		}
 	}

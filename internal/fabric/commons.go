@@ -26,7 +26,7 @@ func (p *Port) SharedSpace(segment *shm.Segment, area collectives.Span, bytes ui
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.addr == 0 {
-		c.addr, c.area, c.spare = mapShared(segment.FD(), area), area, map[spaceClass][]*Space{}
+		c.addr, c.area, c.spare = mapShared(segment.FD(), collectives.Span{Offset: segment.Offset() + area.Offset, Bytes: area.Bytes}), area, map[spaceClass][]*Space{}
 	}
 	switch last := len(c.spare[class]) - 1; {
 	case last >= 0:

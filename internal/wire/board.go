@@ -1,20 +1,35 @@
 package wire
 
 import (
-	"os"
 	"sync/atomic"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/shm"
 )
 
-// Board is the start of the segment that the sidecar shares with all ranks of a communicator. The
-// segment has a panel for this, one for the Counters of each window, its Commons, and then its Desks.
-// Only the pages in use take memory.
+// Board is one process's view of the extent that the sidecar shares with all ranks of a communicator. That
+// has a page for its head, then its optional parts, and then a panel for the Counters of each window.
 type Board struct {
+	*BoardHead
+	Desks Desks
+	// Commons is the range that holds workspaces which couriers load and unload themselves. It may be empty.
+	Commons collectives.Span
+	// Segment maps all but the panels.
+	Segment *shm.Segment
+	Extent  shm.Extent
+
+	ranks  int
+	panels map[int]*shm.Segment // by window, once they are in use
+}
+
+// BoardHead is the start of a Board.
+type BoardHead struct {
 	// Bell is rung by a rank whose CPU has changed its Mailbox.
 	Bell shm.Flag
-	_    [64]byte
+	// Parked is odd while the sidecar sleeps where the Bell does not reach it. Whoever rings then also sends a
+	// Wake, once for each value.
+	Parked atomic.Uint32
+	_      [60]byte
 	// Round is nudged by a rank that has changed its Desk for a collective.
 	Round shm.Flag
 	_     [64]byte
@@ -35,22 +50,79 @@ func (c *Counter) Has(count uint32) bool {
 }
 
 // PanelBytes returns the size of a panel, in whole pages, so that each can be pinned on its own.
-func PanelBytes(ranks int) int {
-	page := os.Getpagesize()
-	return (ranks*ranks*shm.SizeOf[[collectives.Signals]Counter]() + page - 1) / page * page
+func PanelBytes(ranks int) uint64 {
+	return shm.WholePages(uint64(ranks * ranks * shm.SizeOf[[collectives.Signals]Counter]()))
 }
 
-// BoardBytes returns the size of the segment.
-func BoardBytes(ranks int) int { return int(Commons(ranks).End()) + desksBytes(ranks) }
+const commonsBytes = 64 << 20
 
-// Commons returns the part of the segment that holds workspaces which couriers load and unload themselves.
-func Commons(ranks int) collectives.Span {
-	return collectives.Span{Offset: uint64((1 + collectives.MaxWindows) * PanelBytes(ranks)), Bytes: 64 << 20}
+// BoardLayout says which of the parts that only gain speed a board has.
+type BoardLayout struct {
+	Ranks          int
+	Desks, Commons bool
 }
 
-// Counters returns those that a target has in the window with this index, by source and signal. The
-// targets' follow one another.
-func Counters(board *shm.Segment, ranks, window, target int) [][collectives.Signals]Counter {
-	panel := board.Bytes()[(1+window)*PanelBytes(ranks):][:PanelBytes(ranks)]
-	return shm.Elements[[collectives.Signals]Counter](panel)[target*ranks:][:ranks]
+// MappedBytes returns the size of all but the panels.
+func (l BoardLayout) MappedBytes() uint64 { return l.commons().End() }
+
+// Bytes returns the size of the extent.
+func (l BoardLayout) Bytes() uint64 {
+	return l.MappedBytes() + collectives.MaxWindows*PanelBytes(l.Ranks)
+}
+
+func (l BoardLayout) commons() (commons collectives.Span) {
+	if commons.Offset = shm.WholePages(1); l.Desks {
+		commons.Offset += shm.WholePages(desksBytes(l.Ranks))
+	}
+	if l.Commons {
+		commons.Bytes = commonsBytes
+	}
+	return commons
+}
+
+// Map takes what shm.Open or Store.Take returns, and takes over the extent.
+func (l BoardLayout) Map(extent shm.Extent, err error) (*Board, error) {
+	if err != nil {
+		return nil, err
+	}
+	segment, err := extent.Map(0, l.MappedBytes())
+	if err != nil {
+		extent.Close()
+		return nil, err
+	}
+	b := &Board{BoardHead: shm.View[BoardHead](segment), Commons: l.commons(), Segment: segment, Extent: extent, ranks: l.Ranks}
+	if l.Desks {
+		b.Desks = desksIn(segment.Bytes()[shm.WholePages(1):], l.Ranks)
+	}
+	return b, nil
+}
+
+// Panel has a window's counters: for each target in turn, by source and signal.
+type Panel [][collectives.Signals]Counter
+
+// Panel maps that of the window with this index, which then lasts as long as the board. One goroutine at a time may call it.
+func (b *Board) Panel(window int) (Panel, error) {
+	if b.panels[window] == nil {
+		segment, err := b.Extent.Map(b.Commons.End()+uint64(window)*PanelBytes(b.ranks), PanelBytes(b.ranks))
+		if err != nil {
+			return nil, &MapError{err}
+		}
+		if b.panels == nil {
+			b.panels = map[int]*shm.Segment{}
+		}
+		b.panels[window] = segment
+	}
+	return shm.Elements[[collectives.Signals]Counter](b.panels[window].Bytes()), nil
+}
+
+// Of returns the counters of one target, by source and signal.
+func (p Panel) Of(target, ranks int) Panel { return p[target*ranks:][:ranks] }
+
+// Close unmaps the board.
+func (b *Board) Close() {
+	for _, panel := range b.panels {
+		panel.Close()
+	}
+	b.Segment.Close()
+	b.Extent.Close()
 }

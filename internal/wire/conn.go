@@ -83,6 +83,19 @@ func (c *Conn) Send(m proto.Message, fd int) error {
 	return errors.Join(waitErr, err)
 }
 
+// Post sends a message that has no descriptor and need not keep its place among others. It never blocks.
+func (c *Conn) Post(m proto.Message) {
+	data, err := proto.Marshal(m)
+	raw, closed := c.socket.SyscallConn()
+	if cmp.Or(err, closed) != nil {
+		return
+	}
+	_ = raw.Control(func(socket uintptr) { _, err = unix.SendmsgN(int(socket), data, nil, nil, unix.MSG_NOSIGNAL) })
+	if err != nil {
+		go func() { _ = c.Send(m, NoFD) }()
+	}
+}
+
 // Receive reads a message. The descriptor that came with it, or NoFD, is the caller's to close.
 func (c *Conn) Receive(m proto.Message) (int, error) {
 	raw, err := c.socket.SyscallConn()

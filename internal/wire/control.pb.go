@@ -40,6 +40,8 @@ type Request struct {
 	//	*Request_Ping
 	//	*Request_Borrow
 	//	*Request_Configure
+	//	*Request_CheckRoom
+	//	*Request_Wake
 	//	*Request_Observe
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
@@ -171,6 +173,24 @@ func (x *Request) GetConfigure() *Configure {
 	return nil
 }
 
+func (x *Request) GetCheckRoom() *CheckRoom {
+	if x != nil {
+		if x, ok := x.Body.(*Request_CheckRoom); ok {
+			return x.CheckRoom
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetWake() *Wake {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Wake); ok {
+			return x.Wake
+		}
+	}
+	return nil
+}
+
 func (x *Request) GetObserve() *Observe {
 	if x != nil {
 		if x, ok := x.Body.(*Request_Observe); ok {
@@ -220,6 +240,14 @@ type Request_Configure struct {
 	Configure *Configure `protobuf:"bytes,10,opt,name=configure,proto3,oneof"`
 }
 
+type Request_CheckRoom struct {
+	CheckRoom *CheckRoom `protobuf:"bytes,11,opt,name=check_room,json=checkRoom,proto3,oneof"`
+}
+
+type Request_Wake struct {
+	Wake *Wake `protobuf:"bytes,12,opt,name=wake,proto3,oneof"`
+}
+
 type Request_Observe struct {
 	Observe *Observe `protobuf:"bytes,20,opt,name=observe,proto3,oneof"`
 }
@@ -242,19 +270,24 @@ func (*Request_Borrow) isRequest_Body() {}
 
 func (*Request_Configure) isRequest_Body() {}
 
+func (*Request_CheckRoom) isRequest_Body() {}
+
+func (*Request_Wake) isRequest_Body() {}
+
 func (*Request_Observe) isRequest_Body() {}
 
 // From the sidecar.
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// That of the Request, or 0 for news, such as that `member`'s communicator has failed.
-	Id            uint64   `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	Failure       *Failure `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
-	Member        uint64   `protobuf:"varint,3,opt,name=member,proto3" json:"member,omitempty"`
-	Joined        *Joined  `protobuf:"bytes,4,opt,name=joined,proto3" json:"joined,omitempty"`
-	Status        *Status  `protobuf:"bytes,5,opt,name=status,proto3" json:"status,omitempty"`
-	BorrowedBytes uint64   `protobuf:"varint,6,opt,name=borrowed_bytes,json=borrowedBytes,proto3" json:"borrowed_bytes,omitempty"`
-	Warning       string   `protobuf:"bytes,10,opt,name=warning,proto3" json:"warning,omitempty"` // for `member` to print
+	Id             uint64   `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	Failure        *Failure `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
+	Member         uint64   `protobuf:"varint,3,opt,name=member,proto3" json:"member,omitempty"`
+	Joined         *Joined  `protobuf:"bytes,4,opt,name=joined,proto3" json:"joined,omitempty"`
+	Status         *Status  `protobuf:"bytes,5,opt,name=status,proto3" json:"status,omitempty"`
+	BorrowedBytes  uint64   `protobuf:"varint,6,opt,name=borrowed_bytes,json=borrowedBytes,proto3" json:"borrowed_bytes,omitempty"`
+	BorrowedOffset uint64   `protobuf:"varint,7,opt,name=borrowed_offset,json=borrowedOffset,proto3" json:"borrowed_offset,omitempty"` // in the file
+	Warning        string   `protobuf:"bytes,10,opt,name=warning,proto3" json:"warning,omitempty"`                                     // for `member` to print
 	// New joins belong at the next sidecar. With a failure, this join should be made again there.
 	Retired       bool `protobuf:"varint,11,opt,name=retired,proto3" json:"retired,omitempty"`
 	Truncated     bool `protobuf:"varint,12,opt,name=truncated,proto3" json:"truncated,omitempty"` // some receives of `member` have been
@@ -330,6 +363,13 @@ func (x *Reply) GetStatus() *Status {
 func (x *Reply) GetBorrowedBytes() uint64 {
 	if x != nil {
 		return x.BorrowedBytes
+	}
+	return 0
+}
+
+func (x *Reply) GetBorrowedOffset() uint64 {
+	if x != nil {
+		return x.BorrowedOffset
 	}
 	return 0
 }
@@ -479,8 +519,11 @@ type Join struct {
 	Rendezvous *Rendezvous `protobuf:"bytes,12,opt,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	// If the parent spans nodes, each rank's as the parent's Joined has them.
 	Homes         []int32 `protobuf:"varint,13,rep,packed,name=homes,proto3" json:"homes,omitempty"`
-	Warns         bool    `protobuf:"varint,14,opt,name=warns,proto3" json:"warns,omitempty"`                          // a slow wait has a warning
-	PeerLimit     uint32  `protobuf:"varint,20,opt,name=peer_limit,json=peerLimit,proto3" json:"peer_limit,omitempty"` // a collectives.Distance
+	Warns         bool    `protobuf:"varint,14,opt,name=warns,proto3" json:"warns,omitempty"`                                      // a slow wait has a warning
+	PeerLimit     uint32  `protobuf:"varint,20,opt,name=peer_limit,json=peerLimit,proto3" json:"peer_limit,omitempty"`             // a collectives.Distance
+	MailboxOffset uint64  `protobuf:"varint,18,opt,name=mailbox_offset,json=mailboxOffset,proto3" json:"mailbox_offset,omitempty"` // in the file
+	SpareBytes    uint64  `protobuf:"varint,16,opt,name=spare_bytes,json=spareBytes,proto3" json:"spare_bytes,omitempty"`          // how much of a board the process can afford to map
+	ParentMember  uint64  `protobuf:"varint,17,opt,name=parent_member,json=parentMember,proto3" json:"parent_member,omitempty"`    // this process's member of `parent`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -616,6 +659,27 @@ func (x *Join) GetWarns() bool {
 func (x *Join) GetPeerLimit() uint32 {
 	if x != nil {
 		return x.PeerLimit
+	}
+	return 0
+}
+
+func (x *Join) GetMailboxOffset() uint64 {
+	if x != nil {
+		return x.MailboxOffset
+	}
+	return 0
+}
+
+func (x *Join) GetSpareBytes() uint64 {
+	if x != nil {
+		return x.SpareBytes
+	}
+	return 0
+}
+
+func (x *Join) GetParentMember() uint64 {
+	if x != nil {
+		return x.ParentMember
 	}
 	return 0
 }
@@ -781,6 +845,9 @@ type Joined struct {
 	Communicator uint64                 `protobuf:"varint,1,opt,name=communicator,proto3" json:"communicator,omitempty"`
 	LocalRanks   []int32                `protobuf:"varint,2,rep,packed,name=local_ranks,json=localRanks,proto3" json:"local_ranks,omitempty"` // those in this process
 	Pace         uint32                 `protobuf:"varint,3,opt,name=pace,proto3" json:"pace,omitempty"`                                      // the shm.Pace for waits between the ranks
+	BoardOffset  uint64                 `protobuf:"varint,4,opt,name=board_offset,json=boardOffset,proto3" json:"board_offset,omitempty"`     // in the file
+	Desks        bool                   `protobuf:"varint,5,opt,name=desks,proto3" json:"desks,omitempty"`                                    // the board has them
+	Commons      bool                   `protobuf:"varint,6,opt,name=commons,proto3" json:"commons,omitempty"`                                // likewise
 	Survivors    []int32                `protobuf:"varint,10,rep,packed,name=survivors,proto3" json:"survivors,omitempty"`                    // after a shrink, the old number of each rank
 	// The rest is set if it spans nodes. They keep their numbers in the communicators that derive from it.
 	Homes         []int32  `protobuf:"varint,11,rep,packed,name=homes,proto3" json:"homes,omitempty"` // by rank, its node
@@ -840,6 +907,27 @@ func (x *Joined) GetPace() uint32 {
 		return x.Pace
 	}
 	return 0
+}
+
+func (x *Joined) GetBoardOffset() uint64 {
+	if x != nil {
+		return x.BoardOffset
+	}
+	return 0
+}
+
+func (x *Joined) GetDesks() bool {
+	if x != nil {
+		return x.Desks
+	}
+	return false
+}
+
+func (x *Joined) GetCommons() bool {
+	if x != nil {
+		return x.Commons
+	}
+	return false
 }
 
 func (x *Joined) GetSurvivors() []int32 {
@@ -922,6 +1010,96 @@ func (x *Leave) GetMember() uint64 {
 	return 0
 }
 
+// Asks whether the process could have so many more members. It reserves nothing.
+type CheckRoom struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Members       uint32                 `protobuf:"varint,1,opt,name=members,proto3" json:"members,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckRoom) Reset() {
+	*x = CheckRoom{}
+	mi := &file_internal_wire_control_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckRoom) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckRoom) ProtoMessage() {}
+
+func (x *CheckRoom) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckRoom.ProtoReflect.Descriptor instead.
+func (*CheckRoom) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *CheckRoom) GetMembers() uint32 {
+	if x != nil {
+		return x.Members
+	}
+	return 0
+}
+
+// Wakes a member's communicator, which its Board says is parked. It has no reply.
+type Wake struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Member        uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Wake) Reset() {
+	*x = Wake{}
+	mi := &file_internal_wire_control_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Wake) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Wake) ProtoMessage() {}
+
+func (x *Wake) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Wake.ProtoReflect.Descriptor instead.
+func (*Wake) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Wake) GetMember() uint64 {
+	if x != nil {
+		return x.Member
+	}
+	return 0
+}
+
 // Opens a GPU ahead of its first use.
 type OpenGPU struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -932,7 +1110,7 @@ type OpenGPU struct {
 
 func (x *OpenGPU) Reset() {
 	*x = OpenGPU{}
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -944,7 +1122,7 @@ func (x *OpenGPU) String() string {
 func (*OpenGPU) ProtoMessage() {}
 
 func (x *OpenGPU) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -957,7 +1135,7 @@ func (x *OpenGPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenGPU.ProtoReflect.Descriptor instead.
 func (*OpenGPU) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *OpenGPU) GetUuid() []byte {
@@ -979,13 +1157,14 @@ type Share struct {
 	Handle        []byte                 `protobuf:"bytes,3,opt,name=handle,proto3" json:"handle,omitempty"`
 	Size          uint64                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"` // of the region
 	PieceBytes    uint64                 `protobuf:"varint,5,opt,name=piece_bytes,json=pieceBytes,proto3" json:"piece_bytes,omitempty"`
+	Offset        uint64                 `protobuf:"varint,6,opt,name=offset,proto3" json:"offset,omitempty"` // of a host segment in its file
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -997,7 +1176,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1010,7 +1189,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Share) GetRegion() uint32 {
@@ -1048,6 +1227,13 @@ func (x *Share) GetPieceBytes() uint64 {
 	return 0
 }
 
+func (x *Share) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
 // Takes a region back. The sidecar closes it once no operation uses it. It is answered after
 // all earlier ones, so region 0 only waits for those.
 type Unshare struct {
@@ -1059,7 +1245,7 @@ type Unshare struct {
 
 func (x *Unshare) Reset() {
 	*x = Unshare{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1071,7 +1257,7 @@ func (x *Unshare) String() string {
 func (*Unshare) ProtoMessage() {}
 
 func (x *Unshare) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1084,7 +1270,7 @@ func (x *Unshare) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unshare.ProtoReflect.Descriptor instead.
 func (*Unshare) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Unshare) GetRegion() uint32 {
@@ -1107,7 +1293,7 @@ type Borrow struct {
 
 func (x *Borrow) Reset() {
 	*x = Borrow{}
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1119,7 +1305,7 @@ func (x *Borrow) String() string {
 func (*Borrow) ProtoMessage() {}
 
 func (x *Borrow) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1132,7 +1318,7 @@ func (x *Borrow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Borrow.ProtoReflect.Descriptor instead.
 func (*Borrow) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Borrow) GetMember() uint64 {
@@ -1167,7 +1353,7 @@ type Observe struct {
 
 func (x *Observe) Reset() {
 	*x = Observe{}
-	mi := &file_internal_wire_control_proto_msgTypes[13]
+	mi := &file_internal_wire_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1365,7 @@ func (x *Observe) String() string {
 func (*Observe) ProtoMessage() {}
 
 func (x *Observe) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[13]
+	mi := &file_internal_wire_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1378,7 @@ func (x *Observe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Observe.ProtoReflect.Descriptor instead.
 func (*Observe) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Observe) GetTrace() bool {
@@ -1211,7 +1397,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[14]
+	mi := &file_internal_wire_control_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1223,7 +1409,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[14]
+	mi := &file_internal_wire_control_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1236,7 +1422,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{14}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{16}
 }
 
 type Status struct {
@@ -1251,7 +1437,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[15]
+	mi := &file_internal_wire_control_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1449,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[15]
+	mi := &file_internal_wire_control_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1462,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{15}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -1311,7 +1497,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\xcd\x03\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\xa7\x04\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
@@ -1323,16 +1509,20 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04ping\x18\b \x01(\v2\r.commsvc.PingH\x00R\x04ping\x12)\n" +
 	"\x06borrow\x18\t \x01(\v2\x0f.commsvc.BorrowH\x00R\x06borrow\x122\n" +
 	"\tconfigure\x18\n" +
-	" \x01(\v2\x12.commsvc.ConfigureH\x00R\tconfigure\x12,\n" +
+	" \x01(\v2\x12.commsvc.ConfigureH\x00R\tconfigure\x123\n" +
+	"\n" +
+	"check_room\x18\v \x01(\v2\x12.commsvc.CheckRoomH\x00R\tcheckRoom\x12#\n" +
+	"\x04wake\x18\f \x01(\v2\r.commsvc.WakeH\x00R\x04wake\x12,\n" +
 	"\aobserve\x18\x14 \x01(\v2\x10.commsvc.ObserveH\x00R\aobserveB\x06\n" +
-	"\x04body\"\xa6\x02\n" +
+	"\x04body\"\xcf\x02\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
 	"\afailure\x18\x02 \x01(\v2\x10.commsvc.FailureR\afailure\x12\x16\n" +
 	"\x06member\x18\x03 \x01(\x04R\x06member\x12'\n" +
 	"\x06joined\x18\x04 \x01(\v2\x0f.commsvc.JoinedR\x06joined\x12'\n" +
 	"\x06status\x18\x05 \x01(\v2\x0f.commsvc.StatusR\x06status\x12%\n" +
-	"\x0eborrowed_bytes\x18\x06 \x01(\x04R\rborrowedBytes\x12\x18\n" +
+	"\x0eborrowed_bytes\x18\x06 \x01(\x04R\rborrowedBytes\x12'\n" +
+	"\x0fborrowed_offset\x18\a \x01(\x04R\x0eborrowedOffset\x12\x18\n" +
 	"\awarning\x18\n" +
 	" \x01(\tR\awarning\x12\x18\n" +
 	"\aretired\x18\v \x01(\bR\aretired\x12\x1c\n" +
@@ -1343,7 +1533,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x10\n" +
 	"\x03pid\x18\n" +
-	" \x01(\x05R\x03pid\"\x87\x03\n" +
+	" \x01(\x05R\x03pid\"\xf4\x03\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x1a\n" +
@@ -1364,7 +1554,11 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x05homes\x18\r \x03(\x05R\x05homes\x12\x14\n" +
 	"\x05warns\x18\x0e \x01(\bR\x05warns\x12\x1d\n" +
 	"\n" +
-	"peer_limit\x18\x14 \x01(\rR\tpeerLimit\"\xa8\x01\n" +
+	"peer_limit\x18\x14 \x01(\rR\tpeerLimit\x12%\n" +
+	"\x0emailbox_offset\x18\x12 \x01(\x04R\rmailboxOffset\x12\x1f\n" +
+	"\vspare_bytes\x18\x10 \x01(\x04R\n" +
+	"spareBytes\x12#\n" +
+	"\rparent_member\x18\x11 \x01(\x04R\fparentMember\"\xa8\x01\n" +
 	"\n" +
 	"Rendezvous\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
@@ -1378,12 +1572,15 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
 	"timeout_ns\x18\x02 \x01(\x03R\ttimeoutNs\x12\x14\n" +
 	"\x05title\x18\x03 \x01(\fR\x05title\x12\x14\n" +
-	"\x05warns\x18\x04 \x01(\bR\x05warns\"\xeb\x01\n" +
+	"\x05warns\x18\x04 \x01(\bR\x05warns\"\xbe\x02\n" +
 	"\x06Joined\x12\"\n" +
 	"\fcommunicator\x18\x01 \x01(\x04R\fcommunicator\x12\x1f\n" +
 	"\vlocal_ranks\x18\x02 \x03(\x05R\n" +
 	"localRanks\x12\x12\n" +
-	"\x04pace\x18\x03 \x01(\rR\x04pace\x12\x1c\n" +
+	"\x04pace\x18\x03 \x01(\rR\x04pace\x12!\n" +
+	"\fboard_offset\x18\x04 \x01(\x04R\vboardOffset\x12\x14\n" +
+	"\x05desks\x18\x05 \x01(\bR\x05desks\x12\x18\n" +
+	"\acommons\x18\x06 \x01(\bR\acommons\x12\x1c\n" +
 	"\tsurvivors\x18\n" +
 	" \x03(\x05R\tsurvivors\x12\x14\n" +
 	"\x05homes\x18\v \x03(\x05R\x05homes\x12&\n" +
@@ -1391,16 +1588,21 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06secret\x18\r \x01(\fR\x06secret\x12\x14\n" +
 	"\x05hosts\x18\x0e \x03(\fR\x05hosts\"\x1f\n" +
 	"\x05Leave\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\x04R\x06member\"%\n" +
+	"\tCheckRoom\x12\x18\n" +
+	"\amembers\x18\x01 \x01(\rR\amembers\"\x1e\n" +
+	"\x04Wake\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\"\x1d\n" +
 	"\aOpenGPU\x12\x12\n" +
-	"\x04uuid\x18\x01 \x01(\fR\x04uuid\"\x80\x01\n" +
+	"\x04uuid\x18\x01 \x01(\fR\x04uuid\"\x98\x01\n" +
 	"\x05Share\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\x12\x12\n" +
 	"\x04uuid\x18\x02 \x01(\fR\x04uuid\x12\x16\n" +
 	"\x06handle\x18\x03 \x01(\fR\x06handle\x12\x12\n" +
 	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x1f\n" +
 	"\vpiece_bytes\x18\x05 \x01(\x04R\n" +
-	"pieceBytes\"!\n" +
+	"pieceBytes\x12\x16\n" +
+	"\x06offset\x18\x06 \x01(\x04R\x06offset\"!\n" +
 	"\aUnshare\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\rR\x06region\"L\n" +
 	"\x06Borrow\x12\x16\n" +
@@ -1428,7 +1630,7 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 	return file_internal_wire_control_proto_rawDescData
 }
 
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_internal_wire_control_proto_goTypes = []any{
 	(*Request)(nil),    // 0: commsvc.Request
 	(*Reply)(nil),      // 1: commsvc.Reply
@@ -1439,34 +1641,38 @@ var file_internal_wire_control_proto_goTypes = []any{
 	(*Configure)(nil),  // 6: commsvc.Configure
 	(*Joined)(nil),     // 7: commsvc.Joined
 	(*Leave)(nil),      // 8: commsvc.Leave
-	(*OpenGPU)(nil),    // 9: commsvc.OpenGPU
-	(*Share)(nil),      // 10: commsvc.Share
-	(*Unshare)(nil),    // 11: commsvc.Unshare
-	(*Borrow)(nil),     // 12: commsvc.Borrow
-	(*Observe)(nil),    // 13: commsvc.Observe
-	(*Ping)(nil),       // 14: commsvc.Ping
-	(*Status)(nil),     // 15: commsvc.Status
+	(*CheckRoom)(nil),  // 9: commsvc.CheckRoom
+	(*Wake)(nil),       // 10: commsvc.Wake
+	(*OpenGPU)(nil),    // 11: commsvc.OpenGPU
+	(*Share)(nil),      // 12: commsvc.Share
+	(*Unshare)(nil),    // 13: commsvc.Unshare
+	(*Borrow)(nil),     // 14: commsvc.Borrow
+	(*Observe)(nil),    // 15: commsvc.Observe
+	(*Ping)(nil),       // 16: commsvc.Ping
+	(*Status)(nil),     // 17: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
 	4,  // 1: commsvc.Request.join:type_name -> commsvc.Join
 	8,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
-	9,  // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
-	10, // 4: commsvc.Request.share:type_name -> commsvc.Share
-	11, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	14, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
-	12, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
+	11, // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
+	12, // 4: commsvc.Request.share:type_name -> commsvc.Share
+	13, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
+	16, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	14, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
 	6,  // 8: commsvc.Request.configure:type_name -> commsvc.Configure
-	13, // 9: commsvc.Request.observe:type_name -> commsvc.Observe
-	2,  // 10: commsvc.Reply.failure:type_name -> commsvc.Failure
-	7,  // 11: commsvc.Reply.joined:type_name -> commsvc.Joined
-	15, // 12: commsvc.Reply.status:type_name -> commsvc.Status
-	5,  // 13: commsvc.Join.rendezvous:type_name -> commsvc.Rendezvous
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	9,  // 9: commsvc.Request.check_room:type_name -> commsvc.CheckRoom
+	10, // 10: commsvc.Request.wake:type_name -> commsvc.Wake
+	15, // 11: commsvc.Request.observe:type_name -> commsvc.Observe
+	2,  // 12: commsvc.Reply.failure:type_name -> commsvc.Failure
+	7,  // 13: commsvc.Reply.joined:type_name -> commsvc.Joined
+	17, // 14: commsvc.Reply.status:type_name -> commsvc.Status
+	5,  // 15: commsvc.Join.rendezvous:type_name -> commsvc.Rendezvous
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -1484,6 +1690,8 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Ping)(nil),
 		(*Request_Borrow)(nil),
 		(*Request_Configure)(nil),
+		(*Request_CheckRoom)(nil),
+		(*Request_Wake)(nil),
 		(*Request_Observe)(nil),
 	}
 	type x struct{}
@@ -1492,7 +1700,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

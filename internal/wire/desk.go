@@ -17,27 +17,21 @@ const (
 )
 
 // Desks is the part of a board through which blocking calls on host memory reach each other without
-// the sidecar. Its slices are empty in a large communicator.
+// the sidecar. Its slices are empty in a large communicator, or where address space is short.
 type Desks struct {
 	Desks  []Desk
 	pads   [][2][PadBytes]byte
 	chutes []Chute
 }
 
-func desksBytes(ranks int) int {
-	if ranks > MostDesks {
-		return 0
-	}
-	return ranks * (2*PadBytes + shm.SizeOf[Desk]() + ranks*shm.SizeOf[Chute]())
+func desksBytes(ranks int) uint64 {
+	return uint64(ranks * (2*PadBytes + shm.SizeOf[Desk]() + ranks*shm.SizeOf[Chute]()))
 }
 
-// DesksOf returns those of a board.
-func DesksOf(board *shm.Segment, ranks int) (d Desks) {
-	if rest := board.Bytes()[Commons(ranks).End():]; len(rest) > 0 {
-		d.pads, rest = shm.Elements[[2][PadBytes]byte](rest)[:ranks], rest[ranks*2*PadBytes:]
-		d.Desks, rest = shm.Elements[Desk](rest)[:ranks], rest[ranks*shm.SizeOf[Desk]():]
-		d.chutes = shm.Elements[Chute](rest)
-	}
+func desksIn(data []byte, ranks int) (d Desks) {
+	d.pads, data = shm.Elements[[2][PadBytes]byte](data)[:ranks], data[ranks*2*PadBytes:]
+	d.Desks, data = shm.Elements[Desk](data)[:ranks], data[ranks*shm.SizeOf[Desk]():]
+	d.chutes = shm.Elements[Chute](data)[:ranks*ranks]
 	return d
 }
 

@@ -17,12 +17,6 @@ import (
 const Version = 2
 
 const (
-	// Slots is how many operations one rank can have in flight on one communicator. The ring holds up
-	// to three entries for each: a cancellation that came too late, a new operation, and its
-	// cancellation or its drop.
-	Slots = shm.RingSize / 4
-	// ArenaBytes and the Trays bound a rank's staging memory at 256 MiB.
-	ArenaBytes = 256<<20 - 2*collectives.PieceBytes
 	// MaxName is the length of the longest communicator name.
 	MaxName = 255
 	// LeastNodeTimeout bounds how often sidecars must hear from each other.
@@ -43,16 +37,8 @@ func Title(name string) string {
 	return strconv.Quote(name)
 }
 
-// Mailbox is the segment that one rank shares with the sidecar. Only the pages in use take memory.
-type Mailbox struct {
-	// Arena holds staged buffers and tables of blocks, wherever the rank puts them.
-	Arena [ArenaBytes]byte
-	// Trays holds, by side, the piece that the rank's courier carries.
-	Trays [2][collectives.PieceBytes]byte
-	Slots [Slots]Slot
-
-	// Posted holds, in call order, the first Slot of each hand-off, or a mark plus the number of a Slot.
-	Posted  shm.Ring
+// Control is the part of a Mailbox that belongs to no one operation.
+type Control struct {
 	Errand  Errand
 	Failure FailureNote
 	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
@@ -72,21 +58,9 @@ const (
 	Record = 2 << 30 // a hand-off that runs whenever it becomes ready, or the exposure of a window
 	Drop   = 3 << 30 // forget that, once it is not in use
 	Marks  = 3 << 30
+	// Grow is a whole entry. See Mailbox.GrowSlots.
+	Grow = Cancel | Slots
 )
-
-// Knock returns the flag of a Slot's door.
-func (m *Mailbox) Knock(slot uint32) *shm.Flag { return &m.Slots[slot/Door*Door].Knock }
-
-// Table returns the memory of a table with a block for each rank, or nil if it is not in the arena.
-func (m *Mailbox) Table(offset uint64, ranks int) []collectives.Span {
-	if offset%8 != 0 || offset > ArenaBytes-TableBytes(ranks) {
-		return nil
-	}
-	return shm.Elements[collectives.Span](m.Arena[offset:][:TableBytes(ranks)])
-}
-
-// TableBytes returns the size of such a table.
-func TableBytes(ranks int) uint64 { return uint64(ranks * shm.SizeOf[collectives.Span]()) }
 
 // Errand is what the sidecar asks of a rank's courier: to copy a piece of an input into its tray,
 // or of an output out of it. It asks only once the operation's other ranks are ready, and for one
@@ -127,13 +101,4 @@ func (n *FailureNote) Get() *fault.Error {
 	}
 	text, _, _ := strings.Cut(string(n.text[:]), "\x00")
 	return &fault.Error{Code: code, Text: text}
-}
-
-// Reset readies a mailbox that no sidecar maps for another communicator.
-func (m *Mailbox) Reset() {
-	m.Posted.Reset()
-	m.Errand, m.Ledger = Errand{}, Ledger{}
-	m.Failure.code.Store(0)
-	m.Exiting.Store(false)
-	m.Truncated.Store(false)
 }
