@@ -2,6 +2,7 @@
 # make demo       a checked all-reduce among four ranks
 # make test       every suite that this machine can run, on a fake GPU driver
 # make test-gpu   the same suites on the real GPU
+# make test-gpu-quick   a few tests of each path on the real GPU
 # make lint       the linters and the type checker
 # make generate   the committed PTX and protobuf code
 
@@ -17,7 +18,7 @@ COMMAND := build/bin/commsvc
 LIBRARY := build/lib/libcommsvc.so
 LINK := -Wl,-soname,libcommsvc.so.1 -Wl,--version-script=$(CURDIR)/capi/exports.map
 
-.PHONY: all demo test test-gpu test-programs race-programs tools lint generate check-generated clean FORCE
+.PHONY: all demo test test-gpu test-gpu-quick test-programs race-programs tools lint generate check-generated clean FORCE
 all: $(COMMAND) $(LIBRARY)
 
 # Go knows best what is out of date.
@@ -64,6 +65,9 @@ test: test-programs race-programs
 
 test-gpu: test-programs
 	tests/run real
+
+test-gpu-quick: test-programs
+	tests/run real quick
 
 # Each layer adds its own prerequisites to the targets above.
 include $(wildcard compat/*/rules.mk packaging/rules.mk)
