@@ -36,9 +36,9 @@ COMMSVC_DEVICE uint64_t nanoseconds() {
 }
 
 /* At the timeout it only tells the library, which ends the wait once nothing uses the buffers. The
- * second limit is for a library that cannot. */
+ * second limit is for a library that cannot. It is long, since a suspended process cannot either. */
 template <class Handle, class Condition> COMMSVC_DEVICE bool spin(const Handle &handle, Condition over) {
-    constexpr uint64_t last_resort = 90000000000;
+    constexpr uint64_t last_resort = 3600000000000;
     for (uint64_t start = nanoseconds(); !over(); __nanosleep(100)) {
         uint64_t waited = nanoseconds() - start;
         if (!handle.timeout_ns || waited < handle.timeout_ns) continue;
