@@ -146,7 +146,7 @@ func TestRankThatGoesDuringAJoinFailsTheOthers(t *testing.T) {
 		for rank, p := range peers {
 			request := joinRequest("three", int32(rank), 3)
 			request.Id = 2
-			require.NoError(t, p.Send(request, newSegment(t, shm.SizeOf[wire.Mailbox]()).FD()))
+			require.NoError(t, p.Send(request, newMailbox(t).Extent.FD()))
 			// Requests are handled in order, so the join has been once this is answered.
 			p.ask(&wire.Request{Body: &wire.Request_Ping{Ping: &wire.Ping{}}}, wire.NoFD)
 		}

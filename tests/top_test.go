@@ -184,7 +184,7 @@ func TestEveryPathIsCountedOnce(t *testing.T) {
 		two := observe.Count{Operations: 2, Bytes: 2 * 4 * count}
 		want := observe.Totals{
 			observe.GPU: two, observe.CPU: two, observe.ProcessShortcut: two,
-			observe.Staged:       two.Plus(observe.Count{Operations: 1, Bytes: 24}), // create_endpoints
+			observe.Staged:       two.Plus(observe.Count{Operations: 1, Bytes: 144}), // create_endpoints
 			observe.HostShortcut: two.Plus(observe.Count{Operations: 2, Bytes: 200}),
 		}
 		report := r.site.top()
