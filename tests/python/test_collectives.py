@@ -172,7 +172,6 @@ class Collectives(unittest.TestCase):
         for message, call in {
             "src is a list, not an array": lambda: comm.allreduce([1, 2]),
             "dst is read-only": lambda: comm.allreduce(bytearray(2), b"ab"),
-            "not contiguous": lambda: comm.alltoall(memoryview(x)[::2]),
             "src is int32, but dst is float32": lambda: comm.allreduce(x, array("f", x)),
             "dst has 4 elements, but needs 8": lambda: comm.allgather(x, ints(*x)),
             "3 elements, which do not divide among 2": lambda: comm.alltoall(ints(1, 2, 3)),

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import threading
 import unittest
 import weakref
@@ -76,6 +77,35 @@ class ArrayInterface(unittest.TestCase):
         comm.allreduce(dst, other, stream=stream)
         commsvc.synchronize(stream)
         self.assertEqual(other.tolist(), [2, 8])
+
+    @ranks(1, "gpu")
+    def test_waits_for_the_stream_that_the_array_names(self):
+        driver, comm, gate = Driver(), commsvc.init(), commsvc.init().dup()
+        busy, other = (driver.new("cuStreamCreate", 1) for _ in range(2))
+        x, y = Floats(driver, [0], busy), array("f", [0])
+        with commsvc.record() as persistent:
+            comm.allreduce(x, y)
+
+        def run(stream):
+            persistent.start(stream)
+            persistent.wait(stream)
+
+        def in_a_window(_):
+            with comm.create_window(x) as window:
+                window.get(y, 0)
+
+        calls = [
+            lambda stream: comm.allreduce(x, y, stream=stream),
+            lambda stream: comm.iallreduce(x, y, stream=stream).wait(),
+            run,
+        ]
+        cases = [*itertools.product(calls, (other, commsvc.BLOCKING, commsvc.HostStream()))]
+        for value, (call, stream) in enumerate([*cases, (in_a_window, other)], 1):
+            gate.recv(x, 0)  # the producer, which is late
+            threading.Timer(0.03, gate.send, (array("f", [value]), 0)).start()
+            call(stream)
+            comm.synchronize()
+            self.assertEqual(y[0], value)
 
     @ranks(2, "gpu")
     def test_requests_and_groups_keep_arrays_alive_for_their_stream(self):

@@ -1,10 +1,10 @@
 """PyTorch and CuPy arrays on the real GPU, from every allocator."""
 
+import itertools
 import time
 import unittest
 
 import commsvc
-from commsvc import ArgumentError
 from driver import Driver
 from gpu_team import EXPANDABLE, POOLED, TEAM
 from harness import eventually
@@ -97,7 +97,6 @@ class PyTorch(unittest.TestCase):
 
         check_torch_types(self, comm, "cuda")
         x, stream = torch.ones(4, 3, device="cuda"), torch.cuda.Stream()
-        self.assertRaisesRegex(ArgumentError, "not contiguous", comm.alltoall, x.t())
         stream.wait_stream(torch.cuda.current_stream())
         comm.allreduce(x[1], stream=stream)
         comm.barrier(torch.cuda.default_stream())
@@ -158,6 +157,31 @@ class CuPy(unittest.TestCase):
         self.assertEqual(comm.stats().on_gpu + comm.stats().on_cpu, 4)
         check_strided(self, comm, cupy.asarray, cupy.asnumpy)
         check_strided(self, comm, cupy.asarray, cupy.asnumpy, OnlyDLPack)
+
+    @TEAM.test("cupy", ranks=2)
+    def test_another_stream_waits_for_the_current_one(self, comm):
+        import cupy
+
+        spin = "long long t = clock64(); while (clock64() - t < 50000000); y = v"
+        fill_late = cupy.ElementwiseKernel("float32 v", "float32 y", spin, "fill_late")
+        x, y, peer = cupy.zeros(4, "f4"), cupy.zeros(4, "f4"), 1 - comm.rank
+        apart = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+        targets = (apart[1], commsvc.BLOCKING, commsvc.HostStream())
+        for value, (current, stream) in enumerate(
+            itertools.product((apart[0], cupy.cuda.Stream.null), targets), 1
+        ):
+            with current:
+                fill_late(value, x)
+                comm.allreduce(x, stream=stream)
+                comm.synchronize()
+                self.assertEqual(x.tolist(), [2 * value] * 4)
+
+        # Such streams follow the legacy one already, and must not come to wait for each other.
+        comm.recv(y, peer, stream=(first := cupy.cuda.Stream()))
+        comm.send(x, peer, stream=(second := cupy.cuda.Stream()))
+        for stream in (first, second):
+            commsvc.synchronize(stream)
+        self.assertEqual(y.tolist(), x.tolist())
 
     @TEAM.test("cupy")
     def test_alloc(self, comm):

@@ -73,7 +73,7 @@ class NumPy(unittest.TestCase):
         pairs = np.array([(comm.rank % 2, comm.rank)], np.dtype("f8,i4", align=True))
         comm.allreduce(pairs, op="minloc")
         self.assertEqual(pairs.tolist(), [(0.0, 0)])
-        for dtype in ("M8[s]", "U3", ">f4", "f8,i4"):
+        for dtype in ("M8[s]", "U3", ">U3", "f8,i4"):
             x = np.arange(4 * comm.rank, 4 * comm.rank + 4).astype(dtype)
             comm.bcast(x, root=1)
             self.assertEqual(x.tolist(), np.arange(4, 8).astype(dtype).tolist())
@@ -109,7 +109,6 @@ class PyTorch(unittest.TestCase):
         comm.allreduce(weight)
         self.assertEqual(weight.tolist(), [3, 3, 3])
         for message, tensor in {
-            "lazy view": torch.ones(2, dtype=torch.complex64).conj(),
             "sparse": torch.ones(2).to_sparse(),
             "meta device": torch.ones(2, device="meta"),
         }.items():

@@ -28,6 +28,16 @@ x = torch.tensor([rank + 1.0], dtype=torch.bfloat16)
 if rank != 1:
     dist.all_reduce(x, group=outer)
 print(rank, round(model.module.weight.grad.item(), 3), x.item())
+if rank == 0:
+    # What a stranger can read: the name and the secret there are not the job's.
+    store, lasting = dist.group.WORLD.get_group_store(), dist.group.WORLD.comm.rendezvous()
+    published = {store.get(key).decode() for key in store.list_keys() if "/answer/" in key}
+    ((name, rendezvous),) = [offer.split() for offer in published]
+    assert rendezvous.partition("@")[0] not in lasting and name != dist.group.WORLD._joined.name
+    try:
+        commsvc.join(name, 1, 3, timeout=0.2, rendezvous=rendezvous)
+    except commsvc.TimeoutError:
+        print("not admitted")
 dist.barrier()
 dist.destroy_process_group()
 """
@@ -41,4 +51,5 @@ class Nodes(unittest.TestCase):
     def test_torch_backend(self):
         need("torch")
         job = launch(3, "-c", _TRAINS, nodes=2)
-        self.assertEqual(sorted(job.stdout.splitlines()), ["0 2.0 4.0", "1 2.0 2.0", "2 2.0 4.0"])
+        lines = [line for line in job.stdout.splitlines() if not line.startswith("commsvc")]
+        self.assertEqual(sorted(lines), ["0 2.0 4.0", "1 2.0 2.0", "2 2.0 4.0", "not admitted"])

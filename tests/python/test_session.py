@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import unittest
 import weakref
 from array import array
@@ -69,6 +70,15 @@ def fail_while_others_wait(event):
         announce(f"{event} {me()}")
 
 
+def fail_behind_an_operation(x):
+    if me() == 1:
+        commsvc.current_worker().comm.irecv(x, 0).wait(
+            sys.modules["cupy"].cuda.get_current_stream(0)
+        )
+    time.sleep(0.1 * (me() == 0))
+    fail_on(0)
+
+
 def receive_for_ever():
     commsvc.current_worker().comm.recv(ints(0))
 
@@ -117,6 +127,10 @@ def check_collectives(test, s):
         test.assertEqual(values(dst), [[sum(j[::2]), sum(j[1::2])] for j in joined])
         s.allgather(src, whole, in_group=in_group)
         test.assertEqual(values(whole), joined)
+        s.reduce_scatter(whole, dst, in_group=in_group)
+        test.assertEqual(values(dst), [[n * (10 * w + i) for i in (1, 2)] for w in range(4)])
+        s.alltoall(whole, whole, in_group=in_group)
+        test.assertEqual(values(whole), [[10 * w + 1, 10 * w + 2] * n for w in range(4)])
         s.broadcast_from_worker0(src, dst, in_group=in_group)
         test.assertEqual(values(dst), [j[:2] for j in joined])
         s.gather_to_worker0(src, rooted, in_group=in_group)
@@ -160,7 +174,7 @@ class Sessions(unittest.TestCase):
         for session in self.each(4, ["threads"], num_groups=2, library="torch"):
             check_collectives(self, session)
 
-    @ranks(1, "gpu")
+    @ranks(1, "gpu", NCCL_P2P_LEVEL="SYS")
     def test_collectives_on_the_drivers_streams(self):
         sys.path.insert(0, str(HERE / "standin"))
         devices = [0] * 4 if REAL_GPU else [0, 1, 2, 2]
@@ -236,6 +250,10 @@ class Sessions(unittest.TestCase):
             "dst has 2 elements, but needs 7": lambda: s.broadcast_from_worker0(seven, two),
             "src is float32, but dst is int8": lambda: s.allreduce(two, s.empty(2, "int8")),
             "op 'mean' is not": lambda: s.allreduce(two, two, "mean"),
+            "^band is not defined on float32": lambda: s.allreduce(two, two, "band"),
+            "^minloc is not defined": lambda: s.reduce_scatter(s.empty(6), two, "minloc"),
+            "dst has 2 elements, which do not divide": lambda: s.alltoall(s.empty(6), two),
+            "numpy has no dtype bfloat16": lambda: s.empty(1, "bfloat16"),
             "dst is a NoneType, not a Ref": lambda: s.allreduce(two, None),
             "Ref of another session": lambda: s.call(print, [foreign]),
             "needs 1 because src has 1": lambda: s.copy_to_worker0(array("f", [1]), two),
@@ -248,6 +266,18 @@ class Sessions(unittest.TestCase):
         }.items():
             self.assertRaisesRegex(ArgumentError, message, call)
         self.assertEqual(s.get(text, 2), "1")
+
+    @ranks(1)
+    def test_array_may_be_changed_after_its_call(self):
+        def late_copy(batch):
+            time.sleep(0.02)
+            return batch["x"][0]
+
+        with Session(2) as s:
+            x, results = ints(0), []
+            for x[0] in range(3):
+                results.append(s.call(late_copy, {"x": x}))
+            self.assertEqual([s.get(result, 1) for result in results], [0, 1, 2])
 
     @ranks(1)
     def test_only_processes_need_pickles(self):
@@ -295,6 +325,28 @@ class Failures(unittest.TestCase):
             for worker in (1, 2):
                 wait_for(f"{event} {worker}")
             self.assertRaisesRegex(RemoteError, "worker 0 raised KeyError", s.close)
+
+    @ranks(1, "gpu", COMMSVC_HOLD_TIMEOUT="1")
+    def test_idle_worker_takes_the_failure_that_holds_its_stream(self):
+        sys.path.insert(0, str(HERE / "standin"))
+        for s in self.each(2, ["threads"], library="cupy", devices=[0, 0]):
+            s.call(fail_behind_an_operation, s.empty(1))
+            time.sleep(1.5)
+            self.assertRaisesRegex(RemoteError, "worker 0 raised KeyError", s.synchronize)
+
+    def test_cause_is_the_first_line_and_the_last(self):
+        script = """if True:
+            import commsvc, time
+            def step(worker):
+                time.sleep(0.1 * (worker.id == 1))
+                1 / (worker.id - 1)
+                worker.comm.barrier()
+            with commsvc.Session(3) as session:
+                session.call(lambda: step(commsvc.current_worker()))
+        """
+        lines = launch_apart(["-c", script]).stdout.splitlines()
+        self.assertIn("worker 1 raised ZeroDivisionError", lines[0])
+        self.assertIn("ZeroDivisionError", lines[-1])
 
     @ranks(1, COMMSVC_TIMEOUT="off")
     def test_killed_worker(self):

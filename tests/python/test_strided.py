@@ -97,17 +97,16 @@ class Strided(unittest.TestCase):
     def test_refusals(self):
         import numpy as np
 
-        comm, x = commsvc.init(), np.zeros((3, 3, 3, 3), "f4")
-        same = np.lib.stride_tricks.as_strided(x, (4,), (0,))
-        for wrap in (np.asarray, OnlyDLPack, memoryview):
-            self.assertRaisesRegex(ArgumentError, "negative stride", comm.send, wrap(x[::-1]), 0)
-            self.assertRaisesRegex(ArgumentError, "needs 4 strides", comm.send, wrap(x.T), 0)
+        comm, x = commsvc.init(), np.zeros((3, 3), "f4")
+        same = np.lib.stride_tricks.as_strided(x, (3,), (0,))
+        with commsvc.record() as recorded:
+            comm.allreduce(x[::-1])
         for message, call in {
             "overlap": lambda: comm.irecv(same),
-            "allreduce needs arrays with the same": lambda: comm.allreduce(x[0, 0].T, x[1, 0]),
-            "gather needs contiguous": lambda: comm.gather(x[0, 0].T, x[1, 0]),
-            "allgatherv needs contiguous": lambda: comm.allgatherv(x[0, 0], x[1, 0].T, [9]),
-            "not whole float64": lambda: comm.send(x[0, 0, :2, 0], 0, dtype="float64"),
+            "dst is written, but its elements overlap": lambda: comm.allgather(x[0], same),
+            "not whole float64": lambda: comm.send(x[:, 0], 0, dtype="float64"),
+            "use a window's memory as it lies": lambda: comm.create_window(x.astype(">f4")),
+            "a kernel cannot copy": recorded.device_handle,
         }.items():
             self.assertRaisesRegex(ArgumentError, message, call)
-        self.assertEqual(comm.stats().issued, 0)
+        self.assertEqual(comm.stats().retired, 0)

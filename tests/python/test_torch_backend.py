@@ -25,6 +25,7 @@ _CONTRACT = (
     "ways_to_initialize",
     "made_again_with_one_rank_late",
     "restarted_on_an_old_store",
+    "apart_from_the_world",
     "destroyed_with_calls_pending",
     "timeouts",
     "groups",
@@ -107,6 +108,20 @@ dist.all_reduce(x := torch.ones(1), async_op=True).get_future().wait()
 print("sum", x.item())
 """
 
+# Rank 0 waits for the launcher to end it, which only rank 1's exit brings about.
+_EXITS_EARLY = """
+import signal, sys, torch, torch.distributed as dist, commsvc.torch
+dist.init_process_group("commsvc")
+if dist.get_rank() == 0:
+    signal.pause()
+try:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    dist.all_gather(list(torch.ones(2, 1)), torch.ones(1), async_op=True)
+    sys.exit(3)
+finally:
+    dist.destroy_process_group()
+"""
+
 
 class BackendPrograms(unittest.TestCase):
     def setUp(self):
@@ -115,6 +130,10 @@ class BackendPrograms(unittest.TestCase):
     def test_exit_with_a_future_pending(self):
         job = launch(2, "-c", _LEAVES_FUTURES)
         self.assertEqual((job.returncode, job.stdout), (0, "sum 2.0\n" * 2))
+
+    def test_rank_that_fails_does_not_wait_for_a_busy_peer(self):
+        job = launch(2, "-c", _EXITS_EARLY, COMMSVC_TIMEOUT="off")
+        self.assertEqual(job.returncode, 3, job.stdout)
 
     def test_benchmark_agrees_with_gloo(self):
         sizes = ("--layers=1", "--width=8", "--length=4", "--steps=1", "--rounds=1")

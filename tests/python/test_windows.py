@@ -172,10 +172,10 @@ class Lifetimes(unittest.TestCase):
             "window = comm.create_window(x)\n"
             "window.put(array.array('i', [7]), 1 - comm.rank)\n"
             "window.fence()\n"
-            "print(x[0], end='')"
+            "print(x[0])"
         )
         job = launch(2, "-c", script)
-        self.assertEqual((job.returncode, job.stdout), (0, "77"))
+        self.assertEqual((job.returncode, job.stdout), (0, "7\n7\n"))
 
 
 class Errors(unittest.TestCase):

@@ -5,11 +5,13 @@ As in torch_checks.py, each takes the test and the device, and uses the default 
 
 import contextlib
 import gc
+import math
 import os
 import threading
 import time
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -94,6 +96,39 @@ def restarted_on_an_old_store(test, device):
     test.assertNotEqual(*names)
 
 
+class PlainStore(dist.Store):
+    """It has only the methods that every store has."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def set(self, key, value):
+        self.inner.set(key, value)
+
+    def get(self, key):
+        return self.inner.get(key)
+
+    def add(self, key, amount):
+        return self.inner.add(key, amount)
+
+    def wait(self, keys, timeout):
+        self.inner.wait(keys, timeout)
+
+
+def apart_from_the_world(test, device):
+    """As trainers make one with inference servers: its ranks and its store are its own."""
+    rank, size = place()
+    store = PlainStore(dist.PrefixStore("apart", dist.group.WORLD.get_group_store()))
+    group, _ = dist.distributed_c10d._new_process_group_helper(
+        size, size - 1 - rank, [], "commsvc", store, "apart", timeout=timedelta(0)
+    )
+    group.broadcast(x := torch.tensor([rank], device=device), 0).wait()
+    test.assertEqual((x.item(), group.comm.timeout), (size - 1, math.inf))
+    dist.distributed_c10d._world.pg_group_ranks[group] = {r: r for r in range(size)}
+    dist.destroy_process_group(group)
+
+
 def destroyed_with_calls_pending(test, device):
     rank, size = place()
     flushed, abandoned = dist.new_group(), dist.new_group()
@@ -139,6 +174,8 @@ def timeouts(test, device):
         calls.append(lambda g: dist.barrier(g, timeout=MOMENT))
     groups = [dist.new_group(timeout=timedelta(hours=1)) for _ in calls]
     test.assertEqual(groups[0].comm.timeout, 3600)
+    with mock.patch.dict(os.environ, COMMSVC_TIMEOUT=" "):
+        test.assertEqual(dist.new_group().comm.timeout, dist.default_pg_timeout.total_seconds())
     for group, call in zip(groups, calls, strict=True):
         if rank == 0:
             with test.assertRaisesRegex(dist.DistBackendError, r"timed out.*ranks 1.*2 never"):
@@ -405,7 +442,7 @@ def functional_operators(test, device):
         test.assertEqual([ops.wait_tensor(t).tolist() for t in batch], [[], [size * peers[1]]])
 
     leaf = torch.ones(1, device=device, requires_grad=True)
-    functional.all_gather_tensor_autograd(leaf, 0, dist.group.WORLD).sum().backward()
+    functional.all_gather_tensor_autograd(leaf, 0, dist.group.WORLD).backward(out * 0 + 1)
     test.assertEqual(leaf.grad.item(), size)
 
 
@@ -536,7 +573,7 @@ def failure_is_no_result(test, device):
 
     def behind_another(x, group):
         dist.all_reduce(x, group=group, async_op=True)
-        dist.all_gather([x.clone() for _ in range(group.size())], x, group, True).wait()
+        return dist.all_gather([x.clone() for _ in range(group.size())], x, group, True)
 
     def started(x, group):
         return dist.all_reduce(x, group=group, async_op=True)
@@ -563,7 +600,7 @@ def failure_is_no_result(test, device):
         lambda x, group: functional.all_reduce(x, "sum", group) + 0,
         lambda x, group: dist.recv(x, 1, group),
         poll,
-        behind_another,
+        lambda x, group: behind_another(x, group).wait(),
         train(None),
         train(default_hooks.allreduce_hook),
         train(default_hooks.fp16_compress_hook),
@@ -586,6 +623,17 @@ def failure_is_no_result(test, device):
         test.assertEqual(work.get_future_result().wait(), int(c10d.WorkResult.COMM_ERROR))
         test.assertFalse(work.is_success())
         test.assertIsInstance(work.exception(), dist.DistBackendError)
+
+    # What nobody has looked at is raised when the group ends.
+    for ignore in (started, lambda x, g: started(x, g).get_future(), behind_another):
+        group = dist.new_group()
+        if rank != 1:
+            ignore(torch.ones(1, device=device), group)
+        dist.barrier()
+        if rank == 1:
+            group.abort()
+        else:
+            test.assertRaisesRegex(dist.DistBackendError, "rank 1", group.shutdown)
 
 
 ON_GPU = (in_order, works, work_that_cxx_holds, sparse, functional_operators, subclasses)

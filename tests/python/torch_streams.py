@@ -7,6 +7,7 @@ would not be ordered on those streams, so these checks give it nothing to comput
 
 import contextlib
 import threading
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -14,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from driver import Driver
-from harness import eventually
+from harness import announce, eventually, in_threads, wait_for
+from test_recovery import has_failed
 from torch_checks import place
 from torch_contract import late
 
@@ -122,4 +124,38 @@ def own_timeout(test, device):
     dist.barrier()
 
 
-CHECKS = (order_across_streams, own_timeout)
+def failure_holds_the_stream(test, device):
+    """Rank 1 aborts. No poll of another thread lets the stream go, and an exception does."""
+    stream, x = torch.cuda.current_stream(), torch.ones(4, device=device)
+    ways = [
+        lambda group: dist.all_reduce(x, group=group),
+        lambda group: group.allreduce(x).wait(),
+        lambda group: group.allreduce(x).get_future().wait(),
+        lambda group: dist.recv(x, 1, group),
+    ]
+    for number, (way, action) in enumerate(
+        [*((way, "hold") for way in ways), (ways[0], "release")]
+    ):
+        dist.group.WORLD.comm.on_failure = action
+        group = dist.new_group()
+        if dist.get_rank() == 1:
+            for other in (0, 2):
+                wait_for(f"{other} has called {number}")
+            group.abort()
+            continue
+        way(group)
+        announce(f"{dist.get_rank()} has called {number}")
+        eventually(lambda group=group: in_threads(has_failed, [group.comm])[0])
+        if action == "hold":
+            time.sleep(0.02)
+            test.assertFalse(stream.query())
+        else:
+            stream.synchronize()
+        with test.assertRaisesRegex(dist.DistBackendError, "rank 1"):
+            dist.barrier(group)
+        stream.synchronize()
+        dist.destroy_process_group(group)
+    dist.group.WORLD.comm.on_failure = "hold"
+
+
+CHECKS = (order_across_streams, own_timeout, failure_holds_the_stream)

@@ -3,13 +3,13 @@
 import ctypes
 import enum
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
 
-from . import _abi, _arrays, _handles, _streams, _types
+from . import _abi, _arrays, _dense, _handles, _producers, _streams, _types
 from ._arrays import View
 from ._errors import ArgumentError
-from ._layouts import PASS_A_COPY
+from ._layouts import Layout
 
 
 class _InPlace(enum.Enum):
@@ -29,13 +29,28 @@ READ, WRITTEN = False, True
 _BYTE = _abi.DATATYPES["byte"]
 
 
+class Strides(enum.Enum):
+    """Which strided arrays an operation can take without a copy."""
+
+    NONE = enum.auto()
+    EQUAL = enum.auto()  # one datatype describes all its arrays
+    ANY = enum.auto()
+
+
 def inspect(
-    operands: Iterable[Operand], stream: object, dtype: object, reduces: bool = False
+    operands: Sequence[Operand],
+    stream: object,
+    dtype: object,
+    reduces: bool = False,
+    strides: Strides = Strides.ANY,
 ) -> tuple[list[View], _streams.Target]:
-    """Returns a view of each operand, and the stream that the operation goes to."""
+    """Returns a view of each operand, and the stream that the operation goes to.
+
+    That stream is then behind the arrays' producers. A view may be of a copy, still unfilled.
+    """
     target = None if stream is None else _streams.target_of(stream)
     ordered_on = target.handle if target and target.is_cuda else _arrays.LEGACY_STREAM
-    views = []
+    views, plain = [], True
     for name, array, written in operands:
         view = _arrays.view(name, array, ordered_on)
         if written and view.readonly:
@@ -47,16 +62,44 @@ def inspect(
                 f"{view.dtype} cannot be reduced; the types are {', '.join(_abi.DATATYPES)}"
             )
         views.append(view)
-    return views, target or _streams.default_for(views)
+        plain = plain and view.is_plain
+    if target is None:
+        target = _streams.default_for(views)
+    else:
+        _producers.order_before(views, target)
+    if not plain:
+        equal = strides is Strides.EQUAL and all(_is_vector(v, views[0].layout) for v in views)
+        for view, (_, _, written) in zip(views, operands, strict=True):
+            fits = equal or (strides is Strides.ANY and _is_vector(view, view.layout))
+            if not (fits or view.is_plain):
+                _dense.substitute(view, written)
+    return views, target
+
+
+def target_for(stream: object, earlier: Sequence[View], starts: bool = True) -> _streams.Target:
+    """Reads the stream argument of a call whose arrays were given before."""
+    views = [_arrays.refreshed(view) for view in earlier]
+    if stream is None:
+        return _streams.default_for(views)
+    target = _streams.target_of(stream)
+    if starts:
+        _producers.order_before(views, target)
+    return target
+
+
+def _is_vector(view: View, layout: Layout | None) -> bool:
+    """Says whether the library can use the array's own memory, by a datatype for that layout."""
+    if layout is None or view.layout != layout or view.is_encoded:
+        return False
+    return layout.is_vector and layout.run % datatype_of(view).size == 0
 
 
 def _read_as(view: View, dtype: object) -> None:
     kind = _types.of_argument(dtype)
     size = _abi.DATATYPES[kind].size
-    adjacent = view.layout.run if view.layout else view.nbytes
-    if adjacent % size:
-        raise ArgumentError(f"{view.name} has {adjacent} adjacent bytes, not whole {kind} values")
-    view.dtype, view.itemsize = kind, size
+    if view.nbytes % size:
+        raise ArgumentError(f"{view.name} has {view.nbytes} bytes, not whole {kind} values")
+    view.dtype, view.itemsize, view.is_swapped = kind, size, False
 
 
 def datatype_of(view: View) -> _abi.Datatype:
@@ -72,16 +115,9 @@ def typed(view: View, blocks: int = 1) -> tuple[int, int | _handles.Handle]:
     return 1, _handles.strided(view.layout, datatype)
 
 
-def check_alike(first: View, last: View, operation: str, strided: bool) -> None:
-    """A collective has one datatype, which says both what the elements are and where they lie."""
+def check_alike(first: View, last: View) -> None:
     if first.dtype != last.dtype:
         raise ArgumentError(f"{first.name} is {first.dtype}, but {last.name} is {last.dtype}")
-    if (first.layout or last.layout) and not (strided and first.layout == last.layout):
-        needs = "arrays with the same strides" if strided else "contiguous arrays"
-        raise ArgumentError(
-            f"{first.name if first.layout else last.name} is not contiguous in row-major order (a "
-            f"transposed or sliced array?), and {operation} needs {needs}: {PASS_A_COPY}"
-        )
 
 
 def check_even(arrays: Iterable[tuple[str, int, int]], among: str = "ranks") -> None:

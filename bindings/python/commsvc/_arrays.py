@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import importlib
 import math
 import sys
 from collections.abc import Mapping
@@ -28,6 +29,25 @@ class View:
     stream: int | None  # the CUDA stream that its library is using; None for host memory
     owner: object  # keeps the memory allocated
     name: str = ""  # of the argument
+    producer: int | None = None  # a CUDA stream that the array says must be waited for
+    is_swapped: bool = False  # its values have the other byte order
+    tensor: Any = None  # a PyTorch tensor that is strided, or whose values are not yet computed
+    copy: Any = None  # the _dense.Copy that `address` points to
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its memory is its values in row-major order."""
+        return self.layout is None and not self.is_encoded
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether its bytes are not its values, wherever they lie."""
+        tensor = self.tensor
+        return self.is_swapped or (tensor is not None and (tensor.is_conj() or tensor.is_neg()))
+
+    @property
+    def lowest(self) -> int:
+        return self.address + (self.layout.lowest if self.layout else 0)
 
     @property
     def elements(self) -> int:
@@ -48,9 +68,19 @@ def view(name: str, array: Any, stream: int) -> View:
     return found
 
 
+def library(name: str, reason: str) -> Any:
+    """Imports a library that is to copy an array."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ArgumentError(f"{reason}, so it is copied, which needs {name} installed") from None
+
+
 def _from_protocols(array: Any, stream: int) -> View:
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        return _from_interface(array, interface, _current_stream(array, interface))
+        found = _from_interface(array, interface, _current_stream(array, interface))
+        found.producer = interface.get("stream")
+        return found
     # Other libraries offer NumPy's interface by converting, and would give us a copy.
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
@@ -87,15 +117,16 @@ def _from_torch(torch: Any, tensor: Any) -> View:
         stream = _torch_stream(torch, tensor.get_device())
     elif not tensor.is_cpu:
         raise ArgumentError(f"is on the {tensor.device.type} device, not the CPU or a CUDA GPU")
-    if tensor.is_conj() or tensor.is_neg():
-        raise ArgumentError("is a lazy view: pass tensor.resolve_conj().resolve_neg()")
     itemsize, layout = tensor.element_size(), None
     if not tensor.is_contiguous():
         layout = layout_of(tensor.shape, [s * itemsize for s in tensor.stride()], itemsize)
     nbytes, name = tensor.numel() * itemsize, _types.of_torch(tensor.dtype)
     # The storage, because a tensor can be given another one.
     owner = tensor.untyped_storage()
-    return View(tensor.data_ptr(), nbytes, itemsize, layout, name, False, stream, owner)
+    found = View(tensor.data_ptr(), nbytes, itemsize, layout, name, False, stream, owner)
+    if layout or tensor.is_conj() or tensor.is_neg():
+        found.tensor = tensor.data
+    return found
 
 
 def _torch_stream(torch: Any, device: int) -> int:
@@ -112,7 +143,11 @@ def _from_numpy(numpy: Any, array: Any) -> View:
     name = _types.of_plain_numpy(array.dtype) if type(array) is numpy.ndarray else None
     if name and (address := _plain_address(array)):
         return View(address, array.nbytes, array.itemsize, None, name, False, None, array)
-    return _from_interface(array, array.__array_interface__, None)
+    found = _from_interface(array, array.__array_interface__, None)
+    if not array.dtype.isnative:
+        native = array.dtype.newbyteorder("=")
+        found.dtype, found.is_swapped = _types.of_interface(native.str, native), True
+    return found
 
 
 def _plain_address(buffer: Any) -> int | None:
@@ -132,7 +167,8 @@ def refreshed(view: View) -> View:
     if torch is not None and isinstance(owner, torch.UntypedStorage):
         return dataclasses.replace(view, stream=_torch_stream(torch, owner.device.index))
     interface = getattr(owner, "__cuda_array_interface__", {})
-    return dataclasses.replace(view, stream=_current_stream(owner, interface))
+    stream, producer = _current_stream(owner, interface), interface.get("stream")
+    return dataclasses.replace(view, stream=stream, producer=producer)
 
 
 def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
@@ -161,9 +197,11 @@ def _from_dlpack(array: Any, stream: int) -> View:
     size = tensor.itemsize
     layout = layout_of(tensor.shape, tensor.strides and [s * size for s in tensor.strides], size)
     nbytes, on = math.prod(tensor.shape) * size, stream if tensor.on_gpu else None
-    return View(
+    found = View(
         tensor.address, nbytes, size, layout, tensor.dtype, tensor.readonly, on, tensor.capsule
     )
+    found.producer = on
+    return found
 
 
 class _PyBuffer(ctypes.Structure):
@@ -189,6 +227,9 @@ def _any_address(memory: memoryview) -> int:
 def _from_buffer(memory: memoryview) -> View:
     if memory.suboffsets:
         raise ArgumentError("is made of pointers to its rows: pass a contiguous copy")
+    if memory.itemsize > 1 and memory.format[:1] in (">", "!"):
+        numpy = library("numpy", "has the other byte order")
+        return _from_numpy(numpy, numpy.asarray(memory))
     layout = None
     if not memory.c_contiguous:
         layout = layout_of(memory.shape or (), memory.strides, memory.itemsize)

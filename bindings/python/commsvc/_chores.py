@@ -1,7 +1,7 @@
 """One background thread, which tidies up after calls that have returned. When idle it sleeps.
 
-This thread enqueues no operation, so an error that it gets releases no stream. That makes it the
-only place where the package may drop an error: the program will still get it, or be ended.
+This thread enqueues no operation, so an error that it gets releases no stream. A failure that it
+takes from the library goes to the communicator's ledger, which raises it later or at exit.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _capture
+from . import _capture, _errors
 from ._errors import Error
 
 _T = TypeVar("_T")
@@ -68,6 +68,7 @@ def _thread() -> threading.Thread:
     return thread
 
 
+@_errors.in_background()
 def _serve() -> None:
     waiting: list[tuple[float, Callable[[], None]]] = []
     while True:

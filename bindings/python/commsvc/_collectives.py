@@ -1,7 +1,7 @@
 """The collectives whose blocks all have one length."""
 
 from . import _abi, _arguments, _handles, _streams
-from ._arguments import IN_PLACE, READ, WRITTEN, Operand
+from ._arguments import IN_PLACE, READ, WRITTEN, Operand, Strides
 from ._errors import ArgumentError
 from ._handles import Op
 from ._rank import Operation, Rank, forms
@@ -170,10 +170,12 @@ def _describe(
     (send, recv), reduces = sides, name in _REDUCING
     if not (send or recv):
         raise ArgumentError(f"only the root of a {name} can pass IN_PLACE")
-    views, target = _arguments.inspect(filter(None, sides), stream, dtype, reduces)
+    operands = [side for side in sides if side]
+    strides = Strides.EQUAL if name in _STRIDED else Strides.NONE
+    views, target = _arguments.inspect(operands, stream, dtype, reduces, strides)
     first, last = views[0], views[-1]
     first_blocks, last_blocks = blocks[0 if send else 1], blocks[1 if recv else 0]
-    _arguments.check_alike(first, last, name, name in _STRIDED)
+    _arguments.check_alike(first, last)
     if blocks != (1, 1) or first.nbytes != last.nbytes:
         _arguments.check_even(
             ((first.name, first.elements, first_blocks), (last.name, last.elements, last_blocks))

@@ -27,8 +27,8 @@ def c_timeout(timeout: float | None) -> float:
 class Communicator(Objects, Paths):
     """One rank of a set of ranks. Get one from `commsvc.init`, `commsvc.join`, or another one.
 
-    Arrays are used without a copy. Their shapes do not matter, only their elements in row-major
-    order. Each operation has an `i` form, which returns a `Request`, and takes two keywords:
+    The shapes and strides of arrays do not matter, only their values in row-major order.
+    Each operation has an `i` form, which returns a `Request`, and takes two keywords:
 
     `stream`: a PyTorch or CuPy stream, a cudaStream_t as an integer, a `HostStream`, or `BLOCKING`.
     With None, the call blocks for host arrays, and uses the current stream for device arrays.
@@ -92,6 +92,7 @@ class Communicator(Objects, Paths):
         and at the timeout goes on without the rest.
         """
         survivors, handle = (ctypes.c_int * self.size)(), ctypes.c_void_p()
+        self._shrunk = True
         call("comm_shrink", self._handle, survivors, ctypes.byref(handle))
         made = Communicator(handle.value)
         return made, list(survivors[: made.size])
@@ -142,8 +143,7 @@ class Communicator(Objects, Paths):
     def create_window(self, array: object = None) -> Window:
         """Lets the other ranks read and write `array`, which may be empty or None.
 
-        It is collective, and ordered after no stream: if one is still filling the array, begin with
-        a `fence`.
+        It is collective, and first waits for the current stream of a device array.
         """
         return Window(self, array)
 

@@ -10,6 +10,9 @@ import functools
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_uint, c_void_p
 
+from ._errors import CudaError
+
+NON_BLOCKING = 1  # as a stream's flags
 _CONTEXT_AND_ORDINAL = (c_int * 2)(1, 9)  # as attributes of a pointer
 _Pair = c_void_p * 2
 
@@ -48,6 +51,28 @@ def of_address(address: int) -> int | None:
     values = _Pair(ctypes.addressof(context), ctypes.addressof(ordinal))
     _driver().cuPointerGetAttributes(2, _CONTEXT_AND_ORDINAL, values, c_void_p(address))
     return context.value or of_device(ordinal.value)
+
+
+def of_stream(handle: int) -> int | None:
+    context = c_void_p()
+    _driver().cuStreamGetCtx(c_void_p(handle), byref(context))
+    return context.value
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls the driver, and raises its error. Integers are passed in 64 bits."""
+    wide = [c_void_p(value) if isinstance(value, int) else value for value in arguments]
+    if result := getattr(_driver(), name)(*wide):
+        text = ctypes.c_char_p(b"an unknown error")
+        _driver().cuGetErrorName(result, byref(text))
+        raise CudaError(f"{name} has failed with {(text.value or b'').decode()} ({result})")
+
+
+def create(name: str, flags: int) -> int:
+    """Makes an event or a stream in the current context."""
+    handle = c_void_p()
+    call(name, byref(handle), flags)
+    return handle.value or 0
 
 
 @contextlib.contextmanager

@@ -1,6 +1,9 @@
 """The exceptions, by the error codes of commsvc.h."""
 
 import builtins
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -97,7 +100,37 @@ INTERRUPTED = 6
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()} | {INTERRUPTED: AbortedError}
 
 
+class _Thread(threading.local):
+    is_background = False
+
+
+_thread = _Thread()
+# The causes of the communicators' failures that have been raised in the program.
+_raised: set[tuple[int, str]] = set()
+
+
+@contextlib.contextmanager
+def in_background() -> Iterator[None]:
+    """Surrounds the package's own work, whose errors do not reach the program."""
+    before, _thread.is_background = _thread.is_background, True
+    try:
+        yield
+    finally:
+        _thread.is_background = before
+
+
+def _cause(code: int, message: str) -> tuple[int, str]:
+    """Leaves out the communicator and the operation, which differ for one cause."""
+    return code, message.rpartition(": ")[2]
+
+
+def has_been_raised(code: int, message: str) -> bool:
+    return _cause(code, message) in _raised
+
+
 def from_code(code: int, message: str, status: "Status | None" = None) -> Error:
+    if code not in (ArgumentError.code, TruncateError.code) and not _thread.is_background:
+        _raised.add(_cause(code, message))
     error = _BY_CODE.get(code, Error)(message)
     error.code = code
     if isinstance(error, TruncateError):

@@ -1,7 +1,7 @@
 """Ends what is still in flight before the interpreter frees its arrays and stops running code.
 
-The program can no longer be given an error here. So nothing in this module may take one: that
-would release a stream which the failure holds, and let the process end with status 0.
+The program can no longer be given an error here. So this thread takes none from the library, which
+would release a stream that the failure holds; and one that was never raised gives the status 1.
 """
 
 import atexit
@@ -26,6 +26,7 @@ class _Communicator(Protocol):
     def abort(self) -> None: ...
     def _wind_down(self) -> bool: ...
     def _is_drained(self) -> bool: ...
+    def _check_at_exit(self) -> None: ...
 
 
 streams: set[_Stream] = set()
@@ -48,7 +49,11 @@ def _settle() -> None:
     except KeyboardInterrupt:
         _abort(busy)
     for stream in list(streams):
-        stream._raise_from_functions()
+        with _exit_status.reporting():
+            stream._raise_from_functions()
+    for comm in list(communicators):
+        with _exit_status.reporting():
+            comm._check_at_exit()
 
 
 def _abort(busy: list[_Communicator]) -> None:

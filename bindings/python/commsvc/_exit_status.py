@@ -1,12 +1,16 @@
-"""Tells an exit handler whether the process is ending in failure.
+"""Tells an exit handler whether the process is ending in failure, and lets it make that so.
 
 Python keeps an uncaught exception for such handlers, but not the status of a SystemExit. From 3.12
 on, sys.monitoring shows that exception as it leaves the main thread's outermost frame.
 """
 
+import contextlib
+import ctypes
 import functools
 import sys
 import threading
+import traceback
+from collections.abc import Iterator
 
 _UNRESERVED_TOOLS = (4, 3)
 _exiting_with_failure = False
@@ -19,6 +23,23 @@ def is_failure(error: BaseException | None) -> bool:
 def has_failed() -> bool:
     # An interactive session goes on after an exception.
     return _exiting_with_failure or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Prints an exit handler's exception, and fails the process, which Python would not."""
+    global _exiting_with_failure
+    try:
+        yield
+    except Exception as error:
+        print("commsvc: the program has ended without taking this error:", file=sys.stderr)
+        traceback.print_exception(error)
+        if not has_failed():
+            _exiting_with_failure = True
+            # C's handlers run in reverse, once Python has run its own and closed its files.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+            libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 @functools.cache

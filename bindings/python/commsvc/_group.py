@@ -9,6 +9,7 @@ from ._arrays import View
 from ._errors import ArgumentError
 from ._keepalive import KeepAlive, holding
 from ._library import call
+from ._pending import Ledger
 
 
 class Group:
@@ -17,19 +18,31 @@ class Group:
         self.lasting: dict[KeepAlive, list[object]] = collections.defaultdict(list)
         self.held: list[object] = []
         self.afterwards: list[Callable[[], None]] = []
+        # The steps that fill dense copies before the operations, and write them back after.
+        self.fills: list[Callable[[], None]] = []
+        self.write_backs: list[Callable[[], None]] = []
         self.spoiled = False
 
     def end(self) -> None:
-        holding(self.lasting, call, "group_end")
+        for fill in self.fills:
+            fill()
+        try:
+            holding(self.lasting, call, "group_end")
+        except ArgumentError:
+            self.write_backs.clear()
+            raise
+        finally:
+            for write_back in self.write_backs:
+                write_back()
 
 
 class Recording(Group):
     """A group whose operations are recorded instead of started."""
 
-    def __init__(self, record: Callable[[dict[KeepAlive, list[View]]], None]) -> None:
+    def __init__(self, record: Callable[[dict[Ledger, list[View]]], None]) -> None:
         super().__init__()
         self._record = record
-        self.views: dict[KeepAlive, list[View]] = collections.defaultdict(list)
+        self.views: dict[Ledger, list[View]] = collections.defaultdict(list)
 
     def end(self) -> None:
         self._record(self.views)
@@ -86,3 +99,13 @@ def outermost(noted: Group) -> Iterator[None]:
     finally:
         for finish in noted.afterwards:
             finish()
+
+
+class _Discarded(Group):
+    def end(self) -> None:
+        call("group_discard")
+
+
+def discarded() -> contextlib.AbstractContextManager[None]:
+    """The calls in the block are only checked."""
+    return outermost(_Discarded())

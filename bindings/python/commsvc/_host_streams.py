@@ -2,12 +2,20 @@
 
 import ctypes
 import itertools
+import sys
+import weakref
 from collections.abc import Callable
 from types import TracebackType
+from typing import Protocol
 
-from . import _abi, _exit
-from ._errors import ArgumentError, Error
+from . import _abi, _errors, _exit
+from ._errors import AbortedError, ArgumentError, Error
 from ._library import call
+
+
+class _Ledger(Protocol):
+    fail_communicator: Callable[[], None]
+
 
 # The host functions that have yet to finish, by the number that the library passes back.
 _queued: dict[int, tuple["HostStream", Callable[[], object]]] = {}
@@ -20,7 +28,7 @@ def _run_queued(number: int) -> None:
         if not stream._dropping:
             function()
     except BaseException as error:
-        stream._raised.append(error)
+        stream._fail(number, error)
     finally:
         del _queued[number]
 
@@ -34,6 +42,9 @@ class HostStream:
     def __init__(self) -> None:
         self._handle = ctypes.c_void_p()
         self._raised: list[BaseException] = []
+        self._latest_function = 0
+        # For each communicator, the latest function that one of its operations lies behind.
+        self._behind: weakref.WeakKeyDictionary[_Ledger, int] = weakref.WeakKeyDictionary()
         call("stream_create", ctypes.byref(self._handle))
         self._open, self._dropping = True, False
         _exit.streams.add(self)
@@ -44,16 +55,38 @@ class HostStream:
         return self._handle.value or 0
 
     def enqueue(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
-        """Runs `function(*args, **kwargs)` in order. `synchronize` raises what it raises."""
+        """Runs `function(*args, **kwargs)` in order.
+
+        If it raises, the operations behind it fail, and `synchronize` raises its exception.
+        """
         if not callable(function):
             raise ArgumentError(f"{function!r} is not callable")
         handle, number = self._live_handle(), next(_numbers)
+        self._latest_function = number
         _queued[number] = (self, lambda: function(*args, **kwargs))
         try:
             call("stream_enqueue", handle, _trampoline, number)
         except Error:
             del _queued[number]
             raise
+
+    def _admit(self, ledger: _Ledger) -> None:
+        """Comes before each operation, whose input an earlier function may be meant to fill."""
+        self._behind[ledger] = self._latest_function
+        self._raise_from_functions()
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        self._raised.append(error)
+        doomed = [ledger for ledger, after in self._behind.copy().items() if after >= number]
+        if doomed:
+            print(
+                f"commsvc: a host stream's function has raised {error!r}, "
+                "so the operations behind it are interrupted",
+                file=sys.stderr,
+            )
+        with _errors.in_background():
+            for ledger in doomed:
+                ledger.fail_communicator()
 
     def _has_functions(self) -> bool:
         return any(stream is self for stream, _ in _queued.copy().values())
@@ -63,12 +96,16 @@ class HostStream:
 
     def synchronize(self) -> None:
         """Waits for everything enqueued, and raises the first error since the last call."""
-        call("stream_synchronize", self._live_handle())
+        try:
+            call("stream_synchronize", self._live_handle())
+        except AbortedError:
+            self._raise_from_functions()  # the cause, if there is one
+            raise
         self._raise_from_functions()
 
     def _raise_from_functions(self) -> None:
-        raised, self._raised = self._raised, []
-        if raised:
+        if self._raised:
+            raised, self._raised = self._raised, []
             raise raised[0]
 
     def close(self) -> None:
@@ -77,6 +114,9 @@ class HostStream:
             return
         try:
             call("stream_destroy", ctypes.byref(self._handle))
+        except AbortedError:
+            self._raise_from_functions()
+            raise
         finally:
             if self._handle.value == _abi.BLOCKING:
                 self._open = False

@@ -1,12 +1,9 @@
-"""Reduces an array's shape and strides to what a vector datatype can say."""
+"""Reduces an array's shape and strides to the fewest that say the same."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._errors import ArgumentError
-
 MAX_STRIDES = 3
-PASS_A_COPY = "pass a copy from .contiguous() or ascontiguousarray()"
 
 
 class Layout(NamedTuple):
@@ -16,9 +13,28 @@ class Layout(NamedTuple):
     repeats: tuple[tuple[int, int], ...]  # count and stride in bytes, innermost first
 
     @property
+    def is_vector(self) -> bool:
+        """Whether a datatype can say it."""
+        return len(self.repeats) <= MAX_STRIDES and all(stride >= 0 for _, stride in self.repeats)
+
+    @property
+    def lowest(self) -> int:
+        """The offset of the lowest byte from the first element, which is 0 or less."""
+        return sum((count - 1) * min(stride, 0) for count, stride in self.repeats)
+
+    @property
     def extent(self) -> int:
-        """The bytes from the first element to the end of the last."""
-        return self.run + sum((count - 1) * stride for count, stride in self.repeats)
+        """The bytes from the lowest to the end of the highest."""
+        return self.run + sum((count - 1) * abs(stride) for count, stride in self.repeats)
+
+    @property
+    def may_overlap(self) -> bool:
+        covered = self.run
+        for stride, count in sorted((abs(stride), count) for count, stride in self.repeats):
+            if stride < covered:
+                return True
+            covered += (count - 1) * stride
+        return False
 
 
 def layout_of(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> Layout | None:
@@ -30,16 +46,10 @@ def layout_of(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if length == 1:
             continue
-        if stride < 0:
-            raise ArgumentError(f"has a negative stride (a reversed array?): {PASS_A_COPY}")
         inner_length, inner_stride = axes[-1]
         if stride == inner_length * inner_stride:
             axes[-1] = (inner_length * length, inner_stride)
         else:
             axes.append((length, stride))
     (run, _), *repeats = axes
-    if len(repeats) > MAX_STRIDES:
-        raise ArgumentError(
-            f"needs {len(repeats)} strides, but a datatype has at most {MAX_STRIDES}: {PASS_A_COPY}"
-        )
     return Layout(run, tuple(repeats)) if repeats else None

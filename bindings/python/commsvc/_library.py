@@ -96,6 +96,7 @@ def _watch_signals() -> Generator[int, object, None]:
 _watcher = _watch_signals()
 next(_watcher)
 _interrupt_check = _abi.InterruptCheck(_watcher.send)
+_always = _abi.InterruptCheck(lambda _: 1)
 
 
 def call(name: str, *arguments: object) -> None:
@@ -108,9 +109,25 @@ def call(name: str, *arguments: object) -> None:
     code = functions[name](*arguments)
     if _thread.raised is not None:
         raised, _thread.raised = _thread.raised, None
-        raise raised
+        if code in (0, _errors.INTERRUPTED):
+            raise raised
+        # The failure has released streams, so it must not pass for a mere Ctrl-C.
+        raise _error(code) from raised
     if code:
-        raise _errors.from_code(code, functions["last_error"]().decode(errors="replace"))
+        raise _error(code)
+
+
+def _error(code: int) -> _errors.Error:
+    return _errors.from_code(code, _load()["last_error"]().decode(errors="replace"))
+
+
+def interrupted(name: str, *arguments: object) -> None:
+    """Makes a call that is interrupted as soon as it waits. It is not for the main thread."""
+    _load()["set_interrupt_check"](_always, None)
+    try:
+        call(name, *arguments)
+    finally:
+        _load()["set_interrupt_check"](_abi.InterruptCheck(), None)
 
 
 def c_string(name: str, value: str) -> bytes:

@@ -39,20 +39,20 @@ class Paths(Rank):
         view = _arrays.view("array", array, _arrays.UNORDERED)
         if view.nbytes:
             extent = view.layout.extent if view.layout else view.nbytes
-            call("register", view.address, extent, self._handle)
-            self._registered.setdefault(view.address, []).append(view)
+            call("register", view.lowest, extent, self._handle)
+            self._registered.setdefault(view.lowest, []).append(view)
 
     def deregister(self, array: object) -> None:
         """Undoes the latest `register` of an array that starts where this one does."""
         view = _arrays.view("array", array, _arrays.UNORDERED)
         if not view.nbytes:
             return
-        if view.address not in self._registered:
+        if view.lowest not in self._registered:
             raise ArgumentError("array is not registered with this communicator")
-        call("deregister", view.address, self._handle)
-        self._registered[view.address].pop()
-        if not self._registered[view.address]:
-            del self._registered[view.address]
+        call("deregister", view.lowest, self._handle)
+        self._registered[view.lowest].pop()
+        if not self._registered[view.lowest]:
+            del self._registered[view.lowest]
 
     def last_path(self) -> Path:
         """Describes the operation that this rank has started or recorded last. It does not wait."""

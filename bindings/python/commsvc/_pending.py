@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from . import _abi, _errors
 from ._arrays import View
 from ._chores import Chore
+from ._dense import Copies
 from ._errors import Error, TruncateError
 from ._keepalive import KeepAlive
 from ._library import call
 from ._status import Status
+from ._streams import NO_STREAM
 
 # The unfinished requests that a round in the background looks at, so that many cost no more.
 _TESTS_IN_A_ROUND = 64
@@ -21,19 +23,20 @@ _TESTS_IN_A_ROUND = 64
 class Pending:
     """One commsvc_request_t. The library writes `handle` itself, so Ctrl-C cannot lose it."""
 
-    __slots__ = ("failure", "handle", "ledger", "receives", "status", "views")
+    __slots__ = ("failure", "handle", "ledger", "outputs", "receives", "status", "views")
 
     def __init__(
         self, ledger: "Ledger", views: Sequence[View], status: Status, receives: bool
     ) -> None:
         self.ledger, self.views, self.status, self.receives = ledger, views, status, receives
         self.handle = ctypes.c_void_p()
+        self.outputs: Sequence[View] = ()  # those that may have copies to write back
         # Not the exception, whose traceback would keep the caller's arrays alive.
         self.failure: tuple[int, str] | None = None
         ledger.live.add(self)
 
     def forget(self) -> None:
-        self.handle.value, self.views = None, ()
+        self.handle.value, self.views, self.outputs = None, (), ()
         self.ledger.live.discard(self)
 
     def complete(self, status: _abi.Status, error: Error | None) -> None:
@@ -46,7 +49,11 @@ class Pending:
             if status.error != TruncateError.code:
                 reason = "its communicator has failed, and check() says why"
             self.failure = (status.error, f"the request has failed: {reason}")
-        self.forget()
+        try:
+            if self.outputs and status.error in (0, TruncateError.code):
+                self.ledger.copies.write_back(self.outputs, NO_STREAM)
+        finally:
+            self.forget()
 
     def test(self) -> bool:
         done = ctypes.byref(ctypes.c_int())
@@ -80,11 +87,14 @@ class Pending:
 class Ledger:
     """The requests of one communicator. It completes those that the caller has dropped."""
 
-    def __init__(self, keep: KeepAlive) -> None:
-        self.keep = keep
+    def __init__(self, keep: KeepAlive, fail_communicator: Callable[[], None]) -> None:
+        self.keep, self.fail_communicator = keep, fail_communicator
+        self.copies = Copies()
         self.live: set[Pending] = set()
         self._dropped: collections.deque[Pending] = collections.deque()
-        self._failed: Pending | None = None
+        # A failure that the package has taken where it could not raise it.
+        self._owed: tuple[int, str, Status | None] | None = None
+        self._has_lost_data = False
         # Reentrant, because a signal handler or a finalizer can run while it is held.
         self._lock = threading.RLock()
         self._later = Chore(self._sweep_later)
@@ -101,6 +111,10 @@ class Ledger:
     def has_dropped(self) -> bool:
         return bool(self._dropped)
 
+    @property
+    def owes(self) -> bool:
+        return self._owed is not None
+
     def sweep_a_little(self) -> None:
         """Keeps pace with a caller that drops every request.
 
@@ -112,7 +126,7 @@ class Ledger:
                 self._sweep(finished=2, unfinished=1)
             finally:
                 self._lock.release()
-        if (failed := self._failed) and failed.status.error != TruncateError.code:
+        if (owed := self._owed) and owed[0] != TruncateError.code:
             self.check()
 
     def sweep(self, unfinished: int | None = None) -> None:
@@ -137,9 +151,17 @@ class Ledger:
                     unfinished -= 1
                 else:
                     finished -= 1
-            truncated = pending.status._raw.error == TruncateError.code
-            if pending.failure and (self._failed is None or not truncated):
-                self._failed = pending
+            if pending.failure:
+                self.owe(*pending.failure, pending)
+
+    def owe(self, code: int, message: str, request: Pending | None = None) -> None:
+        """Keeps an error for `check`. A failure of the communicator comes before a truncation."""
+        is_truncation = code == TruncateError.code
+        if self._owed is None or not is_truncation:
+            self._owed = code, message, request.status if request else None
+        # A receive that the program has left unmatched loses nothing.
+        if is_truncation or not (request and request.receives):
+            self._has_lost_data = True
 
     def _sweep_later(self) -> None:
         self.sweep(_TESTS_IN_A_ROUND)
@@ -148,15 +170,21 @@ class Ledger:
 
     def check(self) -> None:
         """Raises, once, the error of a dropped request, which nothing else would report."""
-        failed, self._failed = self._failed, None
-        if failed is not None:
-            failed.check()
+        owed, self._owed, self._has_lost_data = self._owed, None, False
+        if owed is not None:
+            raise _errors.from_code(*owed)
+
+    def check_at_exit(self) -> None:
+        if self._owed and self._has_lost_data and not _errors.has_been_raised(*self._owed[:2]):
+            self.check()
 
     def wait_for_all(self) -> None:
         """Completes the requests, but for those that another thread is waiting for."""
         for pending in self.live.copy():
             with contextlib.suppress(_errors.ArgumentError):
                 pending.wait()
+            if pending.failure:
+                self.owe(*pending.failure, pending)
 
     def cancel_receives(self) -> None:
         for pending in self.live.copy():

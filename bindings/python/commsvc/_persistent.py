@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-from . import _abi, _disposal, _exit, _group, _streams
+from . import _abi, _arguments, _disposal, _exit, _group, _streams
 from ._arrays import View
-from ._errors import ArgumentError, Error
+from ._errors import ArgumentError, Error, TruncateError
 from ._keepalive import KeepAlive, holding
 from ._library import c_size, call
+from ._pending import Ledger
 
 
 class _Recorded:
@@ -17,25 +18,46 @@ class _Recorded:
     def __init__(self) -> None:
         # The library writes it itself, so Ctrl-C cannot lose it.
         self.handle = ctypes.c_void_p()
+        self.ledgers: list[Ledger] = []
         self.views: dict[KeepAlive, list[View]] = {}
+        self.is_captured = self.has_device_handle = False
+        self.has_copies = False
+        self.is_started = False  # whether a start lacks its wait
         # A device array of each library and GPU, which is enough to find the default stream.
         self.samples: list[View] = []
 
-    def record(self, views: dict[KeepAlive, list[View]]) -> None:
+    def record(self, views: dict[Ledger, list[View]]) -> None:
         try:
             call("group_record", ctypes.byref(self.handle))
         finally:
             if self.handle:
                 _exit.exposed.add(self)
-                self.views = dict(views)
+                self.ledgers = list(views)
+                self.has_copies = any(v.copy is not None for some in views.values() for v in some)
+                self.views = {ledger.keep: some for ledger, some in views.items()}
                 on_gpu = [v for some in views.values() for v in some if v.stream is not None]
                 on_gpu.sort(key=lambda view: view.nbytes)  # an empty one names no context
                 self.samples = list({_origin(view): view for view in on_gpu}.values())
 
     def test(self) -> bool:
         done = ctypes.c_int()
-        call("persistent_test", self.handle, ctypes.byref(done))
+        try:
+            call("persistent_test", self.handle, ctypes.byref(done))
+        finally:
+            if done.value:
+                self.write_back(_streams.NO_STREAM)
         return bool(done.value)
+
+    def fill(self, target: _streams.Target) -> None:
+        if self.has_copies and not self.is_started:
+            for ledger in self.ledgers:
+                ledger.copies.fill(self.views[ledger.keep], target)
+
+    def write_back(self, target: _streams.Target) -> None:
+        was_started, self.is_started = self.is_started, False
+        if self.has_copies and was_started:
+            for ledger in self.ledgers:
+                ledger.copies.write_back(self.views[ledger.keep], target)
 
     def free(self) -> None:
         try:
@@ -48,16 +70,14 @@ class _Recorded:
 
     def dispose(self) -> bool:
         """Frees it, or returns True while a start lacks its wait."""
+        if self.is_captured:  # a graph may still use its arrays
+            return False
         try:
-            self.free()
-        except ArgumentError:
-            try:
-                self.test()
-            except ArgumentError:
-                raise
-            except Error:  # the run has failed, and the error sticks to the communicator
-                pass
-            return True
+            if self.handle and self.is_started and not self.has_device_handle and not self.test():
+                return True
+        except Error as error:
+            self.ledgers[0].owe(error.code, str(error))
+        self.free()
         return False
 
 
@@ -69,7 +89,7 @@ class Persistent:
     """The operations of a `with commsvc.record()` block.
 
     It keeps their arrays alive until it is freed or dropped, and its streams have passed its waits.
-    A graph that has captured its runs does not: keep it for as long as that is replayed.
+    Once a graph has captured a run, only `free` lets go of them.
     """
 
     def __init__(self) -> None:
@@ -89,16 +109,27 @@ class Persistent:
     def start(self, stream: object = None) -> None:
         """Starts a run after the stream's earlier work. It needs a wait before the next start."""
         recorded = self._live()
-        target = _streams.target_for(stream, recorded.samples)
+        target = _arguments.target_for(stream, recorded.samples)
+        recorded.is_captured |= target.is_capturing
+        if target.host:
+            for ledger in recorded.ledgers:
+                target.host._admit(ledger)
+        recorded.fill(target)
         target.call(recorded.samples, "persistent_start", (recorded.handle, target.handle))
+        recorded.is_started = True
 
     def wait(self, stream: object = None) -> None:
         """Holds back the stream until the run is over. With None and no device array, blocks."""
         recorded = self._live()
-        target = _streams.target_for(stream, recorded.samples)
+        target = _arguments.target_for(stream, recorded.samples, starts=False)
         lasts = target.handle != _abi.BLOCKING and not target.is_capturing
         owners, arguments = recorded.views if lasts else {}, (recorded.handle, target.handle)
-        holding(owners, target.call, recorded.samples, "persistent_wait", arguments)
+        try:
+            holding(owners, target.call, recorded.samples, "persistent_wait", arguments)
+        except TruncateError:
+            recorded.write_back(target)
+            raise
+        recorded.write_back(target)
 
     def test(self) -> bool:
         """Says whether the run is over, which then counts as its wait."""
@@ -106,8 +137,11 @@ class Persistent:
 
     def device_handle(self, parts: int = 1) -> _abi.DevicePersistent:
         """Lets kernels on the current GPU start it, or mark its `parts` ready, and wait for it."""
+        if self._live().has_copies:
+            raise ArgumentError("a kernel cannot copy the arrays that need it: record dense ones")
         handle = _abi.DevicePersistent()
         call("persistent_device", self._live().handle, c_size("parts", parts), ctypes.byref(handle))
+        self._recorded.has_device_handle = True  # a kernel may then take a start's wait
         handle._owner = self  # so that dropping this object does not free what kernels use
         return handle
 

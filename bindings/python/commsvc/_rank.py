@@ -10,14 +10,15 @@ from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol, 
 
 from . import _abi, _exit, _exit_status, _group, _streams
 from ._arrays import View
-from ._errors import AbortedError, ArgumentError, Error
+from ._errors import AbortedError, ArgumentError, Error, TruncateError
 from ._keepalive import KeepAlive, holding
-from ._library import c_int, call
+from ._library import c_int, call, interrupted
 from ._pending import Ledger, Pending
 from ._requests import Request
 from ._status import Status
 
 _STATS_BYTES = ctypes.sizeof(_abi.Stats)
+_UNUSED_TAG = 2**31 - 1
 
 
 class Stats(NamedTuple):
@@ -41,15 +42,22 @@ class Operation:
     views: list[View]
     status: Status | None = None  # of a receive
 
+    @property
+    def has_copies(self) -> bool:
+        for view in self.views:  # noqa: SIM110, since a generator is slower
+            if view.copy is not None:
+                return True
+        return False
+
 
 class Rank:
     def __init__(self, handle: int | None) -> None:
         """Without a handle it is unusable, until `_open` gives it one."""
         self._opened: tuple[int, int, int] | None = None  # handle, rank and size
         self._unusable = "the communicator is not made until its group ends"
-        self._closed = self._aborted = False
+        self._closed = self._aborted = self._shrunk = False
         self._keep = KeepAlive(self._read_stats)
-        self._ledger = Ledger(self._keep)
+        self._ledger = Ledger(self._keep, self._fail_untold)
         # What lets go of its windows and registered arrays, once it has left.
         self._on_leaving: dict[object, Callable[[], None]] = {}
         # It and the open communicators that have been made from it, or with it.
@@ -92,12 +100,34 @@ class Rank:
     # ---- Issuing ----
 
     def _run(self, operation: Operation, window: ctypes.c_void_p | None = None) -> None:
-        name, target, views = operation.name, operation.target, operation.views
         group = _group.current()
+        if not operation.has_copies or isinstance(group, _group.Recording):
+            self._issue(operation, window, group)
+            return
+        copies, views, target = self._ledger.copies, operation.views, operation.target
+        if group:
+            self._issue(operation, window, group)
+            group.fills.append(functools.partial(copies.fill, views, target))
+            group.write_backs.append(functools.partial(copies.write_back, views, target))
+            return
+        copies.fill(views, target)
+        try:
+            self._issue(operation, window, None)
+        except TruncateError:
+            copies.write_back(views, target)
+            raise
+        copies.write_back(views, target)
+
+    def _issue(
+        self, operation: Operation, window: ctypes.c_void_p | None, group: _group.Group | None
+    ) -> None:
+        name, target, views = operation.name, operation.target, operation.views
         stream = target.handle
         blocks = stream == _abi.BLOCKING
+        if target.host:
+            target.host._admit(self._ledger)
         if isinstance(group, _group.Recording):
-            group.views[self._keep] += views
+            group.views[self._ledger] += views
             stream, blocks = _abi.BLOCKING, False
         arguments = [*operation.arguments, self._handle if window is None else window, stream]
         if operation.status is not None:
@@ -118,6 +148,8 @@ class Rank:
         if isinstance(group, _group.Recording):
             raise ArgumentError("an `i` form cannot be recorded: use the plain one")
         on = self._handle if window is None else window
+        if host := operations[0].target.host:
+            host._admit(self._ledger)
         receives = operations[-1].name == "recv"
         parts = [Pending(self._ledger, o.views, o.status or Status(), receives) for o in operations]
         request = Request(*parts)
@@ -127,6 +159,14 @@ class Rank:
         elif self._ledger.has_dropped and not operations[0].target.is_capturing:
             self._ledger.sweep_a_little()
         for o, part in zip(operations, parts, strict=True):
+            if o.has_copies:
+                # A send may share the views of its sendrecv's receive.
+                part.outputs = () if o.name == "send" else o.views
+                fill = functools.partial(self._ledger.copies.fill, o.views, o.target)
+                if group:
+                    group.fills.append(fill)
+                else:
+                    fill()
             arguments = (*o.arguments, on, o.target.handle, part.handle)
             o.target.call(o.views, _abi.i_form(o.name), arguments)
         return request
@@ -140,6 +180,7 @@ class Rank:
         finally:
             self._keep.release()
             self._ledger.sweep()
+        self._ledger.copies.wait(self.check)
         self._ledger.check()
 
     def check(self) -> None:
@@ -151,6 +192,18 @@ class Rank:
         """Fails the communicator on every rank, which releases its streams and waiting callers."""
         self._aborted = True
         call("comm_abort", self._handle)
+
+    def _fail_untold(self) -> None:
+        """Fails the communicator on every rank. Unlike `abort`, it leaves the streams held."""
+        with contextlib.suppress(Error):
+            interrupted("probe", self.rank, _UNUSED_TAG, self._handle, None)
+
+    def _check_at_exit(self) -> None:
+        """Raises a failure of which the program has neither heard nor chosen to take care."""
+        action = ctypes.c_int()
+        call("comm_get_on_failure", self._handle, ctypes.byref(action))
+        if action.value == _abi.FAILURE_HOLD and not (self._aborted or self._shrunk):
+            self._ledger.check_at_exit()
 
     def _read_stats(self) -> _abi.Stats:
         stats = _abi.Stats(_STATS_BYTES)
@@ -166,7 +219,7 @@ class Rank:
         """Cancels the receives that nobody waits for, and says whether arrays may be in use."""
         self._ledger.cancel_receives()
         self._keep.release()
-        return self._keep.busy or bool(self._ledger.live)
+        return self._keep.busy or bool(self._ledger.live) or self._ledger.copies.is_busy()
 
     def _is_drained(self) -> bool:
         """Waits for the requests, and says whether the streams have passed too, or never will.
@@ -179,7 +232,7 @@ class Rank:
             call("comm_error", self._handle)
         except Error:
             return True
-        return not self._keep.is_waited_for and not self._ledger.live
+        return not (self._keep.is_waited_for or self._ledger.live or self._ledger.copies.is_busy())
 
     def close(self) -> None:
         """Cancels each unmatched `irecv`, waits for the other operations, and leaves.

@@ -180,6 +180,8 @@ def _wait_on_stream(requests: list[Request], parts: list[Pending], target: _stre
     finally:
         for i, part in enumerate(parts):
             if not handles[i]:
+                outputs = part.outputs
                 part.forget()
+                part.ledger.copies.write_back(outputs, target)
         for request in requests:
             request._on_stream = not request._live()

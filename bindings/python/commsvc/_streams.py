@@ -1,11 +1,12 @@
 """The kinds of stream that a call accepts, and the one that it means by default."""
 
+import contextlib
 import dataclasses
 import enum
 from collections.abc import Sequence
 from typing import Any
 
-from . import _abi, _arrays, _capture, _contexts
+from . import _abi, _capture, _contexts
 from ._arrays import LEGACY_STREAM, View
 from ._errors import ArgumentError
 from ._host_streams import HostStream
@@ -28,6 +29,8 @@ class Target:
 
     handle: int
     ordinal: int | None = None  # the GPU that a stream object says it belongs to
+    host: HostStream | None = None
+    follows_legacy: bool = False  # a stream object says that CUDA orders it with the legacy stream
 
     @property
     def is_cuda(self) -> bool:
@@ -47,6 +50,14 @@ class Target:
             with _contexts.entered(context):
                 call(name, *arguments)
 
+    def entered(self, views: Sequence[View]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds calls of the driver with this CUDA stream."""
+        if self.handle > _PER_THREAD_STREAM:
+            context = _contexts.of_stream(self.handle)
+        else:
+            context = self._context(views)
+        return contextlib.nullcontext() if context is None else _contexts.entered(context)
+
     def _context(self, views: Sequence[View]) -> int | None:
         if self.ordinal is not None and self.ordinal >= 0:
             return _contexts.of_device(self.ordinal)
@@ -56,15 +67,15 @@ class Target:
         return None
 
 
-_NO_STREAM = Target(_abi.BLOCKING)
+NO_STREAM = Target(_abi.BLOCKING)
 
 
 def target_of(stream: Any) -> Target:
     """Reads a stream argument other than None."""
     if stream is BLOCKING:
-        return _NO_STREAM
+        return NO_STREAM
     if isinstance(stream, HostStream):
-        return Target(stream._live_handle())
+        return Target(stream._live_handle(), host=stream)
     if hasattr(stream, "cuda_stream"):  # PyTorch
         return Target(stream.cuda_stream or LEGACY_STREAM, getattr(stream, "device_index", None))
     if hasattr(stream, "__cuda_stream__"):
@@ -76,7 +87,8 @@ def target_of(stream: Any) -> Target:
             f"{stream!r} is not a stream: pass a PyTorch or CuPy stream, a cudaStream_t as an "
             "integer, a commsvc.HostStream, commsvc.BLOCKING or None"
         )
-    return Target(handle or LEGACY_STREAM, getattr(stream, "device_id", None))
+    follows_legacy = not getattr(stream, "is_non_blocking", True)
+    return Target(handle or LEGACY_STREAM, getattr(stream, "device_id", None), None, follows_legacy)
 
 
 def default_for(views: Sequence[View]) -> Target:
@@ -87,14 +99,7 @@ def default_for(views: Sequence[View]) -> Target:
             current = view.stream
         elif view.stream not in (current, None):
             raise ArgumentError("the arrays' libraries are on different streams: pass `stream`")
-    return _NO_STREAM if current is None else Target(current)
-
-
-def target_for(stream: object, earlier: Sequence[View]) -> Target:
-    """Reads the stream argument of a call whose arrays were given before."""
-    if stream is None:
-        return default_for([_arrays.refreshed(view) for view in earlier])
-    return target_of(stream)
+    return NO_STREAM if current is None else Target(current)
 
 
 def synchronize(stream: object) -> None:

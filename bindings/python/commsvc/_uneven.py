@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from . import _abi, _arguments, _handles, _streams
-from ._arguments import IN_PLACE, READ, WRITTEN, Blocks, Counts
+from ._arguments import IN_PLACE, READ, WRITTEN, Blocks, Counts, Strides
 from ._arrays import View
 from ._errors import ArgumentError
 from ._handles import Op
@@ -137,8 +137,8 @@ def _sides(
     operands = [operand for operand in given if operand[1] is not IN_PLACE]
     if not operands:
         raise ArgumentError(f"{name} needs an array on this rank, not only IN_PLACE")
-    views, target = _arguments.inspect(operands, stream, dtype, reduces)
-    _arguments.check_alike(views[0], views[-1], name, strided=False)
+    views, target = _arguments.inspect(operands, stream, dtype, reduces, Strides.NONE)
+    _arguments.check_alike(views[0], views[-1])
     by_name = {view.name: view for view in views}
     return _Sides(name, by_name.get("src"), by_name.get("dst"), target)
 

@@ -150,7 +150,7 @@ class Window:
         return self._without_data("win_fence", (), stream)
 
     def _without_data(self, name: str, arguments: tuple[object, ...], stream: object) -> Operation:
-        return Operation(name, arguments, _streams.target_for(stream, self._views), self._views)
+        return Operation(name, arguments, _arguments.target_for(stream, self._views), self._views)
 
     put, iput = forms(_put)
     get, iget = forms(_get)
@@ -192,11 +192,16 @@ class Window:
 
 
 def _exposable(array: object) -> View:
-    view = _arrays.view("array", array, _arrays.UNORDERED)
+    view = _arrays.view("array", array, _arrays.LEGACY_STREAM)
     if view.readonly:
         raise ArgumentError("array is read-only")
-    if view.layout:
-        raise ArgumentError("array is not contiguous in row-major order, and a window must be")
+    if not view.is_plain:
+        raise ArgumentError(
+            "array is not contiguous in row-major order, or its bytes are not its values: "
+            "other ranks use a window's memory as it lies"
+        )
+    if view.stream is not None and view.nbytes:  # or another rank could put before it is filled
+        _streams.Target(view.stream).call([view], "stream_synchronize", [view.stream])
     return view
 
 

@@ -50,6 +50,8 @@ class Session:
             raise ArgumentError(f"kind must be 'threads' or 'processes', not {kind!r}")
         self._plan = _plan(num_workers, num_groups, library, devices, timeout)
         self._numbers = itertools.count(1)
+        self._shares_arguments = kind == "threads"
+        self._known_dtypes: set[str] = set()
         self._workers = Dispatcher(self._plan, _POOLS[kind](self._plan))
 
     @property
@@ -78,19 +80,30 @@ class Session:
         every = self._among(in_group) if worker0_only else 1
         result = self._new(Size(name, math.prod(lengths)))
         with self._workers.turn():
+            if name in libraries.OPTIONAL_DTYPES and name not in self._known_dtypes:
+                self._workers.ask(steps.check_dtype, self._plan.library, name, to=0)
+                self._known_dtypes.add(name)
             self._workers.post(steps.empty, result._slot, self._plan.library, lengths, name, every)
         return result
 
     def call(
         self, function: Callable[..., object] | Ref, /, *args: object, **kwargs: object
     ) -> Ref:
-        """Calls `function` on every worker, with that worker's value in the place of each `Ref`."""
+        """Calls `function` on every worker, with that worker's value in the place of each `Ref`.
+
+        If threads are given an array of the caller's, it returns once they have finished with it.
+        """
         if not (callable(function) or isinstance(function, Ref)):
             raise ArgumentError(f"{function!r} is not callable")
         parts = refs.replace((function, args, kwargs), Ref, lambda r: self._slot("an argument", r))
         result = self._new(None)
+        arrays = refs.arrays_in((args, kwargs)) if self._shares_arguments else []
         with self._workers.turn():
+            for array in arrays:
+                refs.wait_for_stream(array)
             self._workers.post(steps.call, result._slot, parts)
+            if arrays:
+                self._workers.ask(steps.synchronize)
         return result
 
     def get(self, ref: Ref, worker: int = 0) -> Any:
@@ -130,9 +143,19 @@ class Session:
 
     def allreduce(self, src: Ref, dst: Ref, op: Op = "sum", *, in_group: bool = True) -> None:
         """Combines every `src` into every `dst`, which may be the same."""
-        if not isinstance(op, PreMulSum):
-            _handles.built_in(op)
+        self._check_reduction(op, src, dst)
         self._collective(steps.collective, src, dst, (1, 1), in_group, "allreduce", op)
+
+    def reduce_scatter(self, src: Ref, dst: Ref, op: Op = "sum", *, in_group: bool = True) -> None:
+        """Combines block w of every `src` into worker w's `dst`."""
+        self._check_reduction(op, src, dst)
+        blocks = (self._among(in_group), 1)
+        self._collective(steps.collective, src, dst, blocks, in_group, "reduce_scatter", op)
+
+    def alltoall(self, src: Ref, dst: Ref, *, in_group: bool = True) -> None:
+        """Copies block j of worker i's `src` into block i of worker j's `dst`, maybe the same."""
+        blocks = (self._among(in_group),) * 2
+        self._collective(steps.collective, src, dst, blocks, in_group, "alltoall")
 
     def allgather(self, src: Ref, dst: Ref, *, in_group: bool = True) -> None:
         """Copies each worker's `src` into its block of every `dst`."""
@@ -152,6 +175,14 @@ class Session:
         """Copies each worker's `src` into its block of worker 0's `dst`."""
         blocks = (1, self._among(in_group))
         self._collective(steps.collective, src, dst, blocks, in_group, "gather")
+
+    def _check_reduction(self, op: Op, *arrays: Ref) -> None:
+        if not isinstance(op, PreMulSum):
+            _handles.built_in(op)
+        for array in arrays:
+            if isinstance(array, Ref) and array._size:
+                with self._workers.turn():
+                    self._workers.check_reduction(array._size.dtype, op)
 
     def _among(self, in_group: bool) -> int:
         return self._plan.group_size if in_group else self.num_workers

@@ -14,6 +14,7 @@ from typing import Any
 from .. import _errors, _exit_status, _group
 from .._comm import Communicator
 from .._errors import AbortedError, ArgumentError, Error, ForkedError, PeerLostError
+from .._handles import Op
 from . import steps, worker
 from .processes import Processes
 from .protocol import GRACE, Command, Failure, Refusal, unwrap
@@ -31,6 +32,7 @@ class Dispatcher:
         self._tickets = itertools.count()
         self._link: Communicator | None = None
         self._failure: Error | None = None
+        self._valid_reductions: set[tuple[str, Op]] = set()
         self._closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -105,6 +107,17 @@ class Dispatcher:
             self.post(step, slot, to=0)
             yield self._link
             self._link.synchronize()
+
+    def check_reduction(self, dtype: str, op: Op) -> None:
+        """Has the library check an operator for a type, in a group that never starts."""
+        assert self._link is not None
+        if (dtype, op) not in self._valid_reductions:
+            try:
+                with _group.discarded():
+                    self._link.allreduce(bytearray(), op=op, dtype=dtype)
+            except ArgumentError as error:
+                raise ArgumentError(str(error).rpartition("allreduce: ")[2]) from None
+            self._valid_reductions.add((dtype, op))
 
     # ---- Failure ----
 
@@ -183,7 +196,8 @@ class Dispatcher:
             self._pool.halt()
             return
         try:
-            self.close(give_up=_exit_status.has_failed())
+            with _exit_status.reporting():
+                self.close(give_up=_exit_status.has_failed())
         finally:
             self._lock.release()
 

@@ -7,6 +7,8 @@ from .. import _abi, _types
 
 NAMES = ("numpy", "torch", "cupy")
 _DTYPES = [name for name in _abi.DATATYPES if name != "byte" and not name.endswith("_int32")]
+# NumPy and CuPy have these only with an extension.
+OPTIONAL_DTYPES = ("bfloat16", "float8_e4m3", "float8_e5m2")
 
 
 def dtype_name(dtype: object) -> str:

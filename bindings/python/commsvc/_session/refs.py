@@ -1,13 +1,16 @@
 """References to the values that workers hold."""
 
+import array
 import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .. import _arguments
+from .. import _arguments, _arrays
 from .._errors import ArgumentError
+from .._streams import Target
 
 _T = TypeVar("_T")
+_BUFFERS = (array.array, bytearray, memoryview)
 
 
 class Slot(NamedTuple):
@@ -54,8 +57,29 @@ def replace(value: Any, kind: type[_T], by: Callable[[_T], object]) -> Any:
     return value
 
 
+def arrays_in(value: Any) -> list[object]:
+    """Returns the arrays in nested lists, tuples and dicts."""
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        return [found for item in items for found in arrays_in(item)]
+    is_array = isinstance(value, _BUFFERS) or hasattr(type(value), "__dlpack__")
+    return [value] if is_array or hasattr(value, "__cuda_array_interface__") else []
+
+
+def wait_for_stream(array: object) -> None:
+    """Waits for the current stream of a device array's library."""
+    try:
+        view = _arrays.view("an argument", array, _arrays.LEGACY_STREAM)
+    except ArgumentError:  # only the function knows what to do with it
+        return
+    if view.stream is not None:
+        Target(view.stream).call([view], "stream_synchronize", [view.stream])
+
+
 def size_of(name: str, array: object, written: bool) -> Size:
-    (view,), _ = _arguments.inspect([(name, array, written)], None, None)
+    view = _arrays.view(name, array, _arrays.UNORDERED)
+    if written and view.readonly:
+        raise ArgumentError(f"{name} is read-only")
     return Size(view.dtype, view.elements)
 
 

@@ -81,6 +81,14 @@ def empty(
     state.values[result] = array
 
 
+def check_dtype(state: State, library: str, dtype: str) -> Refusal | None:
+    try:
+        libraries.empty(library, state.worker.device, (0,), dtype)
+    except (TypeError, ValueError):
+        return Refusal(f"{library} has no dtype {dtype}: use the library 'torch', or ml_dtypes")
+    return None
+
+
 def call(state: State, result: Slot, parts: tuple[Any, ...]) -> None:
     function, args, kwargs = refs.replace(parts, Slot, state.values.__getitem__)
     state.values[result] = function(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import queue
 import threading
 import traceback
@@ -13,6 +14,8 @@ from .._errors import AbortedError, ArgumentError, Error, PeerLostError
 from .._rank import Rank
 from .protocol import Command, Failure, Pickled, Reply, unwrap
 from .refs import Slot
+
+_CHECK_EVERY = 0.1  # seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +80,7 @@ class State:
     def serve(self) -> None:
         """Runs commands until it gets None."""
         _thread.state = self
-        while self._obey(self.inbox.get()):
+        while self._obey(self._next()):
             pass
         self.values.clear()
         if self._halted:
@@ -87,6 +90,20 @@ class State:
                 comm.close()
             except Error as error:
                 self._fail(error)
+
+    def _next(self) -> Command | Pickled | None:
+        """While it waits, it takes a failure that holds its stream, which would end the process."""
+        while not self._halted and (
+            busy := [c for c in self._communicators.copy() if c._keep.busy]
+        ):
+            with contextlib.suppress(queue.Empty):
+                return self.inbox.get(timeout=_CHECK_EVERY)
+            try:
+                for comm in busy:
+                    comm.check()
+            except Error as error:
+                self._fail(error)
+        return self.inbox.get()
 
     def _obey(self, message: Command | Pickled | None) -> bool:
         if message is not None and not self._halted:
@@ -104,7 +121,12 @@ class State:
         if not self._halted:
             text = "".join(traceback.format_exception(error))
             secondary = isinstance(error, AbortedError | PeerLostError)
-            self._emit(Failure(self.number, f"raised {_headline(error)}", text, error, secondary))
+            summary = f"raised {_headline(error)}"
+            if not secondary:  # the library is about to print each call that the abort ends
+                line = f"commsvc: worker {self.number} {summary}, so the session aborts all calls\n"
+                with contextlib.suppress(OSError):
+                    os.write(2, line.encode(errors="backslashreplace"))
+            self._emit(Failure(self.number, summary, text, error, secondary))
         self.halt()
 
 

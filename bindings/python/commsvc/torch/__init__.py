@@ -4,6 +4,7 @@ import commsvc.torch
 torch.distributed.init_process_group("commsvc")
 """
 
+import os
 from typing import Any
 
 import torch.distributed as dist
@@ -20,7 +21,8 @@ def _create(request: Any, pg_options: object) -> ProcessGroup:
     _dispatch.register_functional_kernels()
     store, rank, members = request.store, request.group_rank, request.global_ranks_in_group
     seconds, world = seconds_of(request.timeout), dist.group.WORLD
-    if isinstance(world, ProcessGroup):
+    # A group without members is apart from the world, such as one of trainers and servers.
+    if isinstance(world, ProcessGroup) and members:
         joined = _rendezvous.join_subset(world._joined, request.group_id, members, seconds)
     else:
         joined = _rendezvous.join_by_store(store, rank, request.group_size, seconds)
@@ -29,5 +31,7 @@ def _create(request: Any, pg_options: object) -> ProcessGroup:
     return ProcessGroup(joined, store)
 
 
+# As `commsvc run` does: a stream that waits holds up all others on its hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 _patches.apply()

@@ -3,6 +3,7 @@
 import contextlib
 
 from .._comm import Communicator
+from .._errors import Error
 from .._host_streams import HostStream
 from ._call import Call
 from ._operation import Operation, poll
@@ -76,7 +77,9 @@ class HostQueue:
             return []
         if before:
             stream = self._host_stream()
-            stream.enqueue(self._prepare, before[0], call)
+            stream.enqueue(_finish, before[0])
+            if call.copies_in:
+                stream.enqueue(call.copy_in)
         else:
             call.copy_in()
         started = HostOperation(self._comm, call, call.start(self._comm, stream), options.timeout)
@@ -91,14 +94,6 @@ class HostQueue:
         self._stream = self._stream or HostStream()
         return self._stream
 
-    def _prepare(self, before: HostOperation, call: Call) -> None:
-        _finish(before)
-        try:
-            call.copy_in()
-        except BaseException:
-            self._comm.abort()  # or else the other ranks would get an unfilled buffer
-            raise
-
     def close(self) -> None:
         if self._stream is not None:
             self._stream.close()
@@ -106,5 +101,5 @@ class HostQueue:
 
 def _finish(operation: HostOperation) -> None:
     # The operation raises its failure again for whoever waits, and later ones fail with it.
-    with contextlib.suppress(RuntimeError):
-        operation.wait()
+    with contextlib.suppress(Error):
+        operation.wait_in_background()

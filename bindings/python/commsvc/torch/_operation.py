@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from .._comm import Communicator
-from .._errors import AbortedError
+from .._errors import AbortedError, Error, in_background
 from .._requests import Request, waitall
 from ._call import Call
 from ._errors import SHORTEST_TIMEOUT
@@ -58,6 +58,17 @@ class Operation:
     def wait(self) -> None:
         """Holds back the caller, or for CUDA tensors its current stream, until the call is over."""
         raise NotImplementedError
+
+    def wait_in_background(self) -> None:
+        """For a thread of the package. The group raises the failure again when it ends."""
+        try:
+            with in_background():
+                self.wait()
+        except Error as error:
+            request = self._requests[0]._parts[0] if self._requests else None
+            if not (request and request.status._known and request.status.cancelled):
+                self.comm._ledger.owe(error.code, str(error), request)
+            raise
 
     def _test(self) -> bool:
         raise NotImplementedError

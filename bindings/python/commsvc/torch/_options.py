@@ -1,6 +1,7 @@
 """Reads the options of a process group's calls, in each form that PyTorch accepts."""
 
 import functools
+import math
 import os
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -85,6 +86,7 @@ def operator_of(op: Any) -> Op:
 
 
 def seconds_of(timeout: timedelta) -> float | None:
-    """Reads a group's timeout. $COMMSVC_TIMEOUT replaces PyTorch's default."""
-    by_setting = timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT")
-    return None if by_setting else timeout.total_seconds()
+    """Reads a group's timeout. $COMMSVC_TIMEOUT replaces PyTorch's default, and 0 means none."""
+    if timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT", "").strip():
+        return None
+    return timeout.total_seconds() or math.inf

@@ -1,6 +1,7 @@
 """PyTorch's process group, on a communicator."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -397,7 +398,7 @@ class ProcessGroup(_dispatch.Group):
 
     @eager
     def set_timeout(self, timeout: timedelta) -> None:
-        self.comm.timeout = timeout.total_seconds()
+        self.comm.timeout = timeout.total_seconds() or math.inf
 
     _set_default_timeout = set_timeout
 

@@ -1,11 +1,10 @@
 """How the ranks of a process group find each other.
 
 The store may hold keys of an earlier group or of an earlier attempt of the job, and anyone who
-reaches it can read it. So a rank takes only an answer to a random number of its own, and the secret
-in that answer serves for one join. The lasting secret travels inside the communicator that formed.
+reaches it can read it. So a rank draws a new number, and takes only rank 0's answer to that. The
+secret in the answer serves for one join; the lasting one travels in the communicator that forms.
 """
 
-import math
 import os
 import uuid
 from collections.abc import Sequence
@@ -14,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from .._abi import MAX_RENDEZVOUS
 from .._comm import Communicator
 from .._join import join, new_rendezvous
 from ._errors import TorchErrors
 from ._operation import poll
 
-_REQUESTS = "commsvc/requests"
+_DRAWN, _ANSWERED = "commsvc/drawn", "commsvc/answered"
 _LONGEST_WAIT = timedelta(days=20)  # a store's timeout must fit 31 bits of milliseconds
 
 # The store whose server this process keeps running.
@@ -32,7 +32,7 @@ class Joined(NamedTuple):
 
 
 def join_by_store(store: Any, rank: int, size: int, seconds: float | None) -> Joined:
-    patience = min(_store_timeout(store, seconds), _LONGEST_WAIT)
+    patience = _store_timeout(store, seconds)
     offer = _offer(store, size, patience) if rank == 0 else _request(store, rank, patience)
     name, _, rendezvous = offer.partition(" ")
     with TorchErrors():
@@ -40,7 +40,10 @@ def join_by_store(store: Any, rank: int, size: int, seconds: float | None) -> Jo
         if comm.rendezvous() is None:  # one node, whose sidecar serves only its own user
             return Joined(comm, name)
         with comm:
-            name, rendezvous = comm.bcast_object((_new_name(), rank == 0 and new_rendezvous()))
+            lasting = f"{_new_name()} {new_rendezvous()}" if rank == 0 else ""
+            # Not a pickle, which would let whoever has taken rank 0's place run code here.
+            comm.bcast(text := bytearray(lasting.encode().ljust(2 * MAX_RENDEZVOUS)))
+            name, rendezvous = text.decode().split()
             return Joined(join(name, rank, size, timeout=seconds, rendezvous=rendezvous), name)
 
 
@@ -49,7 +52,9 @@ def join_subset(parent: Joined, label: str, ranks: Sequence[int], seconds: float
     comm, name = parent.comm, subset_name(parent, label)
     with TorchErrors():
         rendezvous, rank = comm.rendezvous(ranks[0]), ranks.index(comm.rank)
-        return Joined(join(name, rank, len(ranks), timeout=seconds, rendezvous=rendezvous), name)
+        subset = join(name, rank, len(ranks), timeout=seconds, rendezvous=rendezvous)
+        subset.on_failure = comm.on_failure
+        return Joined(subset, name)
 
 
 def subset_name(parent: Joined, label: str) -> str:
@@ -61,43 +66,40 @@ def _new_name() -> str:
 
 
 def _store_timeout(store: Any, seconds: float | None) -> timedelta:
-    return store.timeout if seconds is None or math.isinf(seconds) else timedelta(seconds=seconds)
+    if seconds is None:
+        seconds = store.timeout.total_seconds()
+    return timedelta(seconds=min(seconds, _LONGEST_WAIT.total_seconds()))
 
 
 def _offer(store: Any, size: int, patience: timedelta) -> str:
     """On rank 0: answers every request, old ones too, until each rank has taken its answer."""
     name, one_node = _new_name(), size == 1 or _launcher_has_one_node(size)
     offer = name if one_node else f"{name} {new_rendezvous()}"
-    answered: set[str] = set()
-    missing = set(range(1, size))
+    answered = store.add(_ANSWERED, 0)
 
     def all_have_it() -> bool:
-        for request in _words(store, _REQUESTS) - answered:
-            store.set(f"commsvc/answer/{request}", offer)
-            answered.add(request)
-        missing.difference_update(map(int, _words(store, f"commsvc/taken/{name}")))
-        return not missing
+        nonlocal answered
+        for number in range(answered + 1, store.add(_DRAWN, 0) + 1):
+            store.set(f"commsvc/answer/{number}", offer)
+            answered = store.add(_ANSWERED, 1)
+        return bool(store.add(f"commsvc/taken/{name}", 0) >= size - 1)
 
-    if missing and not poll(all_have_it, patience.total_seconds()):
+    if size > 1 and not poll(all_have_it, patience.total_seconds()):
+        missing = [r for r in range(1, size) if not store.add(f"commsvc/taken/{name}/{r}", 0)]
         raise dist.DistStoreError(
             f"commsvc: the process group timed out after {patience.total_seconds():g} s: "
-            f"of its {size} ranks, {sorted(missing)} did not join"
+            f"of its {size} ranks, {missing} did not join"
         )
-    store.set(_REQUESTS, " ")
     return offer
 
 
 def _request(store: Any, rank: int, patience: timedelta) -> str:
-    request = uuid.uuid4().hex
-    store.append(_REQUESTS, f" {request}")
-    store.wait([key := f"commsvc/answer/{request}"], patience)
+    store.wait([key := f"commsvc/answer/{store.add(_DRAWN, 1)}"], patience)
     offer: str = store.get(key).decode()
-    store.append(f"commsvc/taken/{offer.split()[0]}", f" {rank}")
+    taken = f"commsvc/taken/{offer.split()[0]}"
+    store.add(f"{taken}/{rank}", 1)
+    store.add(taken, 1)
     return offer
-
-
-def _words(store: Any, key: str) -> set[str]:
-    return set(store.get(key).decode().split()) if store.check([key]) else set()
 
 
 def _launcher_has_one_node(size: int) -> bool:

@@ -27,7 +27,7 @@ def shut_down(comm: Communicator, queue: HostQueue, errors: TorchErrors) -> None
     if comm._closed:
         return
     unwinding = _exit_status.is_failure(sys.exc_info()[1])
-    if unwinding and errors.failure is None and comm._wind_down():
+    if unwinding and errors.failure is None and (comm._wind_down() or comm._ledger.owes):
         _postponed.append(functools.partial(_close_postponed, comm, queue, errors))
     else:
         _close(comm, queue, errors, quietly=errors.failure is not None)

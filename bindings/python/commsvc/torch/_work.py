@@ -51,8 +51,8 @@ class Work(dist.Work):  # type: ignore[misc]
             self._host_future.wait()  # so that its value can be read
         return True
 
-    def _wait(self, errors: TorchErrors | None = None) -> list[torch.Tensor]:
-        with errors or self._errors:
+    def _wait(self) -> list[torch.Tensor]:
+        with self._errors:
             for operation in self._operations:
                 operation.wait()
         self._check_after_end()
@@ -111,8 +111,7 @@ class Work(dist.Work):  # type: ignore[misc]
         if on_gpu and self._device_future is None:
             self._device_future = _futures.on_device(on_gpu, self._wait)
         elif not on_gpu and self._host_future is None:
-            # The program may never look at the future, so its failure does not count as raised.
-            wait = functools.partial(self._wait, TorchErrors())
+            wait = functools.partial(_result_for_future, self._operations, self._results)
             self._host_future = _futures.on_host(self._operations, self._is_over(), wait)
         return self._device_future if on_gpu else self._host_future
 
@@ -132,3 +131,13 @@ class Work(dist.Work):  # type: ignore[misc]
             timed_out = isinstance(error, TimeoutError)
             return int(_RESULTS.TIMEOUT if timed_out else _RESULTS.COMM_ERROR)
         return int(_RESULTS.SUCCESS)
+
+
+def _result_for_future(
+    operations: Sequence[Operation], results: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    # The program may never look at the future, so its failure does not count as raised.
+    with TorchErrors():
+        for operation in operations:
+            operation.wait_in_background()
+    return results

@@ -1,0 +1,251 @@
+"""Any view of an array gives the same result as a dense copy, in every form of a call."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+import unittest
+
+import commsvc
+from driver import Driver
+from gpu_team import TEAM
+from harness import ranks
+from test_host_arrays import TORCH, OnlyDLPack
+
+# Each has 24 elements of a larger array, whose shape is on the left.
+FORWARD = {
+    "column": ((24, 5), lambda a: a[:, 2]),
+    "Fortran": ((6, 4), lambda a: a.T),
+    "four strides": ((3, 3, 3, 5), lambda a: a[::2, ::2, ::2, ::2]),
+    "dense": ((24,), lambda a: a),
+}
+BACKWARD = {
+    "reversed": ((24,), lambda a: a[::-1]),
+    "flipped part": ((5, 12), lambda a: a[3::-1, ::-2]),
+}
+
+
+def operations(comm):
+    """Each takes the method's prefix, an input, an output, and the stream."""
+    peer = 1 - comm.rank
+
+    def method(name, *rest, **more):
+        return lambda i, x, y, on: getattr(comm, i + name)(x, y, *rest, stream=on, **more)
+
+    return {
+        "allreduce": method("allreduce"),
+        "in place": lambda i, x, y, on: getattr(comm, i + "allreduce")(y, stream=on),
+        "exscan": method("exscan"),
+        "alltoall": method("alltoall"),
+        "alltoallv": method("alltoallv", [5, 5], [5, 5], [1, 9], [17, 2]),
+        "sendrecv": lambda i, x, y, on: getattr(comm, i + "sendrecv")(x, peer, y, peer, 0, 0, on),
+    }
+
+
+def plain(comm, call, stream):
+    call("", stream)
+
+
+def grouped(comm, call, stream):
+    with commsvc.group():
+        call("", stream)
+
+
+def requested(comm, call, stream):
+    call("i", stream).wait(stream)
+
+
+def awaited_on_the_host(comm, call, stream):
+    with commsvc.group():
+        request = call("i", stream)
+    request.wait()
+
+
+def dropped(comm, call, stream):
+    call("i", stream)
+
+
+def recorded(comm, call, stream):
+    with commsvc.record() as persistent:
+        call("", None)
+    persistent.start(stream)
+    persistent.wait(stream)
+
+
+FORMS = (plain, grouped, requested, awaited_on_the_host, dropped, recorded)
+
+
+def check_views(test, comm, views, convert, back, streams, wrap=lambda x: x):
+    """Each operation meets each view as input and as output; the forms and streams take turns."""
+    import numpy as np
+
+    def numbers(shape, start):
+        return np.arange(np.prod(shape), dtype="f4").reshape(shape) + start
+
+    names, turn = list(views), 0
+    for name, operation in operations(comm).items():
+        for i, source in enumerate(names):
+            # The ranks' views differ too.
+            result = names[(i + 1 + comm.rank) % len(names)]
+            (shape, part), (other_shape, other_part) = views[source], views[result]
+            src, dst = numbers(shape, 1000 * comm.rank), numbers(other_shape, -500)
+            x, y = convert(src.copy()), convert(dst.copy())
+            operation("", part(src).copy(), dense := other_part(dst).copy(), None)
+            other_part(dst)[...] = dense
+
+            turn += 1
+            form, stream = FORMS[turn % 7 % len(FORMS)], streams[turn % 5 % len(streams)]
+            arrays = wrap(part(x)), wrap(other_part(y))
+            form(comm, lambda i, on, f=operation, arrays=arrays: f(i, *arrays, on), stream)
+            comm.synchronize()
+            case = name, source, result, form.__name__, stream
+            test.assertEqual(back(y).tolist(), dst.tolist(), case)
+            test.assertEqual(back(x).tolist(), src.tolist(), case)
+
+
+def check_replays(test, comm, x, capture, fill):
+    """`x` is a matrix of 2 by 3, whose rows a graph gathers into the columns of another."""
+    y = x.T.copy() if hasattr(x, "copy") else x.T.contiguous()
+    with capture() as (stream, replay):
+        comm.allgather(x[0], y.T, stream)
+    for step in range(3):
+        fill(x, step + comm.rank)
+        replay()
+        commsvc.synchronize(stream)
+        test.assertEqual(y.tolist(), [[step, step + 1]] * 3)
+
+
+class OnTheHost(unittest.TestCase):
+    @ranks(2, "numpy", "gpu")
+    def test_numpy_dlpack_and_buffers(self):
+        import numpy as np
+
+        comm, views, driver = commsvc.init(), FORWARD | BACKWARD, Driver()
+        streams = [None, commsvc.HostStream(), driver.new("cuStreamCreate", 1)]
+        for wrap in (np.asarray, OnlyDLPack, memoryview):
+            check_views(self, comm, views, np.asarray, np.asarray, streams, wrap)
+        for wrap in (np.asarray, memoryview):
+            check_views(self, comm, views, lambda a: a.astype(">f4"), np.asarray, streams, wrap)
+
+        @contextlib.contextmanager
+        def capture():
+            with driver.capture(streams[2]) as replay:
+                yield streams[2], replay
+
+        check_replays(self, comm, np.zeros((2, 3)), capture, np.ndarray.fill)
+
+    @ranks(2, "numpy")
+    def test_particular_cases(self):
+        import numpy as np
+
+        comm = commsvc.init()
+        a, total = np.arange(6.0).reshape(2, 3), np.zeros((2, 3))
+        comm.allreduce(np.asfortranarray(a), total)
+        self.assertEqual(total.tolist(), (2 * a).tolist())
+        comm.allgather(np.broadcast_to(comm.rank + 0.5, 3), total)
+        self.assertEqual(total.tolist(), [[0.5] * 3, [1.5] * 3])
+
+        # Only one rank has the other byte order.
+        x = (ctypes.c_int32.__ctype_be__ if comm.rank else ctypes.c_int32) * 2
+        comm.allreduce(x := x(255, 2))
+        self.assertEqual(list(x), [510, 4])
+        pairs = np.array([(1 - comm.rank, comm.rank)], np.dtype(">f8,>i4", align=True))
+        comm.allreduce(pairs, op="minloc")
+        self.assertEqual(pairs.tolist(), [(0.0, 1)])
+        comm.sendrecv(np.array([1], ">i2"), comm.rank, raw := bytearray(2), comm.rank, dtype="byte")
+        self.assertEqual(raw, b"\0\1")
+
+        y = np.full(4, -1.0)
+        comm.send(a[0], comm.rank)
+        self.assertEqual((comm.recv(y[::-1], comm.rank).count, y.tolist()), (3, [-1, 2, 1, 0]))
+        comm.send(a, comm.rank)
+        self.assertRaises(commsvc.TruncateError, comm.recv, y[::-1], comm.rank)
+        self.assertEqual(y.tolist(), [3, 2, 1, 0])
+        comm.register(y[::-1])
+        comm.deregister(y[::-1])
+
+        with comm.create_window(np.arange(4.0) + comm.rank) as window:
+            window.get(y[::-1], 1 - comm.rank)
+        self.assertEqual((y - 1 + comm.rank).tolist(), [3, 2, 1, 0])
+
+        # A copy is made when its stream gets there, and anew for each run.
+        stream, gate, z = commsvc.HostStream(), threading.Event(), np.zeros(2)
+        with commsvc.record() as persistent:
+            comm.allreduce(z[::-1])
+        stream.enqueue(gate.wait)
+        stream.enqueue(z.__setitem__, 0, 1)
+        comm.allreduce(z[::-1], stream=stream)
+        for _ in range(2):
+            persistent.start(stream)
+            persistent.wait(stream)
+        gate.set()
+        stream.synchronize()
+        self.assertEqual(z.tolist(), [8, 0])
+        z[1] = 1
+        persistent.wait()  # without a start, so it writes nothing back
+        persistent.start()
+        while not persistent.test():
+            pass
+        self.assertEqual(z.tolist(), [16, 2])
+
+        sys.modules["numpy"] = None
+        backwards = memoryview(bytearray(2))[::-1]
+        self.assertRaisesRegex(commsvc.ArgumentError, "needs numpy", comm.bcast, backwards)
+
+    @TORCH.test(ranks=2)
+    def test_torch(self, comm):
+        import torch
+
+        with commsvc.HostStream() as stream:
+            check_views(self, comm, FORWARD, torch.from_numpy, torch.Tensor.numpy, [None, stream])
+        check_lazy_views(self, comm, "cpu")
+
+
+def check_lazy_views(test, comm, device):
+    import torch
+
+    x = torch.tensor([1 + 2j], device=device, requires_grad=True)
+    comm.allreduce(x.conj() if comm.rank else x)
+    test.assertEqual(x.tolist(), [2])
+
+
+class OnTheGPU(unittest.TestCase):
+    @TEAM.test("torch", ranks=2)
+    def test_torch(self, comm):
+        import torch
+
+        def convert(a):
+            x = torch.from_numpy(a).cuda()
+            torch.cuda.synchronize()
+            return x
+
+        streams = [None, torch.cuda.Stream(), commsvc.BLOCKING, commsvc.HostStream()]
+        check_views(self, comm, FORWARD, convert, lambda x: x.cpu().numpy(), streams)
+        check_lazy_views(self, comm, "cuda")
+
+        @contextlib.contextmanager
+        def capture():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=streams[1]):
+                yield streams[1], graph.replay
+
+        with torch.cuda.stream(streams[1]):
+            check_replays(self, comm, torch.zeros(2, 3, device="cuda"), capture, torch.fill_)
+
+    @TEAM.test("cupy", ranks=2)
+    def test_cupy(self, comm):
+        import cupy
+
+        side = cupy.cuda.Stream(non_blocking=True)
+        streams = [None, side, commsvc.BLOCKING, commsvc.HostStream(), cupy.cuda.Stream()]
+        for wrap in (cupy.asarray, OnlyDLPack):
+            check_views(self, comm, FORWARD | BACKWARD, cupy.asarray, cupy.asnumpy, streams, wrap)
+
+        @contextlib.contextmanager
+        def capture():
+            graphs = []
+            side.begin_capture()
+            yield side, lambda: graphs[0].launch(side)
+            graphs.append(side.end_capture())
+
+        with side:
+            check_replays(self, comm, cupy.zeros((2, 3)), capture, cupy.ndarray.fill)
