@@ -22,6 +22,12 @@ int commsvc_group_end(void) { return GO(group.depth > 1 ? (group.depth--, COMMSV
 
 int commsvc_group_discard(void) { return GO(group.depth ? close_group(1) : COMMSVC_SUCCESS); }
 
+int commsvc_group_depth(int *depth) {
+    if (!depth) return commsvc_set_last_error(COMMSVC_ERR_ARG, "depth is NULL");
+    *depth = (int)group.depth;
+    return COMMSVC_SUCCESS;
+}
+
 int commsvc_group_record(commsvc_persistent_t *persistent) {
     if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
     uintptr_t handle = group.handle;

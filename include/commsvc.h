@@ -504,6 +504,9 @@ int commsvc_group_end(void);
  * count as cancelled. Outside a group it does nothing. */
 int commsvc_group_discard(void);
 
+/* Gives the number of groups that this thread has started and not ended. */
+int commsvc_group_depth(int *depth);
+
 /* ---- Messages ----
  *
  * A receive takes the message with its source and tag, on its communicator. Of two messages from

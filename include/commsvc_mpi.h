@@ -27,11 +27,14 @@ static inline int commsvc_comm_from_mpi(MPI_Comm mpi, const commsvc_config_t *co
  *
  *     commsvc_set_progress_hook(commsvc_mpi_progress, NULL);
  *
- * Set it on a thread that may call MPI. `mpi` points to any MPI_Comm, or is NULL for the world. Before
+ * Set it on a thread that may call MPI. It uses no communicator or tag, and ignores its argument. Before
  * MPI_Init and after MPI_Finalize it does nothing. */
 static inline void commsvc_mpi_progress(void *mpi);
 
 /* ---- The rest is not an interface. It calls PMPI, which libcommsvc_mpi.so leaves alone. ---- */
+
+#define COMMSVC_MPI_MOST_RANKS_ 1024
+#define COMMSVC_MPI_ELSEWHERE_ "of the MPI communicator could not join: see its error"
 
 static inline int commsvc_mpi_running_(void) {
     int started = 0, ended = 0;
@@ -40,12 +43,25 @@ static inline int commsvc_mpi_running_(void) {
     return started && !ended;
 }
 
+static inline int commsvc_mpi_query_(void *state, MPI_Status *status) {
+    (void)state;
+    PMPI_Status_set_cancelled(status, 0);
+    return PMPI_Status_set_elements(status, MPI_BYTE, 0);
+}
+
+static inline int commsvc_mpi_free_(void *state) { return (void)state, MPI_SUCCESS; }
+
+static inline int commsvc_mpi_cancel_(void *state, int complete) { return (void)state, (void)complete, MPI_SUCCESS; }
+
+/* A test of a request that is not complete moves every message. A probe that finds one may move none. */
 static inline void commsvc_mpi_progress(void *mpi) {
-    /* A probe that finds a message may do nothing else, so this asks for a tag that is seldom used. */
-    const int tag = 32749;
-    int found;
-    if (commsvc_mpi_running_())
-        PMPI_Iprobe(MPI_ANY_SOURCE, tag, mpi ? *(MPI_Comm *)mpi : MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    MPI_Request request;
+    int done;
+    (void)mpi;
+    if (!commsvc_mpi_running_() || PMPI_Grequest_start(commsvc_mpi_query_, commsvc_mpi_free_, commsvc_mpi_cancel_, NULL, &request)) return;
+    PMPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    PMPI_Grequest_complete(request);
+    PMPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
 static inline int commsvc_mpi_failed_(void) {
@@ -63,7 +79,8 @@ static inline int commsvc_mpi_check_(MPI_Comm mpi, int *rank, int *size, int *on
     if (inter) return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "it is an intercommunicator: use MPI_Intercomm_merge first");
     if (PMPI_Comm_split_type(mpi, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node) || PMPI_Comm_size(node, on_node) || PMPI_Comm_free(&node))
         return commsvc_mpi_failed_();
-    if (*size > 1024) return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "the MPI communicator has more than 1024 ranks");
+    if (*size > COMMSVC_MPI_MOST_RANKS_)
+        return commsvc_set_last_error(COMMSVC_ERR_UNSUPPORTED, "the MPI communicator has more than 1024 ranks");
     return COMMSVC_SUCCESS;
 }
 
@@ -73,7 +90,7 @@ static inline int commsvc_mpi_agree_(MPI_Comm mpi, int rank, int code) {
     char text[128];
     if (PMPI_Allreduce(own, worst, 1, MPI_2INT, MPI_MAXLOC, mpi)) return commsvc_mpi_failed_();
     if (code || !worst[0]) return code;
-    snprintf(text, sizeof text, "rank %d of the MPI communicator could not join: see its error", worst[1]);
+    snprintf(text, sizeof text, "rank %d " COMMSVC_MPI_ELSEWHERE_, worst[1]);
     return commsvc_set_last_error(worst[0], text);
 }
 
@@ -87,11 +104,13 @@ static inline int commsvc_comm_from_mpi(MPI_Comm mpi, const commsvc_config_t *co
     if (comm) *comm = COMMSVC_COMM_NULL;
     if ((code = commsvc_mpi_check_(mpi, &rank, &size, &on_node))) return code;
 
-    /* A trial alone, so that nobody waits for a rank that has a wrong setting or no sidecar. */
+    /* A trial alone, so that nobody waits for a rank that has a wrong setting, no sidecar or no room. The ranks hold
+     * theirs together, since they share a sidecar's room. */
     code = comm ? commsvc_comm_join(name, 0, 1, config, &made) : commsvc_set_last_error(COMMSVC_ERR_ARG, "comm is NULL");
-    if (!code) code = commsvc_comm_free(&made);
     if (!code && on_node != size && rank == 0) code = commsvc_rendezvous_create(rendezvous, sizeof rendezvous);
-    if ((code = commsvc_mpi_agree_(mpi, rank, code))) return code;
+    code = commsvc_mpi_agree_(mpi, rank, code);
+    if (made) commsvc_comm_free(&made); /* it has had no operation, so it has no error to give */
+    if (code) return code;
 
     if (PMPI_Bcast(name, sizeof name, MPI_CHAR, 0, mpi)) return commsvc_mpi_failed_();
     if (on_node != size) {

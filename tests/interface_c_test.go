@@ -61,7 +61,7 @@ func TestInterfaceOfTheHeaders(t *testing.T) {
 var (
 	cComment = regexp.MustCompile(`(?s)/\*.*?\*/|//[^\n]*|\\\n`)
 	// At the start of a line: macros with a value, constants, typedefs without a body, and functions.
-	cDeclaration = regexp.MustCompile(`(?m)^(#define \S+ +\S.*|constexpr [^;{]*;|typedef [^;{]*commsvc_[^;{]*;|\w[^\n;{}()]*\bcommsvc_\w*[^_\W]\([^;{]*)`)
+	cDeclaration = regexp.MustCompile(`(?m)^(#define \S*[^_\s] +\S.*|constexpr [^;{]*;|typedef [^;{]*commsvc_[^;{]*;|\w[^\n;{}()]*\bcommsvc_\w*[^_\W]\([^;{]*)`)
 	// The version changes without a break.
 	cVersion = regexp.MustCompile(`^#define COMMSVC_VERSION_`)
 )

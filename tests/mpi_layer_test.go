@@ -1,9 +1,11 @@
 package tests
 
 import (
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -99,6 +101,29 @@ func TestMPILayer(t *testing.T) {
 				assert.Regexp(t, `MPI_Allreduce: .*the careless one.*disagree on the count`, output)
 				assert.NotContains(t, output, "collectives ran")
 			})
+			t.Run("limit", func(t *testing.T) {
+				if name != "Open MPI" {
+					t.Skip("one MPI is enough for thousands of joins")
+				}
+				needGPU(t)
+				output := mpi.site(t).mustPass(layer, collectives, "mixed", "at the limit")
+				assert.Regexp(t, `commsvc warning: the MPI runs the collectives .* at most 4096 communicators`, output)
+				assert.Equal(t, 1, strings.Count(output, "commsvc warning"), output)
+			})
+			t.Run("a rank without it", func(t *testing.T) {
+				s := mpi.site(t)
+				_, status := s.start(layer, "sh", "-c", `[ "$OMPI_COMM_WORLD_RANK$PMI_RANK" = 1 ] && unset LD_PRELOAD; exec "$@"`, "sh",
+					s.program("late"), s.dir+"/errors", "waits in MPI_Init")
+				assert.NotZero(t, status)
+				assert.Contains(t, s.mustRun("cat", s.dir+"/errors"), "seems to lack libcommsvc_mpi.so")
+			})
+			t.Run("slow wait", func(t *testing.T) {
+				if os.Getenv("COMMSVC_TEST_SLOW") == "" {
+					t.Skip("it takes 30 s: set COMMSVC_TEST_SLOW")
+				}
+				s := mpi.site(t)
+				s.mustPass(layer, "env", "COMMSVC_TIMEOUT=", s.program("late"), s.dir+"/errors", "has waited 30s: rank 1 never called it")
+			})
 			t.Run("settings", func(t *testing.T) { mpiSettings(t, mpi.site(t), layer) })
 			for language, preload := range map[string]string{"c99": layer, "c++17": ""} {
 				t.Run("header "+language, func(t *testing.T) {
@@ -114,11 +139,12 @@ func TestMPILayer(t *testing.T) {
 
 func mpiSettings(t *testing.T, s mpiSite, layer string) {
 	program := s.program("one_sum")
-	output := s.mustPass(layer, "env", "COMMSVC_MPI_REPORT=1", program, "host")
+	output := s.mustPass(layer, "env", "COMMSVC_MPI_REPORT=Yes\r", program, "host")
 	assertEachRank(t, output, s.ranks, "commsvc: rank %d: 1 collectives ran on commsvc, 0 on the MPI")
 
 	for setting, complaint := range map[string]string{
 		"COMMSVC_LIBRARY=/missing": "set COMMSVC_LIBRARY",
+		"COMMSVC_MPI_REPORT=2":     `COMMSVC_MPI_REPORT is "2"`,
 		"COMMSVC_TIMEOUT=soon":     "MPI_Allreduce: COMMSVC_TIMEOUT",
 	} {
 		// A launcher may lose the last words of a job that aborts.

@@ -39,9 +39,19 @@ static void squeeze(char *data, size_t count, Unit unit) {
     for (size_t i = 0; unit.data != unit.stride && i < count; i++) memmove(data + i * unit.data, data + i * unit.stride, unit.data);
 }
 
-int open_buffer(const Member *member, const Side *side, int length, Unit unit, bool read, Buffer *buffer) {
+static bool make_room(const Side *side, int length, Buffer *buffer) {
     *buffer = (Buffer){.at = (void *)side->buf, .length = length, .blocks = &buffer->only};
-    if (length > 1 && !(buffer->blocks = malloc(length * sizeof(Block)))) return out_of_memory();
+    return length == 1 || (buffer->blocks = malloc(length * sizeof(Block)));
+}
+
+int find_blocks(const Side *side, int length, Buffer *buffer) {
+    if (!make_room(side, length, buffer)) return out_of_memory();
+    locate(side, (Unit){1, 1}, buffer);
+    return COMMSVC_SUCCESS;
+}
+
+int open_buffer(const Member *member, const Side *side, int length, Unit unit, bool read, Buffer *buffer) {
+    if (!make_room(side, length, buffer)) return out_of_memory();
     if (side->counts.at) {
         if (!(buffer->counts = malloc(2 * length * sizeof(size_t)))) return out_of_memory();
         buffer->displs = buffer->counts + length;

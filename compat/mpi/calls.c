@@ -130,24 +130,37 @@ static int run(const Call *call, const Part *part, Unit unit, commsvc_datatype_t
     return code;
 }
 
-static MPI_Count elements_in(const Side *side, int blocks) {
+/* A reduction's blocks follow one another, so this makes them one. Returns the number of blocks. */
+static int merge_blocks(Side *side, int blocks) {
     MPI_Count total = 0;
     for (int i = 0; i < blocks; i++) total += side->counts.at ? number_at(side->counts, i) : side->count;
-    return total;
+    *side = (Side){.buf = side->buf, .count = total, .type = side->type};
+    return blocks > 0;
 }
 
-/* Gives a reduction that is left to the MPI host memory in place of device memory. */
-static int shadow_buffers(Call *call, const Part *part, Type type) {
-    Block send = {(char *)call->send.buf, elements_in(&part->send, part->sends), type};
-    Block recv = {(char *)call->recv.buf, elements_in(&part->recv, part->recvs), type};
-    int code = make_shadow(&send, &call->shadows[0]);
-    if (!code) code = make_shadow(&recv, &call->shadows[1]);
-    if (!code) code = part->in_place ? copy_shadow(call->member, &recv, &call->shadows[1], false)
-                                     : copy_shadow(call->member, &send, &call->shadows[0], false);
-    call->send.buf = call->shadows[0].host;
-    call->recv.buf = call->shadows[1].host;
-    call->written = !part->written ? 0 : call->kind == REDUCE_SCATTER ? number_at(call->send.counts, call->member->rank) : call->recv.count;
+struct Staging {
+    Staged send, recv;
+};
+
+/* Prepares a call for the MPI, which may know nothing of device memory. */
+static int stage(Call *call, Part part) {
+    struct Staging *s = call->staging = calloc(1, sizeof *s);
+    if (!s) return out_of_memory();
+    if (reduces(call)) part.sends = merge_blocks(&part.send, part.sends), part.recvs = merge_blocks(&part.recv, part.recvs);
+    int code = open_staged(&part.send, part.sends, &s->send);
+    if (!code) code = open_staged(&part.recv, part.recvs, &s->recv);
+    if (!code) code = copy_staged(call->member, part.in_place ? &s->recv : &s->send, false);
+    call->send.buf = part.send.buf, call->recv.buf = part.recv.buf;
+    /* What remains is the output, which in place may be shorter than the input. */
+    if (!part.written) s->recv.buffer.length = 0;
+    if (reduces(call)) s->recv.buffer.only.count = call->kind == REDUCE_SCATTER ? number_at(call->send.counts, call->member->rank) : call->recv.count;
     return code;
+}
+
+/* In a group the collective would only be noted, and the call would return without a result. */
+static int refuse_in_group(void) {
+    int depth = 0, code = library.group_depth(&depth);
+    return code || !depth ? code : library.set_last_error(COMMSVC_ERR_ARG, "this thread is inside a commsvc_group_start: end the group first");
 }
 
 /* Hands this thread's last error to the communicator's error handler. */
@@ -158,13 +171,14 @@ static int report(const Call *call, int class) {
 }
 
 static int conclude(Call *call, int code) {
-    free(call->shadows[0].allocation);
-    free(call->shadows[1].allocation);
+    if (call->staging) close_staged(&call->staging->send), close_staged(&call->staging->recv);
+    free(call->staging);
     return !code ? MPI_SUCCESS : report(call, code == COMMSVC_ERR_ARG ? MPI_ERR_ARG : MPI_ERR_OTHER);
 }
 
 bool taken(Call *call) {
     int code = find_member(call->mpi, &call->member);
+    if (!code && call->member) code = refuse_in_group();
     if (code) return call->result = conclude(call, code), true;
     if (!call->member) return false;
 
@@ -172,20 +186,19 @@ bool taken(Call *call) {
     int class = find_part(call, &part);
     if (class) return call->result = report(call, class), true;
 
-    bool ours = true;
+    bool ours = call->member->comm != NULL;
     Unit unit = {1, 1};
-    Type whole = {0};
     commsvc_datatype_t type = COMMSVC_BYTE;
     commsvc_op_t op = 0;
-    if (reduces(call)) {
-        whole = describe_type(call->send.type);
+    if (ours && reduces(call)) {
+        Type whole = describe_type(call->send.type);
         if ((ours = translate_reduction(whole.element, call->op, &type, &op))) {
             Type element = whole.element == whole.handle ? whole : describe_type(whole.element);
             unit = (Unit){element.size, element.extent};
         }
     }
-    Hook before = drive_mpi(&call->mpi);
-    code = ours ? run(call, &part, unit, type, op) : shadow_buffers(call, &part, whole);
+    Hook before = drive_mpi();
+    code = ours ? run(call, &part, unit, type, op) : stage(call, part);
     restore(before);
     if (!ours && !code) return false;
     if (!code) count_call(true);
@@ -193,12 +206,8 @@ bool taken(Call *call) {
 }
 
 int passed(Call *call, int result) {
-    int code = COMMSVC_SUCCESS;
     count_call(false);
-    if (!result && call->shadows[1].allocation) {
-        Block recv = {call->shadows[1].device, call->written, describe_type(call->recv.type)};
-        code = copy_shadow(call->member, &recv, &call->shadows[1], true);
-    }
+    int code = !result && call->staging ? copy_staged(call->member, &call->staging->recv, true) : COMMSVC_SUCCESS;
     int own = conclude(call, code);
     return result ? result : own;
 }

@@ -33,12 +33,6 @@ typedef struct {
     const MPI_Datatype *types;
 } Side;
 
-/* A stand-in on the host for device memory, with the same layout. */
-typedef struct {
-    char *allocation; /* NULL if the memory needs none */
-    char *host, *device;
-} Shadow;
-
 typedef struct {
     const char *name;
     Kind kind;
@@ -49,8 +43,7 @@ typedef struct {
 
     int result; /* MPI's code, once the call is taken */
     struct Member *member;
-    Shadow shadows[2];
-    MPI_Count written; /* the elements that go back from the second shadow */
+    struct Staging *staging; /* NULL unless the MPI gets the call */
 } Call;
 
 /* Makes the call on commsvc, or refuses it, and returns true. Otherwise the caller gives it to the MPI,
@@ -58,19 +51,29 @@ typedef struct {
 bool taken(Call *call);
 int passed(Call *call, int result);
 
+/* ---- init.c ---- */
+
+void count_call(bool on_commsvc);
+
 /* ---- members.c ---- */
 
-/* This rank of an MPI communicator that commsvc serves. */
+/* This rank of an MPI intracommunicator. */
 typedef struct Member {
-    commsvc_comm_t comm;
+    commsvc_comm_t comm; /* NULL if commsvc has refused it, so that it is left to the MPI */
     int rank, size;
     struct Member *next;
 } Member;
 
-/* Finds it, or gives NULL if the communicator is left to the MPI. The first call for one is collective. */
+/* Finds it, or gives NULL if the layer has no part in the communicator. The first call for one is collective. */
 int find_member(MPI_Comm mpi, Member **member);
 
-void count_call(bool on_commsvc);
+/* Gives a communicator of one rank, for the copies of a member that has none. Unlock it after an error too. */
+int lock_copier(const Member **member);
+void unlock_copier(void);
+
+/* These two return MPI's code. */
+int start_members(void);
+int stop_members(void);
 
 /* Makes this thread's waits in commsvc drive the MPI, and returns the hook that it had. */
 typedef struct {
@@ -78,10 +81,10 @@ typedef struct {
     void *arg;
 } Hook;
 
-static inline Hook drive_mpi(MPI_Comm *mpi) {
+static inline Hook drive_mpi(void) {
     Hook before;
     library.get_progress_hook(&before.hook, &before.arg);
-    library.set_progress_hook(commsvc_mpi_progress, mpi);
+    library.set_progress_hook(commsvc_mpi_progress, NULL);
     return before;
 }
 
@@ -116,8 +119,14 @@ static inline size_t bytes_of(const Block *block) { return (size_t)block->count 
 int pack(const Member *member, const Block *block, char *packed);
 int unpack(const Member *member, const Block *block, char *packed);
 
-/* Makes a shadow if the block is device memory. The caller frees its allocation. */
-int make_shadow(const Block *block, Shadow *shadow);
+/* A stand-in on the host for device memory, with the same layout. */
+typedef struct {
+    char *allocation; /* NULL if the memory needs none */
+    char *host, *device;
+} Shadow;
+
+/* Makes a shadow of the buffer at `buf` if its blocks are device memory. The caller frees its allocation. */
+int make_shadow(const void *buf, const Block *blocks, int length, Shadow *shadow);
 
 /* Copies the block's own bytes, and none between them, from the device to its shadow or back. */
 int copy_shadow(const Member *member, const Block *block, const Shadow *shadow, bool to_device);
@@ -148,6 +157,9 @@ static inline MPI_Count number_at(Numbers numbers, int i) {
     return numbers.width == sizeof(int) ? ((const int *)numbers.at)[i] : ((const MPI_Count *)numbers.at)[i];
 }
 
+/* Fills in only the buffer's blocks. Close it in any case. */
+int find_blocks(const Side *side, int length, Buffer *buffer);
+
 /* Describes `length` blocks. With `read`, a packed copy gets the caller's data. Close it in any case. */
 int open_buffer(const Member *member, const Side *side, int length, Unit unit, bool read, Buffer *buffer);
 
@@ -155,5 +167,18 @@ int open_buffer(const Member *member, const Side *side, int length, Unit unit, b
 int write_back(const Member *member, const Buffer *buffer, Unit unit);
 
 void close_buffer(Buffer *buffer);
+
+/* ---- staging.c ---- */
+
+/* A Side of a call that the MPI runs. It starts as zero. */
+typedef struct {
+    Buffer buffer;
+    Shadow shadow;
+} Staged;
+
+/* Points the side at a shadow, if it is device memory. Close it in any case. */
+int open_staged(Side *side, int blocks, Staged *staged);
+int copy_staged(const Member *member, const Staged *staged, bool to_device);
+void close_staged(Staged *staged);
 
 #endif

@@ -7,8 +7,8 @@
 
 #define LIBRARY_FUNCTIONS(F)                                                                                 \
     F(last_error) F(set_last_error) F(set_progress_hook) F(get_progress_hook)                                \
-    F(memory_kind) F(type_hvector) F(type_free) F(rendezvous_create)                                         \
-    F(comm_join) F(comm_set_name) F(comm_free) F(group_start) F(group_end) F(group_discard) F(sendrecv)      \
+    F(memory_kind) F(type_hvector) F(type_free) F(rendezvous_create) F(sendrecv) F(comm_set_timeout)         \
+    F(comm_join) F(comm_set_name) F(comm_free) F(group_start) F(group_end) F(group_discard) F(group_depth)   \
     F(barrier) F(bcast) F(reduce) F(allreduce) F(scan) F(exscan) F(reduce_scatter) F(reduce_scatterv)        \
     F(gather) F(gatherv) F(scatter) F(scatterv) F(allgather) F(allgatherv) F(alltoall) F(alltoallv)
 

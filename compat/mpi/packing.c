@@ -27,16 +27,23 @@ static MPI_Count span_of(const Block *block, MPI_Count *lowest) {
     return block->type.true_extent + llabs(to_last);
 }
 
-int make_shadow(const Block *block, Shadow *shadow) {
-    *shadow = (Shadow){.host = block->at};
-    if (bytes_of(block) == 0) return COMMSVC_SUCCESS;
-    MPI_Count lowest, span = span_of(block, &lowest);
-    int kind, code = library.memory_kind(block->at + lowest, &kind);
+int make_shadow(const void *buf, const Block *blocks, int length, Shadow *shadow) {
+    *shadow = (Shadow){.host = (char *)buf};
+    uintptr_t start = UINTPTR_MAX, end = 0;
+    for (const Block *block = blocks; block < blocks + length; block++) {
+        if (bytes_of(block) == 0) continue;
+        MPI_Count lowest, span = span_of(block, &lowest);
+        uintptr_t first = (uintptr_t)block->at + lowest;
+        if (first < start) start = first;
+        if (first + span > end) end = first + span;
+    }
+    if (end == 0) return COMMSVC_SUCCESS;
+    int kind, code = library.memory_kind((void *)start, &kind);
     if (code || kind == COMMSVC_MEMORY_HOST) return code;
     /* The MPI may copy the padding after the last element too. */
-    if (!(shadow->allocation = malloc(span + sizeof(long double)))) return out_of_memory();
-    shadow->host = shadow->allocation - lowest;
-    shadow->device = block->at;
+    if (!(shadow->allocation = malloc(end - start + sizeof(long double)))) return out_of_memory();
+    shadow->host = shadow->allocation - (start - (uintptr_t)buf);
+    shadow->device = (char *)buf;
     return COMMSVC_SUCCESS;
 }
 
@@ -87,8 +94,8 @@ static int copy_marked(const Member *member, const char *from, char *to, const c
 int copy_shadow(const Member *member, const Block *block, const Shadow *shadow, bool to_device) {
     if (!shadow->allocation || bytes_of(block) == 0) return COMMSVC_SUCCESS;
     MPI_Count lowest, span = span_of(block, &lowest);
-    const char *from = (to_device ? shadow->host : shadow->device) + lowest;
-    char *to = (to_device ? shadow->device : shadow->host) + lowest;
+    char *device = block->at + lowest, *host = shadow->host + (device - shadow->device);
+    char *from = to_device ? host : device, *to = to_device ? device : host;
     if (block->type.plain && block->type.size == block->type.extent) return copy_runs(member, from, to, (Runs){0, span, 1, span});
 
     /* Kernels may be using the gaps. Unpacking ones over zeros shows which bytes are the block's. */
@@ -103,7 +110,7 @@ int copy_shadow(const Member *member, const Block *block, const Shadow *shadow, 
 static int transfer(const Member *member, const Block *block, char *packed, bool unpacking) {
     if (bytes_of(block) == 0) return COMMSVC_SUCCESS;
     Shadow shadow;
-    int code = make_shadow(block, &shadow);
+    int code = make_shadow(block->at, block, 1, &shadow);
     if (!code && !unpacking) code = copy_shadow(member, block, &shadow, false);
     if (!code) code = convert(block, shadow.host, packed, unpacking);
     if (!code && unpacking) code = copy_shadow(member, block, &shadow, true);

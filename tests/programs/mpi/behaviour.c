@@ -14,6 +14,9 @@ static void pending_messages(void) {
     enum { MESSAGES = 1000, LONG = 1 << 21 };
     static int values[LONG];
     static MPI_Request requests[MESSAGES];
+    /* A probe that found this message would do nothing else. */
+    MPI_Request unreceived;
+    MPI_Isend(&rank, 1, MPI_INT, rank, 32749, WORLD, &unreceived);
     MPI_Barrier(WORLD);
     for (int i = 0; i < MESSAGES; i++) {
         if (rank == 0) MPI_Irecv(&values[i], 1, MPI_INT, 1, i, WORLD, &requests[i]);
@@ -30,6 +33,8 @@ static void pending_messages(void) {
     if (rank == 1) MPI_Recv(values, LONG, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
     EXPECT(sum_over(WORLD, values[LONG - 1]) == 84);
     if (rank == 0) MPI_Wait(requests, MPI_STATUS_IGNORE);
+    MPI_Recv(values, 1, MPI_INT, rank, 32749, WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait(&unreceived, MPI_STATUS_IGNORE);
 }
 
 static void communicators(void) {
@@ -56,6 +61,65 @@ static void communicators(void) {
     EXPECT(sum_over(WORLD, 1) == size);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     EXPECT(other == size - 1);
+}
+
+/* A rank maps a board for each of its communicators. */
+static int boards(void) {
+    int count = 0;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    for (char line[512]; fgets(line, sizeof line, maps);) count += strstr(line, "board") != NULL;
+    fclose(maps);
+    return count;
+}
+
+static int last_sum;
+
+/* Libraries make their last collective calls from such a callback, and free their own communicators. */
+static int sum_on_delete(MPI_Comm comm, int key, void *inner, void *unused) {
+    (void)key, (void)unused;
+    if (inner) MPI_Comm_free(inner);
+    COUNTED(1, 0, last_sum = sum_over(comm == MPI_COMM_SELF ? WORLD : comm, 1));
+    return MPI_SUCCESS;
+}
+
+/* The attribute is older than the layer's, newer, or the only one. */
+static void delete_callbacks(int key) {
+    int before = boards();
+    for (int order = 0; order < 3; order++) {
+        MPI_Comm outer, inner;
+        MPI_Comm_dup(WORLD, &outer);
+        MPI_Comm_dup(WORLD, &inner);
+        if (order == 0) MPI_Barrier(outer);
+        MPI_Comm_set_attr(outer, key, &inner);
+        MPI_Comm_set_attr(inner, key, NULL);
+        if (order == 1) MPI_Barrier(outer);
+        EXPECT(order == 2 || boards() > before);
+        last_sum = 0;
+        order == 2 ? MPI_Comm_disconnect(&outer) : MPI_Comm_free(&outer);
+        EXPECT(last_sum == size && inner == MPI_COMM_NULL && boards() == before);
+    }
+}
+
+/* Returns the timeout of a new communicator of the layer's. Handles follow each other at even steps. */
+static double timeout_of_the_layer(void) {
+    int (*join)(const char *, int, int, const void *, uintptr_t *) = of_commsvc("commsvc_comm_join");
+    int (*get_timeout)(uintptr_t, double *) = of_commsvc("commsvc_comm_get_timeout");
+    MPI_Comm comm;
+    uintptr_t later[2];
+    double seconds;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Barrier(comm);
+    for (int i = 0; i < 2; i++) EXPECT(join("later", 0, 1, NULL, &later[i]) == 0);
+    EXPECT(get_timeout(2 * later[0] - later[1], &seconds) == 0);
+    MPI_Comm_free(&comm);
+    return seconds;
+}
+
+static void timeouts(void) {
+    unsetenv("COMMSVC_TIMEOUT");
+    EXPECT(timeout_of_the_layer() == -1);
+    setenv("COMMSVC_TIMEOUT", "77", 1);
+    EXPECT(timeout_of_the_layer() == 77);
 }
 
 static void *sum_often(void *comm) {
@@ -92,6 +156,9 @@ static void errors(void) {
     FAILS(MPI_Allreduce(NULL, y, 1, MPI_INT, MPI_SUM, comm), MPI_ERR_ARG);
     FAILS(MPI_Allgather(x, 2, MPI_INT, y, 1, MPI_INT, comm), MPI_ERR_ARG);
     FAILS(MPI_Allgatherv(x, 1, MPI_INT, y, NULL, NULL, MPI_INT, comm), MPI_ERR_ARG);
+    EXPECT(((int (*)(void))of_commsvc("commsvc_group_start"))() == 0);
+    FAILS(MPI_Allreduce(x, y, 1, MPI_INT, MPI_SUM, comm), MPI_ERR_ARG);
+    EXPECT(((int (*)(void))of_commsvc("commsvc_group_end"))() == 0);
     EXPECT(sum_over(comm, 1) == size);
 
     FAILS(MPI_Allreduce(x, y, rank ? 1 : 2, MPI_INT, MPI_SUM, comm), MPI_ERR_OTHER);
@@ -101,26 +168,21 @@ static void errors(void) {
     EXPECT(sum_over(WORLD, 1) == size);
 }
 
-/* Libraries make their last collective calls from such a callback. */
-static int last_sum;
-static int on_finalize(MPI_Comm comm, int key, void *value, void *unused) {
-    (void)comm, (void)key, (void)value, (void)unused;
-    COUNTED(1, 0, last_sum = sum_over(WORLD, 1));
-    return MPI_SUCCESS;
-}
-
 int main(int argc, char **argv) {
     int provided, key;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, NULL);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, sum_on_delete, &key, NULL);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
     EXPECT(dlopen("libcommsvc.so.1", RTLD_NOW | RTLD_NOLOAD) == NULL);
     pending_messages();
     communicators();
+    delete_callbacks(key);
     if (provided == MPI_THREAD_MULTIPLE) threads();
     errors();
+    timeouts();
+    last_sum = 0;
     end();
     EXPECT(last_sum == size);
     return 0;

@@ -226,8 +226,17 @@ static void large_counts(void) {
 }
 #endif
 
+/* Rank 0 takes as many communicators as a process can have, before the world's first collective. */
+static void reach_the_limit(void) {
+    MPI_Barrier(MPI_COMM_SELF);
+    int (*join)(const char *, int, int, const void *, void **) = of_commsvc("commsvc_comm_join");
+    for (void *comm; rank == 0 && join("filler", 0, 1, NULL, &comm) == 0;) {}
+    refused = true;
+}
+
 int main(int argc, char **argv) {
     begin(argc, argv);
+    if (argc > 2) reach_the_limit();
     send_memory = allocate(sizeof got), recv_memory = allocate(sizeof got);
     make_layouts();
     MPI_Op own;
@@ -239,7 +248,7 @@ int main(int argc, char **argv) {
         reductions(layouts[4].type, own, false, in_place);
     }
     MPI_Op_free(&own);
-    types_and_operators();
+    if (!refused) types_and_operators();
     absolute_addresses();
     long_buffers();
 #if MPI_VERSION >= 4

@@ -25,6 +25,8 @@ static char context[128]; /* the case under test */
         }                                                                                                 \
     } while (0)
 
+__attribute__((unused)) static bool refused; /* commsvc has refused the world, so the MPI gets every call */
+
 /* Checks how many of a statement's calls the layer gives to commsvc, and how many to the MPI. */
 #define COUNTED(on_commsvc, on_mpi, ...)                                                  \
     do {                                                                                  \
@@ -34,8 +36,16 @@ static char context[128]; /* the case under test */
         counts_of(before, before + 1);                                                    \
         __VA_ARGS__;                                                                      \
         counts_of(after, after + 1);                                                      \
-        EXPECT(after[0] - before[0] == (on_commsvc) && after[1] - before[1] == (on_mpi)); \
+        uint64_t moved = refused ? (on_commsvc) : 0;                                      \
+        EXPECT(after[0] - before[0] == (on_commsvc) - moved && after[1] - before[1] == (on_mpi) + moved); \
     } while (0)
+
+/* A function of the library, which the layer's first collective has loaded. */
+static inline void *of_commsvc(const char *name) {
+    void *library = dlopen("libcommsvc.so.1", RTLD_NOW | RTLD_NOLOAD), *function = library ? dlsym(library, name) : NULL;
+    EXPECT(function != NULL);
+    return function;
+}
 
 static inline void cu(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -47,12 +57,12 @@ static inline void cu(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, u
 
 static bool on_device;
 
-/* The argument is "host" or "device". With "mixed", only the even ranks use the device. */
+/* The first argument is "host" or "device". With "mixed", only the even ranks use the device. */
 static inline void begin(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
-    EXPECT(argc == 2 && size >= 2 && size <= MAX_RANKS);
+    EXPECT(argc >= 2 && size >= 2 && size <= MAX_RANKS);
     if ((on_device = strcmp(argv[1], "device") == 0 || (strcmp(argv[1], "mixed") == 0 && rank % 2 == 0))) {
         void *primary;
         CU(cuInit, 0, 0, 0, 0);
