@@ -41,6 +41,28 @@ func TestLaunchers(t *testing.T) {
 	}
 }
 
+func TestInnermostLauncherCounts(t *testing.T) {
+	s := newSite(t, openMPI...)
+	program := s.compile(languages["c99"], "examples/allreduce.c")
+	mpirun := func(n string) []string {
+		return []string{needTool(t, mpis["Open MPI"].launchers...), "--oversubscribe", "-n", n}
+	}
+	hydra := func(n string) []string { return []string{needTool(t, mpis["MPICH"].launchers...), "-n", n} }
+	// Through env, since `commsvc run` knows the launchers by name.
+	run := func(n string) []string { return []string{command(), "run", "-n", n, "env"} }
+	s.env = append(s.env, "TMPDIR="+s.dir)
+	for _, c := range []struct {
+		outer, inner []string
+		ranks        int
+	}{{run("1"), mpirun("2"), 2}, {mpirun("1"), hydra("2"), 2}, {hydra("2"), run("3"), 3}, {run("2"), hydra("3"), 3}} {
+		output := s.mustRun("env", slices.Concat(c.outer, c.inner, []string{program})...)
+		assertEachRank(t, output, c.ranks, fmt.Sprintf("rank %%d of %d: right", c.ranks))
+	}
+	output, status := s.run("env", "WORLD_SIZE=2", program)
+	assert.NotZero(t, status)
+	assert.Contains(t, output, "RANK is not set")
+}
+
 // srun needs a cluster's daemons, so this gives its variables to the ranks of two steps.
 func TestSlurmVariables(t *testing.T) {
 	s := newSite(t, "SLURM_JOB_ID=17", "SLURM_NTASKS=2", "SLURM_STEP_NUM_NODES=1")

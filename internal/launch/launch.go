@@ -76,10 +76,15 @@ var torchrun = launcher{
 	passer:   passerIf("TORCHELASTIC_USE_AGENT_STORE", "True", passByStore),
 }
 
-// Launchers nest, and leave their variables to those inside them, so the innermost come first.
-// `commsvc run` presents itself as torchrun.
-var launchers = []launcher{
-	torchrun,
+var byHand = launcher{
+	name: "RANK and WORLD_SIZE", present: has("RANK", "WORLD_SIZE"),
+	rank: torchrun.rank, size: torchrun.size, local: torchrun.local, job: torchrun.job,
+	wholeJob: torchrun.wholeJob, host: torchrun.host, passer: torchrun.passer,
+}
+
+// Those that are usually further in come first. `commsvc run` presents itself as torchrun.
+var launchers = []*launcher{
+	&torchrun,
 	{
 		name: "mpirun", present: has("OMPI_COMM_WORLD_RANK"),
 		rank: "OMPI_COMM_WORLD_RANK", size: []string{"OMPI_COMM_WORLD_SIZE"}, local: "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -101,26 +106,26 @@ var launchers = []launcher{
 		job:      joined("SLURM_JOB_ID", "SLURM_STEP_ID"),
 		wholeJob: []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}, host: firstSlurmNode, passer: passerIf("PMIX_NAMESPACE", "", passByPMIx),
 	},
-	{
-		name: "RANK and WORLD_SIZE", present: has("RANK", "WORLD_SIZE"),
-		rank: torchrun.rank, size: torchrun.size, local: torchrun.local, job: torchrun.job,
-		wholeJob: torchrun.wholeJob, host: torchrun.host, passer: torchrun.passer,
-	},
+	&byHand,
 }
 
 // Detect returns the process's place. Without a launcher it is alone.
-func Detect(env settings.Env) (World, error) {
-	getenv := env.Text
-	for _, l := range launchers {
-		if l.present(getenv) {
-			return l.world(getenv)
-		}
+func Detect(env settings.Env) (World, error) { return lineageOf(env.Text).world() }
+
+func (n lineage) world() (w World, err error) {
+	l := n.innermost()
+	if l == nil {
+		w = World{Job: alone, Size: 1}
+	} else if w, err = l.world(n.env); err != nil {
+		return World{}, err
 	}
-	if has("PMI_PORT", "PMI_ID")(getenv) {
-		return World{}, fault.New(fault.Unsupported, "hydra's -pmi-port does not give the job's size: start it without that flag")
+	if w.Size == 1 {
+		err = n.checkAlone(l)
 	}
-	return World{Job: "alone", Size: 1}, nil
+	return w, err
 }
+
+const alone = "alone"
 
 func (l launcher) world(env environment) (World, error) {
 	rank, err := l.number(env, l.rank)
@@ -131,7 +136,10 @@ func (l launcher) world(env environment) (World, error) {
 	if err != nil {
 		return World{}, err
 	}
-	w := World{Rank: rank, Size: size, launcher: &l}
+	w := World{Job: alone, Rank: rank, Size: size, launcher: &l}
+	if size == 1 {
+		return w, nil
+	}
 	switch local, nodes := env(l.local), env(l.nodes); {
 	case local != "" && local != strconv.Itoa(size), nodes != "" && nodes != "1":
 		w.Spans = Yes

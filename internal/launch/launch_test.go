@@ -12,7 +12,19 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
-func detect(variables string) (World, error) { return Detect(environmentOf(variables)) }
+// detect takes the variables that each generation has added, separated by " > ", from the outermost to the process itself.
+func detect(variables string) (World, error) {
+	var ancestors []environment
+	generations := strings.Split(variables, " > ")
+	for i := range generations {
+		ancestors = append(ancestors, environmentOf(strings.Join(generations[:len(generations)-i], " ")))
+	}
+	env := ancestors[0]
+	if strings.Contains(variables, byItself) {
+		ancestors = ancestors[1:]
+	}
+	return lineage{env, func() []environment { return ancestors }}.world()
+}
 
 func environmentOf(variables string) func(string) string {
 	env := map[string]string{}
@@ -24,10 +36,14 @@ func environmentOf(variables string) func(string) string {
 }
 
 const (
-	srun    = " SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=2 "
-	mpirun  = " OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=a "
-	byHand  = " RANK=4 WORLD_SIZE=5 MASTER_ADDR=localhost MASTER_PORT=1 "
-	elastic = byHand + " TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0 "
+	// byItself marks a last generation as set by the running process.
+	byItself = " itself "
+	runOfOne = elastic + " RANK=0 WORLD_SIZE=1 "
+	mpiOfOne = mpirun + " OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0 "
+	srun     = " SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=2 "
+	mpirun   = " OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=a "
+	manual   = " RANK=4 WORLD_SIZE=5 MASTER_ADDR=localhost MASTER_PORT=1 "
+	elastic  = manual + " TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0 "
 )
 
 func TestInnermostLauncherCounts(t *testing.T) {
@@ -35,17 +51,30 @@ func TestInnermostLauncherCounts(t *testing.T) {
 	require.NoError(t, err)
 	pmi := fmt.Sprintf(" PMI_RANK=3 PMI_SIZE=4 PMI_FD=%d ", pair[0])
 	for variables, want := range map[string][2]int{
-		"":                                {0, 1},
-		"RANK=3":                          {0, 1},
-		srun + "SLURM_STEP_ID=":           {0, 1},
-		srun + "SLURM_STEP_ID=4294967290": {0, 1},
-		srun:                              {1, 2},
-		srun + pmi:                        {1, 2},
-		srun + pmi + "MPI_LOCALNRANKS=4":  {3, 4},
-		pmi:                               {3, 4},
-		srun + mpirun + byHand:            {2, 3},
-		srun + mpirun + elastic:           {4, 5},
-		byHand:                            {4, 5},
+		"":       {0, 1},
+		"RANK=0": {0, 1},
+		"SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_PROCID=0":           {0, 1},
+		"SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_STEP_ID=4294967290": {0, 1},
+		srun:                             {1, 2},
+		srun + pmi:                       {1, 2},
+		srun + pmi + "MPI_LOCALNRANKS=4": {3, 4},
+		pmi:                              {3, 4},
+		srun + mpirun + manual:           {2, 3},
+		srun + mpirun + elastic:          {4, 5},
+		manual:                           {4, 5},
+
+		runOfOne + " > " + mpirun:              {2, 3},
+		elastic + " > " + mpirun:               {2, 3},
+		elastic + " > " + mpiOfOne:             {0, 1},
+		mpiOfOne + " > " + pmi:                 {3, 4},
+		mpirun + " > " + srun:                  {1, 2},
+		pmi + " > " + mpirun + " > " + elastic: {4, 5},
+		srun + " > " + manual + byItself:       {4, 5},
+		runOfOne + pmi:                         {3, 4},
+		mpirun + " > RANK=0 WORLD_SIZE=1":      {2, 3},
+		mpirun + " > RANK=0 WORLD_SIZE=3":      {2, 3},
+		"PALS_RANKID=2 > RANK=0 WORLD_SIZE=1":  {0, 1},
+		" > PMIX_RANK=0" + byItself:            {0, 1},
 	} {
 		world, err := detect(variables)
 		require.NoError(t, err, variables)
@@ -73,7 +102,12 @@ func TestRefusals(t *testing.T) {
 		says string
 	}{
 		"PMI_PORT=localhost:1 PMI_ID=0":    {fault.Unsupported, "-pmi-port"},
-		byHand + "RANK=first":              {fault.Arg, `RANK is "first"`},
+		manual + "RANK=first":              {fault.Arg, `RANK is "first"`},
+		"WORLD_SIZE=2":                     {fault.Unsupported, "WORLD_SIZE is 2, so this process seems part of a job, but RANK is not set"},
+		"RANK=3":                           {fault.Unsupported, "WORLD_SIZE is not set"},
+		mpiOfOne + " > WORLD_SIZE=2":       {fault.Unsupported, "RANK is not set"},
+		runOfOne + " > PMIX_RANK=0":        {fault.Unsupported, "does not know that launcher"},
+		srun + "SLURM_STEP_ID=":            {fault.Unsupported, "SLURM_STEP_ID is not set"},
 		"RANK=0 WORLD_SIZE=2":              {fault.Arg, "MASTER_PORT"},
 		"PMI_RANK=0 PMI_SIZE=2 PMI_FD=999": {fault.Arg, "was not passed on"},
 	} {
@@ -86,9 +120,9 @@ func TestRefusals(t *testing.T) {
 func TestRendezvousOfAWorld(t *testing.T) {
 	const secret, nodes = " COMMSVC_SECRET=0123456789abcdef ", srun + " SLURM_STEP_NUM_NODES=3 SLURM_STEP_NODELIST="
 	for variables, want := range map[string]string{
-		byHand:                                  "one node",
-		byHand + secret + "LOCAL_WORLD_SIZE=5":  "one node",
-		byHand + secret:                         "0123456789abcdef@localhost",
+		manual:                                  "one node",
+		manual + secret + "LOCAL_WORLD_SIZE=5":  "one node",
+		manual + secret:                         "0123456789abcdef@localhost",
 		elastic + secret + "LOCAL_WORLD_SIZE=1": "0123456789abcdef@localhost",
 		elastic + "LOCAL_WORLD_SIZE=1":          "the same COMMSVC_SECRET",
 		nodes + "gpu[07-09,12],a" + secret:      "@gpu07",
