@@ -43,7 +43,7 @@ HAVE_CXX := $(shell command -v $(CXX))
 $(FAKE): $(wildcard tests/fakecuda/*) $(KERNELS)
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -O1 -g $(WARNINGS) -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing -fPIC -shared \
-		-pthread -fvisibility=hidden -Wl,-soname,libcuda.so.1 -o $@ $(filter %.cpp,$^)
+		-pthread -fvisibility=hidden -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $(filter %.cpp,$^) -ldl
 
 $(FAKE_NVML): tests/fakecuda/nvml.c
 	@mkdir -p $(@D)

@@ -25,7 +25,7 @@ fill-in = sed 's/@VERSION@/$(VERSION)/' packaging/$(1).in
 install-runtime: $(if $(shell command -v $(GO)),all)
 	@test -e $(COMMAND) || { echo "Nothing is built, and there is no $(GO): install Go, and run make." >&2; exit 1; }
 	install -D -t "$(DEST)/bin" $(COMMAND)
-	install -D -t "$(DEST)/lib" $(LIBRARY).1
+	install -D -t "$(DEST)/lib" $(LIBRARY).1 $(GPUS_LIBRARIES)
 	install -D -t "$(DEST)/lib/nccl" $(NCCL_LIBRARY)
 	install -D -m 644 -t "$(DEST)/include" include/*.h include/*.cuh
 
@@ -68,7 +68,7 @@ release-%: BUILT = $(RELEASE)/$*
 release-%: NAME = commsvc-$(VERSION)-linux-$*
 release-%: CROSS = GOARCH=$(GOARCH_$*) CC=$(RELEASE_TOOLS)/bin/$*-conda-linux-gnu-gcc NATIVE_COMMAND=$(COMMAND) \
 	COMMAND=$(BUILT)/bin/commsvc LIBRARY=$(BUILT)/lib/libcommsvc.so NCCL_LIBRARY=$(BUILT)/lib/nccl/libnccl.so.2 \
-	MPI_LIBRARY=$(BUILT)/lib/libcommsvc_mpi.so
+	GPUS_FOLDER=$(BUILT)/lib MPI_LIBRARY=$(BUILT)/lib/libcommsvc_mpi.so
 release-%: $(COMMAND) $(RELEASE_TOOLS)/.installed
 	rm -rf $(BUILT) $(RELEASE)/dist/*$*.*
 	$(MAKE) $(CROSS) install DESTDIR= PREFIX=$(BUILT)/$(NAME)

@@ -127,21 +127,23 @@ func TestWrongCommandLines(t *testing.T) {
 		status int
 		says   string
 	}{
-		"run -n 2":                         {1, "name a program"},
-		"run -n 0 true":                    {1, "1 to 1024 ranks"},
-		"run -n 2 no-such-program":         {127, "no-such-program"},
-		"run /dev/null":                    {126, "permission denied"},
-		"run -n 2 --stdin 2 true":          {1, "--stdin takes a local rank, 0 to 1"},
-		"run --shutdown-timeout -1 true":   {1, "a time of 0 or more"},
-		"run --shutdown-timeout soon true": {1, "such as 30"},
-		"run --log-dir /dev/null/x true":   {1, "--log-dir: mkdir /dev/null"},
-		"run --tag-output torchrun a.py":   {1, "here torchrun starts its own"},
-		"serve --idle -1s":                 {1, "--idle"},
-		"bench --type float":               {1, "float32, float64"},
-		"bench --op bxor":                  {1, "bxor is not defined on float32"},
-		"bench --min-bytes 1.5M":           {1, "such as 4096"},
-		"bench --min-bytes 1G":             {1, "above --max-bytes"},
-		"bench --memory device --gpu 999":  {1, "cannot open GPU 999"},
+		"run -n 2":                              {1, "name a program"},
+		"run -n 0 true":                         {1, "1 to 1024 ranks"},
+		"run -n 2 no-such-program":              {127, "no-such-program"},
+		"run /dev/null":                         {126, "permission denied"},
+		"run --gpus 0 true":                     {1, "--gpus takes 1 to 256"},
+		"run --gpus 2 --local-rank-modulo true": {1, "not with --gpus"},
+		"run -n 2 --stdin 2 true":               {1, "--stdin takes a local rank, 0 to 1"},
+		"run --shutdown-timeout -1 true":        {1, "a time of 0 or more"},
+		"run --shutdown-timeout soon true":      {1, "such as 30"},
+		"run --log-dir /dev/null/x true":        {1, "--log-dir: mkdir /dev/null"},
+		"run --tag-output torchrun a.py":        {1, "here torchrun starts its own"},
+		"serve --idle -1s":                      {1, "--idle"},
+		"bench --type float":                    {1, "float32, float64"},
+		"bench --op bxor":                       {1, "bxor is not defined on float32"},
+		"bench --min-bytes 1.5M":                {1, "such as 4096"},
+		"bench --min-bytes 1G":                  {1, "above --max-bytes"},
+		"bench --memory device --gpu 999":       {1, "cannot open GPU 999"},
 	} {
 		output, status := s.run(command(), strings.Fields(line)...)
 		assert.Equal(t, want.status, status, line)

@@ -132,14 +132,24 @@ func TestRunWithMPIRunsItsCommandOnceAndInPlace(t *testing.T) {
 func TestRunWithNCCLGivesEachRankAGPU(t *testing.T) {
 	needFakeGPU(t)
 	s := newSite(t, "FAKE_CUDA_DEVICES=2")
-	program, lib := s.install("full", "nccl/libnccl.so.2")
-	preload := " " + lib + "/nccl/libnccl.so.2"
-	output := s.mustRun(program, "run", "--nccl", "-n", "3", "sh", "-c", `echo $RANK $LOCAL_RANK $LD_PRELOAD`)
-	assert.Equal(t, []string{"0 0" + preload, "1 1" + preload, "2 0" + preload}, sortedLines(output))
+	program, lib := s.install("full", "nccl/libnccl.so.2", "libcommsvc_gpus.so", "libcommsvc_trim.so")
+	onReal, onVirtual := " "+lib+"/nccl/libnccl.so.2:"+lib+"/libcommsvc_trim.so", " "+lib+"/nccl/libnccl.so.2:"+lib+"/libcommsvc_gpus.so"
+	for flags, want := range map[string][]string{
+		"--nccl -n 2":                     {"0 0" + onReal, "1 1" + onReal},
+		"--nccl -n 3":                     {"0 0" + onVirtual + " 3", "1 1" + onVirtual + " 3", "2 2" + onVirtual + " 3"},
+		"--nccl -n 3 --local-rank-modulo": {"0 0" + onReal, "1 1" + onReal, "2 0" + onReal},
+		"--gpus 8 -n 2":                   {"0 0" + onVirtual + " 8", "1 1" + onVirtual + " 8"},
+		"--gpus 8":                        {onVirtual[1:] + " 8"},
+	} {
+		job := slices.Concat([]string{"run"}, strings.Fields(flags), []string{"sh", "-c", `echo $RANK $LOCAL_RANK $LD_PRELOAD ${COMMSVC_GPUS%:*}`})
+		assert.Equal(t, want, sortedLines(s.mustRun(program, job...)), flags)
+	}
 
-	output, status := s.run("env", "CUDA_VISIBLE_DEVICES=", program, "run", "--nccl", "-n", "2", "true")
-	assert.Equal(t, 1, status)
-	assert.Contains(t, output, "--nccl needs a GPU")
+	for _, flags := range []string{"--nccl -n 2", "--gpus 2"} {
+		output, status := s.run("env", slices.Concat([]string{"CUDA_VISIBLE_DEVICES=", program, "run"}, strings.Fields(flags), []string{"true"})...)
+		assert.Equal(t, 1, status)
+		assert.Contains(t, output, flags[:6]+" needs a GPU")
+	}
 }
 
 func TestRunRefusesALayerThatItCannotPreload(t *testing.T) {

@@ -34,7 +34,7 @@ func (u newcomer) assertPythonJobs(prefix string) (output string) {
 	assertEachRank(t, output, 4, "rank %d has {10.0}")
 	assertEachRank(t, output, 4, "rank %d uses "+prefix+"/lib/libcommsvc.so.1")
 
-	output = u.do("venv/bin/commsvc", "run", "--nccl", "-n", "4", "venv/bin/python", script, "--nccl")
+	output = u.do("venv/bin/commsvc", "run", "--gpus", "8", "-n", "4", "venv/bin/python", script, "--nccl")
 	assertEachRank(t, output, 4, "rank %d has {40.0}")
 	assertEachRank(t, output, 4, "rank %d uses "+prefix+"/lib/nccl/libnccl.so.2")
 	sidecar, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", u.sidecarPID()))
@@ -45,7 +45,7 @@ func (u newcomer) assertPythonJobs(prefix string) (output string) {
 
 // glibcNeeded returns the minor number of the oldest glibc 2 that has all that a prefix's binaries import.
 func glibcNeeded(t *testing.T, prefix string) (minor int) {
-	for _, name := range []string{"bin/commsvc", "lib/libcommsvc.so.1", "lib/nccl/libnccl.so.2"} {
+	for _, name := range []string{"bin/commsvc", "lib/libcommsvc.so.1", "lib/nccl/libnccl.so.2", "lib/libcommsvc_gpus.so", "lib/libcommsvc_trim.so"} {
 		binary, err := elf.Open(filepath.Join(prefix, name))
 		require.NoError(t, err)
 		needs, err := binary.DynamicVersionNeeds()

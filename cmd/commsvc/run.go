@@ -21,13 +21,14 @@ func runCommand() *cobra.Command {
 	var stdin int
 	cmd := &cobra.Command{
 		Use:   "run [flags] PROGRAM [ARGUMENT...]",
-		Short: "Start N ranks of a program on this node",
+		Short: "Start N ranks of a program on this node, or show it N GPUs",
 		Long: "Start N ranks of a program on this node, with torchrun's variables set. Their output and the\n" +
 			"signals sent to this command are forwarded. When a rank fails, the rest are stopped and its\n" +
 			"exit status is returned.\n\n" +
 			"A launcher such as torchrun or mpirun runs once, with none of those variables, and starts its ranks itself.\n" +
-			"So does any program under --mpi.",
+			"So does any program under --mpi, or under --gpus without -n.",
 		Example: "  commsvc run -n 4 python solver.py\n" +
+			"  commsvc run --gpus 8 torchrun --nproc-per-node 8 train.py\n" +
 			"  commsvc run --mpi mpirun -n 4 ./app",
 		RunE: func(cmd *cobra.Command, argv []string) (err error) {
 			if len(argv) == 0 {
@@ -40,11 +41,11 @@ func runCommand() *cobra.Command {
 			if o.MPI && given("ranks") {
 				return errors.New("with --mpi, the MPI's launcher starts the ranks, as in: commsvc run --mpi mpirun -n 4 ./app")
 			}
-			if err := cmp.Or(checkRanks(o.Ranks), checkNodes(&o, given("node-rank")), checkSupervision(&o)); err != nil {
+			if err := cmp.Or(checkRanks(o.Ranks), checkNodes(&o, given("node-rank")), checkGPUs(&o, given("gpus")), checkSupervision(&o)); err != nil {
 				return err
 			}
-			if o.Ranks == 1 && o.Nodes == 1 && (run.IsLauncher(argv) || o.MPI) {
-				for _, flag := range []string{"tag-output", "log-dir", "stdin", "shutdown-timeout"} {
+			if o.Ranks == 1 && o.Nodes == 1 && (run.IsLauncher(argv) || o.MPI || o.GPUs > 0 && !given("ranks")) {
+				for _, flag := range []string{"tag-output", "log-dir", "stdin", "shutdown-timeout", "local-rank-modulo"} {
 					if given(flag) {
 						return fmt.Errorf("--%s is for ranks that -n starts, but here %s starts its own", flag, argv[0])
 					}
@@ -58,11 +59,13 @@ func runCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	flags.IntVarP(&o.Ranks, "ranks", "n", 1, "the number of ranks on this node")
+	flags.IntVar(&o.GPUs, "gpus", 0, "show the program this many virtual GPUs, spread over the real ones, with commsvc in NCCL's place")
 	flags.IntVar(&o.Nodes, "nodes", 1, "the number of nodes, on each of which this command is run")
 	flags.IntVar(&o.NodeRank, "node-rank", 0, "this node's number among them, from 0")
 	flags.StringVar(&o.Rendezvous, "rendezvous", "", "HOST:PORT on one of the nodes, where they meet (default $COMMSVC_RENDEZVOUS); they need the same $COMMSVC_SECRET")
 	flags.BoolVar(&o.MPS, "mps", false, "run under a private MPS server, so that ranks share a GPU without taking turns")
-	flags.BoolVar(&o.NCCL, "nccl", false, "put commsvc in NCCL's place, and give LOCAL_RANK modulo the number of GPUs")
+	flags.BoolVar(&o.NCCL, "nccl", false, "put commsvc in NCCL's place, with virtual GPUs if the ranks outnumber the real ones")
+	flags.BoolVar(&o.LocalRankModulo, "local-rank-modulo", false, "give LOCAL_RANK modulo the number of real GPUs, for programs with a static CUDA runtime, which cannot see virtual ones")
 	flags.BoolVar(&o.MPI, "mpi", false, "take over the collectives of an MPI job: commsvc run --mpi mpirun -n 4 ./app")
 	flags.DurationVar(&o.ShutdownTimeout, "shutdown-timeout", run.DefaultShutdownTimeout, "how long the ranks have to exit after a signal or a failure, before SIGKILL")
 	flags.BoolVar(&o.TagOutput, "tag-output", false, "put the rank's number before each line of output")
@@ -71,6 +74,19 @@ func runCommand() *cobra.Command {
 	cmd.ValidArgsFunction = completeProgram
 	completeFiles(cmd, "log-dir")
 	return cmd
+}
+
+func checkGPUs(o *run.Options, given bool) error {
+	switch {
+	case !given:
+		return nil
+	case o.GPUs < 1 || o.GPUs > run.MaxGPUs:
+		return fmt.Errorf("--gpus takes 1 to %d, not %d", run.MaxGPUs, o.GPUs)
+	case o.LocalRankModulo:
+		return errors.New("--local-rank-modulo takes the place of virtual GPUs: use it with --nccl, not with --gpus")
+	}
+	o.NCCL = true
+	return nil
 }
 
 func checkSupervision(o *run.Options) error {

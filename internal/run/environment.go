@@ -47,11 +47,11 @@ func cores() int {
 // likely that a waiting stream holds up another, but a GPU has only so many for all its contexts.
 func (o Options) hardwareQueues() int {
 	const most, inAll, inAllUnderMPS = 32, 256, 64
-	contexts := max(o.Ranks, 1)
+	contexts := max(o.Ranks, o.GPUs, 1)
 	queues := inAll / contexts
 	if o.MPS || os.Getenv("CUDA_MPS_PIPE_DIRECTORY") != "" {
 		// An MPI's ranks cannot be counted here.
-		if queues = inAllUnderMPS / contexts; o.MPI {
+		if queues = inAllUnderMPS / contexts; o.MPI && o.GPUs == 0 {
 			return 0
 		}
 	}

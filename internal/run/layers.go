@@ -4,17 +4,36 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"unicode"
 )
 
-// preload adds the NCCL and MPI layers to an environment, if they are wanted.
-func (o Options) preload(env []string) ([]string, error) {
-	preloads := strings.Fields(os.Getenv("LD_PRELOAD"))
+const (
+	gpusLibrary = "libcommsvc_gpus.so"
+	trimLibrary = "libcommsvc_trim.so"
+)
+
+// preload adds the wanted layers to an environment.
+func (o Options) preload(env []string, virtualGPUs bool) ([]string, error) {
+	if !o.NCCL && !o.MPI {
+		return env, nil
+	}
+	preloads := strings.FieldsFunc(os.Getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || unicode.IsSpace(r) })
+	// Within another job, a process needs one of these two libraries, since the first includes the second.
+	if o.NCCL {
+		preloads = slices.DeleteFunc(preloads, func(path string) bool {
+			virtualGPUs = virtualGPUs || filepath.Base(path) == gpusLibrary
+			return filepath.Base(path) == gpusLibrary || filepath.Base(path) == trimLibrary
+		})
+	}
 	for _, layer := range []struct {
 		wanted     bool
 		file, cure string
 	}{
 		{o.NCCL, "nccl/libnccl.so.2", "run make"},
+		{virtualGPUs, gpusLibrary, "run make"},
+		{o.NCCL && !virtualGPUs, trimLibrary, "run make"},
 		{o.MPI, "libcommsvc_mpi.so", "build it with your MPI's mpicc (see docs/mpi.md)"},
 	} {
 		if !layer.wanted {
@@ -30,10 +49,7 @@ func (o Options) preload(env []string) ([]string, error) {
 		// After the user's, since a sanitizer's library must come first.
 		preloads = append(preloads, path)
 	}
-	if o.NCCL || o.MPI {
-		env = append(env, "LD_PRELOAD="+strings.Join(preloads, ":"))
-	}
-	return env, nil
+	return append(env, "LD_PRELOAD="+strings.Join(preloads, ":")), nil
 }
 
 // findLibrary looks where libcommsvc.so is, if that can find this program.

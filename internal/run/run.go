@@ -12,8 +12,6 @@ import (
 	"strings"
 	"syscall"
 	"time"
-
-	"github.com/commsvc/commsvc/internal/cuda"
 )
 
 // Options says how to run a job.
@@ -25,8 +23,12 @@ type Options struct {
 	Rendezvous      string
 	// MPS gives the job an MPS server and a sidecar of its own.
 	MPS bool
-	// NCCL preloads commsvc's libnccl.so.2, and makes LOCAL_RANK the number of a GPU.
+	// NCCL preloads commsvc's libnccl.so.2, and gives each rank a GPU: a virtual one, if there are too few.
 	NCCL bool
+	// GPUs, if not 0, is the number of virtual GPUs. It needs NCCL.
+	GPUs int
+	// LocalRankModulo makes LOCAL_RANK the number of a real GPU, in place of virtual ones.
+	LocalRankModulo bool
 	// MPI preloads libcommsvc_mpi.so, and leaves the starting of ranks to the MPI's launcher.
 	MPI bool
 
@@ -59,15 +61,13 @@ func Job(o Options, argv []string) (status int, err error) {
 		return 1, errors.New("each rank would get an MPS server of its own: put the launcher last, as in: " +
 			"commsvc run --mps --mpi mpirun -n 4 ./app")
 	}
-	env, err := o.preload(o.inheritedEnvironment())
+	env := o.inheritedEnvironment()
+	gpus, err := o.chooseGPUs()
 	if err != nil {
 		return 1, err
 	}
-	gpus := o.Ranks
-	if o.NCCL && o.Ranks > 1 {
-		if gpus, err = countGPUs(); err != nil {
-			return 1, err
-		}
+	if env, err = o.preload(gpus.environment(env), gpus.virtual > 0); err != nil {
+		return 1, err
 	}
 	if o.Ranks == 0 && !o.MPS {
 		return replaceSelf(argv, env)
@@ -96,20 +96,7 @@ func Job(o Options, argv []string) (status int, err error) {
 	}
 	defer p.leave()
 	env = o.jobEnvironment(env, p)
-	return o.startRanks(p, argv, func(local int) []string { return rankEnvironment(env, p.first+local, local%gpus) })
-}
-
-func countGPUs() (n int, err error) {
-	if err = cuda.Init(); err == nil {
-		n, err = cuda.DeviceCount()
-	}
-	if err != nil {
-		return 0, fmt.Errorf("--nccl needs a GPU: %w", err)
-	}
-	if n == 0 {
-		return 0, errors.New("--nccl needs a GPU, and the driver shows none")
-	}
-	return n, nil
+	return o.startRanks(p, argv, func(local int) []string { return rankEnvironment(env, p.first+local, gpus.localRank(local)) })
 }
 
 // replaceSelf returns only if it fails. The program keeps this process's terminal and signals, and its pid and

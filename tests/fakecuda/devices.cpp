@@ -12,7 +12,9 @@
 #include "fake.h"
 
 static constexpr int max_devices = 16;
-static Context contexts[max_devices];
+// The primary contexts come first, by ordinal. Those of cuCtxCreate follow them, and are never used again.
+static Context contexts[4 * max_devices];
+static std::atomic<int> created{max_devices};
 static std::atomic<int> visible{-1};
 static thread_local Context *stack[16];
 static thread_local int depth;
@@ -22,6 +24,8 @@ bool initialized() { return visible > 0; }
 Context *current_context() { return depth ? stack[depth - 1] : nullptr; }
 
 Context *context_of(int ordinal) { return ordinal >= 0 && ordinal < visible ? &contexts[ordinal] : nullptr; }
+
+static bool is_context(Context *ctx) { return (ctx >= contexts && ctx < contexts + visible) || (ctx >= contexts + max_devices && ctx < contexts + created); }
 
 int setting(const char *name, int otherwise) {
     const char *value = getenv(name);
@@ -53,7 +57,12 @@ static void find_devices() {
     };
     if (const char *list = getenv("CUDA_VISIBLE_DEVICES")) {
         std::istringstream in(list);
-        for (int device; count < max_devices && in >> device && device >= 0 && device < physical; in.ignore()) add(device);
+        for (std::string entry; count < max_devices && getline(in, entry, ',');) {
+            int device = -1;
+            if (sscanf(entry.c_str(), "GPU-fafafafa-fafa-fafa-fafa-fafafafafa%x", (unsigned *)&device) != 1) sscanf(entry.c_str(), "%d", &device);
+            if (device < 0 || device >= physical) break;
+            add(device);
+        }
     } else {
         while (count < physical && count < max_devices) add(count);
     }
@@ -111,10 +120,38 @@ API cuDeviceGetName(char *name, int size, int device) {
 }
 
 API cuDeviceGetAttribute(int *value, int attribute, int device) {
-    enum { HOST_POINTERS = 91, MPS = 133 };
+    enum { PCI_BUS = 33, HOST_POINTERS = 91, MPS = 133 };
     NEED_DEVICE(device);
+    if (attribute == PCI_BUS) return *value = contexts[device].physical + 1, SUCCESS;
     *value = attribute == HOST_POINTERS || setting("FAKE_CUDA_MPS", 0);
     return attribute == HOST_POINTERS || attribute == MPS ? SUCCESS : INVALID_VALUE;
+}
+
+API cuDeviceGetPCIBusId(char *text, int size, int device) {
+    NEED_DEVICE(device);
+    snprintf(text, size, "0000:%02X:00.0", contexts[device].physical + 1);
+    return SUCCESS;
+}
+
+API cuDeviceTotalMem_v2(size_t *bytes, int device) {
+    NEED_DEVICE(device);
+    *bytes = size_t{16} << 30;
+    return SUCCESS;
+}
+
+// It counts no allocation.
+API cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    NEED_CONTEXT();
+    *free_bytes = size_t{15} << 30, *total_bytes = size_t{16} << 30;
+    return SUCCESS;
+}
+
+API cuDeviceGetByPCIBusId(int *device, const char *text) {
+    unsigned bus = 0;
+    sscanf(text, "%*x:%x:", &bus);
+    for (*device = 0; *device < visible; ++*device)
+        if (contexts[*device].physical + 1 == int(bus)) return SUCCESS;
+    return INVALID_DEVICE;
 }
 
 API cuDeviceCanAccessPeer(int *can, int device, int peer) {
@@ -145,6 +182,27 @@ API cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     return SUCCESS;
 }
 
+API cuCtxCreate_v2(Context **ctx, unsigned, int device) {
+    NEED_DEVICE(device);
+    if (created == int(std::size(contexts)) || depth == 16) return OUT_OF_MEMORY;
+    *ctx = stack[depth++] = &contexts[created++];
+    (*ctx)->ordinal = device, (*ctx)->physical = contexts[device].physical, (*ctx)->holders = 1;
+    return SUCCESS;
+}
+
+API cuCtxDestroy_v2(Context *ctx) {
+    if (!is_context(ctx) || ctx < contexts + max_devices || ctx->holders.exchange(0) == 0) return INVALID_CONTEXT;
+    depth -= current_context() == ctx;
+    return SUCCESS;
+}
+
+API cuCtxSetCurrent(Context *ctx) {
+    if (ctx && (!is_context(ctx) || ctx->holders <= 0)) return INVALID_CONTEXT;
+    depth -= depth > 0;
+    if (ctx) stack[depth++] = ctx;
+    return SUCCESS;
+}
+
 API cuCtxGetCurrent(Context **ctx) {
     NEED_DEVICE(0);
     *ctx = current_context();
@@ -152,8 +210,8 @@ API cuCtxGetCurrent(Context **ctx) {
 }
 
 API cuCtxGetId(Context *ctx, unsigned long long *id) {
-    if (ctx < contexts || ctx >= contexts + visible) return INVALID_CONTEXT;
-    *id = ctx->ordinal + 1;
+    if (!is_context(ctx)) return INVALID_CONTEXT;
+    *id = ctx - contexts + 1;
     return SUCCESS;
 }
 
@@ -165,7 +223,7 @@ API cuCtxGetDevice(int *device) {
 
 API cuCtxPushCurrent_v2(Context *ctx) {
     NEED_DEVICE(0);
-    if (ctx < contexts || ctx >= contexts + visible || ctx->holders <= 0 || depth == 16) return INVALID_CONTEXT;
+    if (!is_context(ctx) || ctx->holders <= 0 || depth == 16) return INVALID_CONTEXT;
     stack[depth++] = ctx;
     return SUCCESS;
 }
@@ -179,7 +237,7 @@ API cuCtxPopCurrent_v2(Context **ctx) {
 API cuCtxEnablePeerAccess(Context *peer, unsigned flags) {
     NEED_CONTEXT();
     if (flags) return INVALID_VALUE;
-    if (peer < contexts || peer >= contexts + visible || peer->holders <= 0) return INVALID_CONTEXT;
+    if (!is_context(peer) || peer->holders <= 0) return INVALID_CONTEXT;
     if (!peers(ctx->physical, peer->physical)) return PEER_ACCESS_UNSUPPORTED;
     if (setting("FAKE_CUDA_NO_PEER_MAPPING", 0)) return TOO_MANY_PEERS;
     uint32_t bit = 1u << peer->ordinal;

@@ -6,7 +6,7 @@
 // import only in the context that opened it. It also has the driver's hazards: see streams.cpp.
 //
 //   FAKE_CUDA_DEVICES=N        how many devices there are (default 4)
-//   CUDA_VISIBLE_DEVICES       as in the driver, by ordinals
+//   CUDA_VISIBLE_DEVICES       as in the driver, by ordinals or whole UUIDs
 //   CUDA_DEVICE_MAX_CONNECTIONS, CUDA_LAUNCH_BLOCKING  as in the driver
 //   FAKE_CUDA_NO_CONTEXT=1     no context can be started
 //   FAKE_CUDA_LAUNCH_MS=N      each kernel that runs a plan first takes this long

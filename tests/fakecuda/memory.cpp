@@ -224,6 +224,10 @@ API cuPointerGetAttributes(unsigned count, const int *names, void **values, uint
     return SUCCESS;
 }
 
+API cuPointerGetAttribute(void *value, int name, uintptr_t address) {
+    return describe(address).type ? cuPointerGetAttributes(1, &name, &value, address) : INVALID_VALUE;
+}
+
 API cuIpcGetMemHandle(Handle *handle, uintptr_t address) {
     NEED_CONTEXT();
     Guard guard(lock);

@@ -57,6 +57,11 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *found) {
     return SUCCESS;
 }
 
+int nvmlDeviceGetIndex(device d, unsigned *index) {
+    *index = (unsigned)d - 1;
+    return SUCCESS;
+}
+
 int nvmlDeviceGetUUID(device d, char *uuid, unsigned size) {
     snprintf(uuid, size, "GPU-fafafafa-fafa-fafa-fafa-fafafafafa%02x", (unsigned)d - 1);
     return SUCCESS;

@@ -107,3 +107,5 @@ API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsi
     }
     return SUCCESS;
 }
+
+API cuMemcpyPeer(uintptr_t to, Context *, uintptr_t from, Context *, size_t bytes) { return cuMemcpyAsync(to, from, bytes, nullptr); }

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if ON_GPU else "cpu")
-WORDS, WIDTH, HEAD, BLOCKS, LENGTH, BATCH, STEPS = 50, 128, 32, 4, 80, 8, 5
+WORDS, WIDTH, HEAD, BLOCKS, LENGTH, BATCH, STEPS = 50, 128, 32, max(SIZE, 4), 80, 8, 5
 
 
 class Block(nn.Module):
@@ -106,7 +106,7 @@ def tensor_parallel():
 def pipeline_parallel():
     cuts = [0, *(1 + BLOCKS * stage // SIZE for stage in range(1, SIZE)), None]
     model = new_model()[cuts[RANK] : cuts[RANK + 1]]
-    schedule = Schedule1F1B(PipelineStage(model, RANK, SIZE, DEVICE), 4, loss_fn=loss_of)
+    schedule = Schedule1F1B(PipelineStage(model, RANK, SIZE, DEVICE), BLOCKS, loss_fn=loss_of)
 
     def backward(words, targets):
         losses, mean = [], torch.zeros((), device=DEVICE)

@@ -12,6 +12,8 @@ from harness import COMMAND, HERE, PATIENCE, alone, need, uses_gpu
 class InNCCLsPlace(unittest.TestCase):
     def check(self, n, script, lines, *arguments, torchrun=False):
         launch, env = ["-n", str(n), sys.executable], {}
+        if script == "nccl_cupy.py":  # its CUDA runtime is static
+            launch.insert(0, "--local-rank-modulo")
         if torchrun:
             launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
             launch += ["--local-addr=127.0.0.1", "--virtual-local-rank", f"--nproc-per-node={n}"]
