@@ -76,6 +76,10 @@ int commsvc_type_free(commsvc_datatype_t *type) { return GO(goTypeFree(type)); }
 
 int commsvc_op_create_premul_sum(double factor, commsvc_op_t *op) { return GO(goOpCreatePremulSum(factor, op)); }
 
+int commsvc_op_create_premul_sum_indirect(const void *factor, commsvc_op_t *op) {
+    return GO(goOpCreatePremulSumIndirect((uintptr_t)factor, op));
+}
+
 int commsvc_op_free(commsvc_op_t *op) { return GO(goOpFree(op)); }
 
 int commsvc_stream_create(commsvc_stream_t *stream) { return GO(goStreamCreate((uintptr_t *)stream)); }

@@ -117,5 +117,5 @@ func readConfig(given *C.commsvc_config_t) (client.Config, error) {
 			return client.Config{}, fault.New(fault.Unsupported, "the configuration sets fields that this library lacks: upgrade it")
 		}
 	}
-	return client.Config{Timeout: float64(c.timeout), Device: int(c.device), Rendezvous: C.GoString(c.rendezvous)}, nil
+	return client.Config{Timeout: float64(c.timeout), Device: int(c.device), Rendezvous: C.GoString(c.rendezvous), Name: C.GoString(c.name)}, nil
 }

@@ -14,7 +14,7 @@ import (
 // the built-in ones, so that swapped arguments are caught.
 var (
 	types   = newHandles[collectives.Type](firstMade, 2).within(math.MaxInt32)
-	factors = newHandles[float64](firstMade+1, 2).within(math.MaxInt32)
+	factors = newHandles[collectives.Factor](firstMade+1, 2).within(math.MaxInt32)
 )
 
 const firstMade = 1 << 16
@@ -45,14 +45,14 @@ func readType(t *collectives.Type, handle C.int) (err error) {
 }
 
 // opOf leaves the check of a built-in operator to the call, which knows the datatype.
-func opOf(handle C.int) (_ collectives.Op, factor float64, _ error) {
+func opOf(handle C.int) (_ collectives.Op, factor collectives.Factor, _ error) {
 	if handle < firstMade && collectives.Op(handle) != collectives.PremulSum {
-		return collectives.Op(handle), 0, nil
+		return collectives.Op(handle), factor, nil
 	}
 	if f := factors.get(uintptr(handle)); f != nil {
 		return collectives.PremulSum, *f, nil
 	}
-	return 0, 0, fault.New(fault.Arg, "%d is not an operator, or it has been freed", handle)
+	return 0, factor, fault.New(fault.Arg, "%d is not an operator, or it has been freed", handle)
 }
 
 //export goTypeMeasure
@@ -99,7 +99,21 @@ func goOpCreatePremulSum(factor C.double, out *C.int) C.int {
 		if out == nil {
 			return errNull("op")
 		}
-		*out = C.int(factors.add(new(float64(factor))))
+		*out = C.int(factors.add(&collectives.Factor{Value: float64(factor)}))
+		return nil
+	})
+}
+
+//export goOpCreatePremulSumIndirect
+func goOpCreatePremulSumIndirect(factor C.uintptr_t, out *C.int) C.int {
+	return guard(func() error {
+		switch {
+		case factor == 0:
+			return errNull("factor")
+		case out == nil:
+			return errNull("op")
+		}
+		*out = C.int(factors.add(&collectives.Factor{Addr: uintptr(factor)}))
 		return nil
 	})
 }

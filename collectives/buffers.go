@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 )
 
@@ -28,7 +27,7 @@ type Arguments struct {
 	// Counts and Displs describe, by Side, the buffers of a varying collective that have a block for
 	// each rank.
 	Counts, Displs [2][]uint64
-	Factor         float64 // for PremulSum
+	Factor         Factor
 }
 
 // Resolve checks a rank's call. It returns the call in built-in elements, and by Side the memory that
@@ -42,8 +41,10 @@ func (c Call) Resolve(a Arguments, rank, size int) (_ Call, buffers [2]Buffer, e
 	if err := c.Check(size); err != nil || c.Kind.Bare() {
 		return c, buffers, err
 	}
-	if c.Op == PremulSum && c.Kind.Reduces() && c.Type <= Uint64 && (a.Factor != math.Trunc(a.Factor) || math.Abs(a.Factor) > 1<<53) {
-		return c, buffers, fmt.Errorf("on %v the factor must be a whole number from -2^53 to 2^53, not %v", c.Type, a.Factor)
+	if c.Op == PremulSum && c.Kind.Reduces() {
+		if err := c.Type.checkFactor(a.Factor.Value); err != nil {
+			return c, buffers, err
+		}
 	}
 	if a.Type.Base == 0 {
 		a.Type = c.Type.Type()

@@ -173,6 +173,11 @@ int commsvc_type_free(commsvc_datatype_t *type);
  * and complex128. Integers wrap, and need a whole factor from -2^53 to 2^53. */
 int commsvc_op_create_premul_sum(double factor, commsvc_op_t *op);
 
+/* The same, but each operation reads the factor when its stream gets there, and so does each replay. It is
+ * one element of the operation's datatype, or for a complex one a real number, in any memory. A CUDA
+ * stream may block the caller to read host memory. An integer beyond 2^53 fails the communicator. */
+int commsvc_op_create_premul_sum_indirect(const void *factor, commsvc_op_t *op);
+
 /* Frees an operator that was made, and sets *op to 0. Operations that use it go on. */
 int commsvc_op_free(commsvc_op_t *op);
 
@@ -238,11 +243,12 @@ typedef struct {
                        join instead of the first operation; or COMMSVC_NO_DEVICE */
     const char *rendezvous; /* where ranks on several nodes meet, as for commsvc_rendezvous_create;
                                or NULL if they are on one */
+    const char *name;       /* as for commsvc_comm_set_name, from the start of the join; or NULL */
 } commsvc_config_t;
 #define COMMSVC_NO_TIMEOUT (-1.0)
 #define COMMSVC_NO_DEFAULT_TIMEOUT (-2.0)
 #define COMMSVC_NO_DEVICE (-1)
-#define COMMSVC_CONFIG_INIT {sizeof(commsvc_config_t), 0.0, COMMSVC_NO_DEVICE, 0}
+#define COMMSVC_CONFIG_INIT {sizeof(commsvc_config_t), 0.0, COMMSVC_NO_DEVICE, 0, 0}
 
 /* Joins the processes that `commsvc run`, mpirun, hydra, srun or torchrun started, on any nodes,
  * and waits for them all. Without a launcher the world has one rank. Further calls give the

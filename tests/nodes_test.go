@@ -62,7 +62,7 @@ func TestCouriersApplyFactorsOnce(t *testing.T) {
 	newSite(t).on(2).runRanks(3, func(r *rank) {
 		b := r.alloc(scratch.Host, bytes.Repeat([]byte{1}, count))
 		call := collectives.Call{Kind: collectives.Allreduce, Type: collectives.Uint8, Op: collectives.PremulSum, Count: count}
-		arguments := collectives.Arguments{Addrs: [2]uintptr{b.Addr, b.Addr}, Factor: float64(2 + r.me)}
+		arguments := collectives.Arguments{Addrs: [2]uintptr{b.Addr, b.Addr}, Factor: collectives.Factor{Value: float64(2 + r.me)}}
 		w, err := r.join("factors").Collective(call, arguments, streams.Blocking{})
 		r.ok(err)
 		r.ok(w.Run())

@@ -124,10 +124,17 @@ func (c *Comm) Name() string { return *c.name.Load() }
 
 // SetName changes it.
 func (c *Comm) SetName(name string) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	return c.configure(func() { c.setName(name) })
+}
+
+func checkName(name string) error {
 	if len(name) > wire.MaxName {
 		return fault.New(fault.Arg, "a communicator's name has at most %d bytes, not %d", wire.MaxName, len(name))
 	}
-	return c.configure(func() { c.setName(name) })
+	return nil
 }
 
 func (c *Comm) timeout() time.Duration { return c.terms.Load().timeout }

@@ -141,7 +141,7 @@ func (ps *Persistent) Device(parts uint64) (d DevicePersistent, err error) {
 		h := ps.handoffs[0]
 		return h.forKernels("persistent_device", func(ctx cuda.Context, shift uintptr) (err error) {
 			if i := slices.IndexFunc(h.ops, (*operation).stagesDevice); i >= 0 {
-				return fault.New(fault.Unsupported, "a kernel cannot stage memory, and in %s %s", h.ops[i].Label(), h.ops[i].path().Reason)
+				return fault.New(fault.Unsupported, "a kernel cannot stage memory, and in %s %s", h.ops[i].Label(), cmp.Or(h.ops[i].path().Reason, "the factor is read from memory"))
 			}
 			// The marks are 2 + parts words of 32 bits.
 			d.Marks, err = ps.device.open(ctx, func(*contextState) ([]uint64, error) { return make([]uint64, (parts+3)/2), nil })

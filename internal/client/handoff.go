@@ -206,7 +206,9 @@ func (h *handoff) firstWait() uint32 { return h.through(0) }
 
 func (h *handoff) announce(q streams.Queue, k uint32) {
 	for _, o := range h.ops {
-		o.stage(q, collectives.Send, h.pieces.Span(k), true)
+		if o.stage(q, collectives.Send, h.pieces.Span(k), true); k == 0 {
+			o.stageFactor(q)
+		}
 		if o.Message.Verb == collectives.Receives && h.copiesBackAll() {
 			o.stage(q, collectives.Recv, h.pieces.Span(k), true)
 		}

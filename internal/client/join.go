@@ -66,6 +66,9 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 	if rank < 0 || rank >= size {
 		return nil, fault.New(fault.Arg, "rank %d is not one of the ranks 0 to %d", rank, size-1)
 	}
+	if err := checkName(config.Name); err != nil {
+		return nil, err
+	}
 	terms, err := readTerms(config.Timeout, p.env.Getenv)
 	if err != nil {
 		return nil, err
@@ -83,7 +86,7 @@ func (p *Process) join(request *wire.Join, rank, size int, config Config) (*Comm
 		c.joinName = string(request.GetName())
 	}
 	c.terms.Store(terms)
-	c.setName(cmp.Or(c.joinName, wire.World))
+	c.setName(cmp.Or(config.Name, c.joinName, wire.World))
 	if err := c.join(request); err != nil {
 		return nil, err
 	}

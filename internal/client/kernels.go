@@ -51,7 +51,7 @@ func (o *operation) inContext(ctx cuda.Context) bool {
 			return false
 		}
 	}
-	return true
+	return !o.FactorInSlot
 }
 
 // suitsFerry goes by what the other ranks know too, since a mix of routes is slower than either.

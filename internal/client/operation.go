@@ -17,6 +17,9 @@ type operation struct {
 	buffers [2]buffer // by side
 	// elementBytes is the unit of a receive's count.
 	elementBytes uint64
+	// With FactorInSlot, these say where the factor lies. The context is 0 for host memory.
+	factorAddr    uintptr
+	factorContext cuda.Context
 
 	// Set before it is posted.
 	handoff *handoff
@@ -61,15 +64,20 @@ func (o *operation) inspect(c *Comm, buffers *[2]collectives.Buffer, on target) 
 		if b.Buffer = buffers[side]; b.Extent == 0 {
 			continue
 		}
-		b.Memory, err = c.p.heap.Inspect(b.Addr, b.Extent)
-		if errors.Is(err, ipc.ErrUnknown) && on.capture.Active() {
-			// What a graph allocates has an address, but no memory until it is launched.
-			b.Memory = ipc.Memory{Allocation: cuda.Allocation{Context: on.context, Allocator: cuda.Pooled}}
-		} else if err != nil {
+		if b.Memory, err = c.p.inspectMemory(b.Addr, b.Extent, on); err != nil {
 			return fmt.Errorf("%s (%#x) %w", o.bufferName(collectives.Side(side)), b.Addr, err)
 		}
 	}
 	return nil
+}
+
+func (p *Process) inspectMemory(addr uintptr, bytes uint64, on target) (ipc.Memory, error) {
+	memory, err := p.heap.Inspect(addr, bytes)
+	if errors.Is(err, ipc.ErrUnknown) && on.capture.Active() {
+		// What a graph allocates has an address, but no memory until it is launched.
+		return ipc.Memory{Allocation: cuda.Allocation{Context: on.context, Allocator: cuda.Pooled}}, nil
+	}
+	return memory, err
 }
 
 func (o *operation) uses(route wire.Route) bool {
@@ -83,7 +91,7 @@ func (o *operation) stagesDevice() bool {
 			return true
 		}
 	}
-	return false
+	return o.FactorInSlot
 }
 
 // carriesDevice reports whether the operation needs driver calls of the courier. A stream that waits

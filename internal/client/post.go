@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -26,7 +27,7 @@ func (h *handoff) post(alone bool, then func()) (err error) {
 	}
 	for _, o := range h.ops {
 		if err == nil {
-			err = o.mapStaging()
+			err = cmp.Or(o.mapStaging(), o.pinFactor())
 		}
 	}
 	return h.commit(err, then)

@@ -27,6 +27,7 @@ type Config struct {
 	Timeout    float64 // seconds; 0 for the default
 	Device     int
 	Rendezvous string // "" for one node
+	Name       string // "" for that of the join
 }
 
 // DefaultConfig is COMMSVC_CONFIG_INIT.

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -102,14 +103,14 @@ func (c *Comm) Collective(call collectives.Call, arguments collectives.Arguments
 	o := w.add()
 	var buffers [2]collectives.Buffer
 	var err error
-	if o.Factor = arguments.Factor; arguments.Type.Base == 0 || call.Type.Check() == nil && arguments.Type == call.Type.Type() {
+	if arguments.Type.Base == 0 || call.Type.Check() == nil && arguments.Type == call.Type.Type() {
 		w.given = givenCall{call, arguments.Addrs}
 	}
 	if w.on, err = targetOf(stream); err == nil {
 		o.Call, buffers, err = call.Resolve(arguments, c.rank, c.size)
 	}
 	if err == nil {
-		err = o.inspect(c, &buffers, w.on)
+		err = cmp.Or(o.inspect(c, &buffers, w.on), o.takeFactor(c, arguments.Factor, w.on))
 	}
 	if err != nil {
 		return nil, c.refuse(call.Kind.String(), err)

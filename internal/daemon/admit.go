@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -126,11 +127,25 @@ func (c *communicator) reach(h *handoff) *fault.Error {
 		case p.IsMessage():
 			err = c.reachMessage(p)
 		default:
-			c.reachCollective(p.operation)
+			if err = p.readFactor(); err == nil {
+				c.reachCollective(p.operation)
+			}
 		}
 		if err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// readFactor takes a factor that the rank's stream has copied into the slot.
+func (p *part) readFactor() *fault.Error {
+	if !p.FactorInSlot || p.Call.Op != collectives.PremulSum || !p.Call.Kind.Reduces() {
+		return nil
+	}
+	var err error
+	if p.Factor, err = p.Call.Type.DecodeFactor(binary.LittleEndian.Uint64(p.slot.Factor[:])); err != nil {
+		return fault.New(fault.Arg, "in %s of %v: %v", p.Label(), p.member, err)
 	}
 	return nil
 }

@@ -50,7 +50,9 @@ type Slot struct {
 	Polled atomic.Bool
 	// CallersWait is not 0 while a call waits for a Detached hand-off. Each such wait has another number.
 	CallersWait atomic.Uint32
-	_           [72]byte
+	// Factor is set before Ready if the description has FactorInSlot, as an element of the call's FactorType.
+	Factor [8]byte
+	_      [56]byte
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag
@@ -123,6 +125,8 @@ type Description struct {
 	Places [2]Place           // by side
 	Layout collectives.Layout // of a message's Direct buffer
 	Beacon Beacon
+	// FactorInSlot says that the Slot's Factor counts instead.
+	FactorInSlot bool
 }
 
 // Beacon says that the rank's stream keeps a cuda.Vigil, and where. The zero Beacon is none.

@@ -119,6 +119,25 @@ static void premultiplied_sum(void) {
     OK(commsvc_op_free(&op));
 }
 
+static void factor_in_memory(void) {
+    commsvc_op_t op;
+    commsvc_persistent_t persistent;
+    double factor = 0, pair[2];
+    FAILS(commsvc_op_create_premul_sum_indirect(NULL, &op), COMMSVC_ERR_ARG, "NULL");
+    OK(commsvc_op_create_premul_sum_indirect(&factor, &op));
+    OK(commsvc_group_start());
+    OK(commsvc_allreduce(COMMSVC_IN_PLACE, pair, 1, COMMSVC_COMPLEX128, op, world, now));
+    OK(commsvc_group_record(&persistent));
+    OK(commsvc_op_free(&op));
+    for (int run = 1; run <= 2; run++) {
+        factor = run * (rank + 1), pair[0] = 1, pair[1] = -0.5;
+        OK(commsvc_persistent_start(persistent, now));
+        OK(commsvc_persistent_wait(persistent, now));
+        EXPECT(pair[0] == 6 * run && pair[1] == -3 * run);
+    }
+    OK(commsvc_persistent_free(&persistent));
+}
+
 int main(void) {
     OK(commsvc_init(&world));
     rank = rank_in(world);
@@ -127,5 +146,6 @@ int main(void) {
     overlapping_elements();
     strided_reduction();
     premultiplied_sum();
+    factor_in_memory();
     return passed(rank);
 }

@@ -75,7 +75,7 @@ class Declarations(unittest.TestCase):
         unused = {"get_version", "type_size", "type_extent", "type_vector", "wait"}
         # These are for layers in C.
         unused |= {"set_last_error", "set_progress_hook", "get_progress_hook", "memory_kind"}
-        unused |= {"group_depth"}
+        unused |= {"group_depth", "op_create_premul_sum_indirect"}
         self.assertEqual(set(FUNCTIONS) - unused, set(_abi.FUNCTIONS))
 
     def test_every_operation_is_a_method(self):

@@ -81,6 +81,7 @@ class Config(ctypes.Structure):
         ("timeout", ctypes.c_double),
         ("device", ctypes.c_int64),
         ("rendezvous", c_char_p),
+        ("name", c_char_p),
     )
 
 
