@@ -6,8 +6,8 @@
 #include <commsvc.h>
 #include <limits.h>
 
-/* The release whose behaviour the layer follows: 2.28.9. */
-enum { FOLLOWED_VERSION = 22809 };
+/* The release whose behaviour the layer follows: 2.32.3. */
+enum { FOLLOWED_VERSION = 23203 };
 
 typedef enum {
     NC_OK,
@@ -17,7 +17,8 @@ typedef enum {
     NC_BAD_ARGUMENT,
     NC_BAD_USAGE,
     NC_REMOTE_ERROR,
-    NC_IN_PROGRESS
+    NC_IN_PROGRESS,
+    NC_TIMEOUT
 } nc_result;
 
 typedef int nc_type;
@@ -40,16 +41,54 @@ typedef struct {
     char bytes[128];
 } nc_id;
 
-/* The start of a configuration, which grows with NCCL's releases. */
+/* What every structure that grows with NCCL's releases starts with. */
+#define NC_HEAD \
+    size_t size; \
+    unsigned magic, version
+#define NC_CONFIG_MAGIC 0xcafebeefu
+
+/* These structures end with the last field that the layer uses. */
 typedef struct {
-    size_t size;
-    unsigned magic, version;
+    NC_HEAD;
     int blocking; /* 0, 1 or NC_UNSET */
     char tuning[28];
     const char *name; /* from NC_NAMES_SINCE on */
+    char more_tuning[24];
+    int graph_usage; /* from NC_GRAPH_USAGE_SINCE on */
 } nc_config;
-#define NC_CONFIG_MAGIC 0xcafebeefu
-enum { NC_NAMES_SINCE = 22700 };
+enum { NC_NAMES_SINCE = 22700, NC_GRAPH_USAGE_SINCE = 22900, NC_GRAPHS_MIX = 2 };
+
+typedef struct {
+    NC_HEAD;
+    char tuning[48];
+    void *launched; /* an event to record */
+} nc_call_config;
+
+typedef struct {
+    NC_HEAD;
+    int rank, size_in_ranks, device, nvml_device;
+    _Bool device_api, multimem;
+    /* From NC_MORE_PROPERTIES_SINCE on. */
+    int gin_type, lsa_teams;
+    _Bool one_sided;
+    int railed_gin_type;
+    uint64_t hash;
+} nc_properties;
+enum { NC_MORE_PROPERTIES_SINCE = 22904 };
+
+typedef struct {
+    NC_HEAD;
+    int mode;
+} nc_encryption;
+
+typedef struct {
+    int count, peer, signal, context;
+} nc_wait;
+
+enum { NC_SUSPEND_MEMORY = 1 };
+enum { NC_BYTES_TO_SUSPEND, NC_IS_SUSPENDED, NC_BYTES_THAT_STAY, NC_BYTES_IN_ALL };
+
+typedef const struct nc_parameter *nc_parameter;
 
 /* The ranks that are `stride` apart, of which this one is number `rank`. */
 typedef struct {
@@ -61,12 +100,19 @@ nc_result ncclGetVersion(int *version);
 const char *ncclGetErrorString(nc_result result);
 const char *ncclGetLastError(nc_comm ignored);
 
+/* refused.c */
+nc_result ncclSetEncryption(const nc_encryption *config);
+
 /* create.c */
 nc_result ncclGetUniqueId(nc_id *id);
 nc_result ncclCommInitRank(nc_comm *out, int size, nc_id id, int rank);
 nc_result ncclCommInitRankConfig(nc_comm *out, int size, nc_id id, int rank, const nc_config *config);
 nc_result ncclCommInitRankScalable(nc_comm *out, int size, int rank, int id_count, const nc_id ids[], const nc_config *config);
 nc_result ncclCommInitAll(nc_comm out[], int size, const int devices[]);
+
+/* derive.c */
+nc_result ncclCommGetUniqueId(nc_comm parent, nc_id *id);
+nc_result ncclCommGrow(nc_comm parent, int size, const nc_id *id, int rank, nc_comm *out, const nc_config *config);
 nc_result ncclCommSplit(nc_comm parent, int color, int key, nc_comm *out, const nc_config *config);
 nc_result ncclCommShrink(nc_comm parent, const int excluded[], int count, nc_comm *out, const nc_config *config, int flags);
 
@@ -75,6 +121,9 @@ nc_result ncclCommCount(nc_comm handle, int *size);
 nc_result ncclCommUserRank(nc_comm handle, int *rank);
 nc_result ncclCommCuDevice(nc_comm handle, int *device);
 nc_result ncclCommGetAsyncError(nc_comm handle, nc_result *state);
+nc_result ncclCommQueryProperties(nc_comm handle, nc_properties *properties);
+nc_team ncclTeamWorld(nc_comm handle);
+int ncclTeamRankToWorld(nc_comm handle, nc_team team, int rank);
 
 /* teardown.c */
 nc_result ncclCommFinalize(nc_comm handle);
@@ -99,6 +148,22 @@ nc_result ncclGather(const void *send, void *recv, size_t count, nc_type type, i
 nc_result ncclScatter(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle, nc_stream stream);
 nc_result ncclSend(const void *buf, size_t count, nc_type type, int peer, nc_comm handle, nc_stream stream);
 nc_result ncclRecv(void *buf, size_t count, nc_type type, int peer, nc_comm handle, nc_stream stream);
+nc_result ncclAllReduceConfig(const void *send, void *recv, size_t count, nc_type type, nc_op op, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclReduceConfig(const void *send, void *recv, size_t count, nc_type type, nc_op op, int root, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclReduceScatterConfig(const void *send, void *recv, size_t count, nc_type type, nc_op op, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclBroadcastConfig(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclAllGatherConfig(const void *send, void *recv, size_t count, nc_type type, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclAlltoAllConfig(const void *send, void *recv, size_t count, nc_type type, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclGatherConfig(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
+nc_result ncclScatterConfig(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle,
+    nc_stream stream, const nc_call_config *config);
 
 /* operators.c */
 nc_result ncclRedOpCreatePreMulSum(nc_op *op, const void *scalar, nc_type type, int residence, nc_comm handle);
@@ -109,6 +174,25 @@ nc_result ncclMemAlloc(void **buf, size_t bytes);
 nc_result ncclMemFree(void *buf);
 nc_result ncclCommRegister(nc_comm handle, void *buf, size_t bytes, void **registration);
 nc_result ncclCommDeregister(nc_comm handle, void *registration);
+nc_result ncclCommSuspend(nc_comm handle, int flags);
+nc_result ncclCommResume(nc_comm handle);
+nc_result ncclCommMemStats(nc_comm handle, int which, uint64_t *value);
+
+/* parameters.c, which also has a getter for each other size of integer */
+nc_result ncclParamBind(nc_parameter *out, const char *key);
+nc_result ncclParamGetI64(nc_parameter p, int64_t *out);
+nc_result ncclParamGetU8(nc_parameter p, uint8_t *out);
+nc_result ncclParamGetStr(nc_parameter p, const char **out);
+nc_result ncclParamGet(nc_parameter p, void *out, int room, int *length);
+nc_result ncclParamGetParameter(const char *key, const char **value, int *length);
+nc_result ncclParamGetAllParameterKeys(const char ***table, int *count);
+
+/* windows.c */
+nc_result ncclWinGetUserPtr(nc_comm handle, void *window, void **out);
+nc_result ncclPutSignal(const void *buf, size_t count, nc_type type, int peer, void *window, size_t offset, int signal, int context,
+                        unsigned flags, nc_comm handle, nc_stream stream);
+nc_result ncclSignal(int peer, int signal, int context, unsigned flags, nc_comm handle, nc_stream stream);
+nc_result ncclWaitSignal(int count, const nc_wait waits[], nc_comm handle, nc_stream stream);
 nc_result ncclCommWindowRegister(nc_comm handle, void *buf, size_t bytes, void **window, int flags);
 nc_result ncclCommWindowDeregister(nc_comm handle, void *window);
 

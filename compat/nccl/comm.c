@@ -43,7 +43,13 @@ static nc_result check(const comm *c, condition wanted) {
     if (wanted == SETTLED) return NC_OK;
     if (c->revoked) return fail(NC_BAD_USAGE, "the communicator has been revoked: split, shrink or destroy it");
     if (c->finalized) return fail(NC_BAD_ARGUMENT, "the communicator has been finalized: destroy it");
+    if (c->suspended) return fail(NC_BAD_USAGE, "the communicator is suspended: resume it");
     return repeat(&c->failure);
+}
+
+/* commsvc would take some negative peers for wildcards. */
+nc_result check_peer(const comm *c, int peer, const char *what) {
+    return peer >= 0 && peer < c->size ? NC_OK : fail(NC_BAD_ARGUMENT, "%s %d is not one of the ranks 0 to %d", what, peer, c->size - 1);
 }
 
 nc_result comm_acquire(nc_comm handle, condition wanted, comm **out) {
@@ -101,13 +107,40 @@ nc_result ncclCommCount(nc_comm handle, int *size) { return give(handle, offseto
 nc_result ncclCommUserRank(nc_comm handle, int *rank) { return give(handle, offsetof(comm, rank), rank); }
 nc_result ncclCommCuDevice(nc_comm handle, int *device) { return give(handle, offsetof(comm, gpu.ordinal), device); }
 
+nc_team ncclTeamWorld(nc_comm handle) {
+    nc_team world = {.stride = 1};
+    return ncclCommCount(handle, &world.size) == NC_OK && ncclCommUserRank(handle, &world.rank) == NC_OK ? world : (nc_team){0};
+}
+
+int ncclTeamRankToWorld(nc_comm handle, nc_team team, int rank) {
+    int own;
+    return ncclCommUserRank(handle, &own) == NC_OK ? own + (rank - team.rank) * team.stride : -1;
+}
+
+/* Zeros in the other fields say that there is no device API. */
+nc_result ncclCommQueryProperties(nc_comm handle, nc_properties *p) {
+    enum { FIRST = offsetof(nc_properties, rank), LEAST = offsetof(nc_properties, gin_type) };
+    comm *c;
+    TRY(need(p, "the place for the properties"));
+    if (p->magic != NC_CONFIG_MAGIC || p->size < LEAST) return fail(NC_BAD_USAGE, "the properties do not start from NCCL_COMM_PROPERTIES_INITIALIZER");
+    TRY(comm_acquire(handle, SETTLED, &c));
+    memset((char *)p + FIRST, 0, p->size - FIRST);
+    p->rank = c->rank, p->size_in_ranks = c->size, p->device = c->gpu.ordinal, p->nvml_device = nvml_index(c->gpu);
+    if (p->version >= NC_MORE_PROPERTIES_SINCE && p->size >= offsetof(nc_properties, railed_gin_type)) p->one_sided = true;
+    if (p->size >= sizeof *p) p->hash = c->key;
+    comm_release(c);
+    return NC_OK;
+}
+
 /* Programs end by aborting, or by just exiting, while their peers' watchdogs still poll. NCCL takes
  * no notice of that, so it counts only once it has cost this rank an operation. */
 static nc_result poll_service(commsvc_comm_t service) {
-    int code = lib.commsvc_comm_error(service);
-    if (code == COMMSVC_ERR_ABORTED || code == COMMSVC_ERR_PEER_LOST) code = lib.commsvc_comm_synchronize(service);
+    int code = lib.commsvc_comm_error(service), rank;
+    bool has_left = code == COMMSVC_ERR_ABORTED || code == COMMSVC_ERR_PEER_LOST;
+    if (has_left) code = lib.commsvc_comm_synchronize(service);
     /* Another thread is destroying it. */
-    return code == COMMSVC_ERR_ARG ? NC_OK : from_service(code);
+    if (code == COMMSVC_ERR_ARG && (has_left || lib.commsvc_comm_rank(service, &rank) != COMMSVC_SUCCESS)) return NC_OK;
+    return from_service(code);
 }
 
 /* Gives the communicator's state, and keeps a failure. */

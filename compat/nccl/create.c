@@ -1,4 +1,4 @@
-/* Unique ids, and the calls that make communicators. */
+/* Unique ids, and the calls that make a communicator from one. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -6,12 +6,10 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "../../internal/launch/address.h"
 #include "layer.h"
 
 /* An id is the name of a join, a 0, and its rendezvous. So making one needs no sidecar and no Go runtime. */
 #define NAME_PREFIX "nccl-"
-enum { MOST_RANKS = 1024 };
 
 join_name name_of(uint64_t key) {
     join_name name;
@@ -19,13 +17,10 @@ join_name name_of(uint64_t key) {
     return name;
 }
 
-/* Ranks that mix the same values into the same key get the same new one. */
-static uint64_t mix(uint64_t key, uint64_t value) {
+uint64_t mix(uint64_t key, uint64_t value) {
     key = (key ^ key >> 29) * 0x9e3779b97f4a7c15u + value + 1;
     return (key ^ key >> 32) * 0x9e3779b97f4a7c15u;
 }
-
-enum { BY_SPLIT, BY_SHRINK, BY_REJOIN };
 
 static nc_result random_key(uint64_t *key) {
     if (getrandom(key, sizeof *key, 0) == sizeof *key) return NC_OK;
@@ -34,15 +29,16 @@ static nc_result random_key(uint64_t *key) {
 
 enum { RENDEZVOUS_AT = sizeof NAME_PREFIX + 16, RENDEZVOUS_ROOM = sizeof(nc_id) - RENDEZVOUS_AT };
 
-static nc_result make_rendezvous(char text[RENDEZVOUS_ROOM]) {
-    char host[INET6_ADDRSTRLEN] = "127.0.0.1";
-    setting_value chosen = setting("COMMSVC_INTERFACE"), for_nccl = setting("NCCL_SOCKET_IFNAME");
-    uint64_t secret[2];
+nc_result make_id(nc_id *id) {
+    char host[INET6_ADDRSTRLEN];
+    uint64_t key, secret[2];
+    TRY(random_key(&key));
     TRY(random_key(&secret[0]));
     TRY(random_key(&secret[1]));
-    /* The join refuses a wrong COMMSVC_INTERFACE. NCCL's own setting counts if it is just one name. */
-    if (!own_address(*chosen.text ? chosen.text : for_nccl.text, host)) own_address(NULL, host);
-    snprintf(text, RENDEZVOUS_ROOM, "%016" PRIx64 "%016" PRIx64 "@%s", secret[0], secret[1], host);
+    choose_address(host);
+    memset(id, 0, sizeof *id);
+    strcpy(id->bytes, name_of(key).text);
+    snprintf(id->bytes + RENDEZVOUS_AT, RENDEZVOUS_ROOM, "%016" PRIx64 "%016" PRIx64 "@%s", secret[0], secret[1], host);
     return NC_OK;
 }
 
@@ -53,19 +49,15 @@ nc_result ncclGetUniqueId(nc_id *id) {
     /* With this setting each rank may make the id for itself, which then cannot bring a secret. */
     setting_value comm_id = setting("NCCL_COMM_ID"), secret = setting("COMMSVC_SECRET");
     const char *agreed = comm_id.text;
-    if (!*agreed) {
-        TRY(random_key(&key));
-        TRY(make_rendezvous(id->bytes + RENDEZVOUS_AT));
-    } else if (*secret.text && strchr(agreed, ':') &&
-               snprintf(id->bytes + RENDEZVOUS_AT, RENDEZVOUS_ROOM, "%s", agreed) >= RENDEZVOUS_ROOM) {
+    if (!*agreed) return make_id(id);
+    if (*secret.text && strchr(agreed, ':') && snprintf(id->bytes + RENDEZVOUS_AT, RENDEZVOUS_ROOM, "%s", agreed) >= RENDEZVOUS_ROOM)
         return fail(NC_BAD_ARGUMENT, "NCCL_COMM_ID is longer than %d bytes", RENDEZVOUS_ROOM - 1);
-    }
     for (; *agreed; agreed++) key = mix(key, (unsigned char)*agreed);
     strcpy(id->bytes, name_of(key).text);
     return NC_OK;
 }
 
-static nc_result read_id(nc_id id, comm *c) {
+nc_result read_id(nc_id id, comm *c) {
     id.bytes[sizeof id.bytes - 1] = 0;
     c->key = strtoull(id.bytes + strlen(NAME_PREFIX), NULL, 16);
     strcpy(c->rendezvous, id.bytes + RENDEZVOUS_AT);
@@ -73,24 +65,27 @@ static nc_result read_id(nc_id id, comm *c) {
     return fail(NC_BAD_ARGUMENT, "the unique id is not from commsvc's ncclGetUniqueId: did it reach this rank, and do all ranks use commsvc?");
 }
 
-static nc_result read_config(const nc_config *config, comm *c) {
+nc_result read_config(const nc_config *config, comm *c) {
     if (config) {
         if (config->size < offsetof(nc_config, tuning) || config->magic != NC_CONFIG_MAGIC)
             return fail(NC_BAD_ARGUMENT, "the configuration does not start from NCCL_CONFIG_INITIALIZER");
         if (config->blocking != NC_UNSET && config->blocking != 0 && config->blocking != 1)
             return fail(NC_BAD_ARGUMENT, "the configuration's `blocking` is %d, not 0 or 1", config->blocking);
         c->blocking = config->blocking != 0;
-        if (config->size >= sizeof *config && config->version >= NC_NAMES_SINCE && config->name)
+        if (config->size >= offsetof(nc_config, more_tuning) && config->version >= NC_NAMES_SINCE && config->name)
             snprintf(c->name, sizeof c->name, "%s", config->name);
+        bool tells_usage = config->size >= sizeof *config && config->version >= NC_GRAPH_USAGE_SINCE && config->graph_usage != NC_UNSET;
+        c->order.spans_graphs = !tells_usage || config->graph_usage >= NC_GRAPHS_MIX;
     }
-    c->order.spans_graphs = true;
     TRY(read_switch("NCCL_GRAPH_MIXING_SUPPORT", &c->order.spans_graphs));
     return read_switch("NCCL_COMM_BLOCKING", &c->blocking);
 }
 
-/* Joins with the rank, size and GPU of `c`, and tells an abort which join that is. */
-static nc_result join_as(job *j, const comm *c, uint64_t key, const char *rendezvous, commsvc_comm_t *out) {
+nc_result join_as(job *j, const comm *c, uint64_t key, const char *rendezvous, commsvc_comm_t *out) {
     commsvc_config_t config = COMMSVC_CONFIG_INIT;
+    char by_size[COMMSVC_MAX_NAME];
+    name_by_size(c->size, by_size);
+    config.name = *c->name ? c->name : by_size;
     config.timeout = COMMSVC_NO_DEFAULT_TIMEOUT;
     config.device = c->gpu.ordinal;
     config.rendezvous = rendezvous;
@@ -101,26 +96,52 @@ static nc_result join_as(job *j, const comm *c, uint64_t key, const char *rendez
     return SERVICE(comm_join, name_of(key).text, c->rank, c->size, &config, out);
 }
 
-static nc_result adopt(comm *c, commsvc_comm_t service) {
+void note_forming_on(job *j, commsvc_comm_t service) {
+    pthread_mutex_lock(&state_lock);
+    j->on->forming_on = service;
+    if (j->made) j->made->forming_on = service;
+    pthread_mutex_unlock(&state_lock);
+}
+
+/* The ranks exchange their labels, and then go on with a duplicate, so that errors count only the program's operations. */
+static nc_result name_and_duplicate(comm *c, commsvc_comm_t joined) {
+    int labels[MOST_RANKS];
+    char name[COMMSVC_MAX_NAME];
+    TRY(SERVICE(comm_rank, joined, &c->rank));
+    TRY(SERVICE(comm_size, joined, &c->size));
+    TRY(SERVICE(allgather, &c->label, labels, 1, COMMSVC_INT32, joined, COMMSVC_BLOCKING));
+    if (!name_by_labels(labels, c->size, name)) {
+        name_by_size(c->size, name);
+        c->label = c->rank;
+    }
+    /* The sidecar's log keeps the name that the duplicate derives. */
+    const char *chosen = *c->name ? c->name : name;
+    TRY(SERVICE(comm_set_name, joined, chosen));
+    TRY(SERVICE(comm_dup, joined, &c->service));
+    return SERVICE(comm_set_name, c->service, chosen);
+}
+
+nc_result adopt(job *j, commsvc_comm_t joined) {
+    comm *c = j->made;
     int action;
-    c->service = service;
+    note_forming_on(j, joined);
+    nc_result result = name_and_duplicate(c, joined);
+    lib.commsvc_comm_free(&joined);
+    TRY(result);
     /* An error that a call returns may be dropped, or become an exception whose handler saves a checkpoint. */
-    TRY(SERVICE(comm_get_on_failure, service, &action));
-    if (action == COMMSVC_FAILURE_HOLD) TRY(SERVICE(comm_set_on_failure, service, COMMSVC_FAILURE_HOLD_UNTIL_FREE));
-    TRY(SERVICE(comm_rank, service, &c->rank));
-    TRY(SERVICE(comm_size, service, &c->size));
-    return *c->name ? SERVICE(comm_set_name, service, c->name) : NC_OK;
+    TRY(SERVICE(comm_get_on_failure, c->service, &action));
+    return action == COMMSVC_FAILURE_HOLD ? SERVICE(comm_set_on_failure, c->service, COMMSVC_FAILURE_HOLD_UNTIL_FREE) : NC_OK;
 }
 
-static nc_result run_join(job *j) {
-    commsvc_comm_t service;
-    TRY(join_as(j, j->made, j->made->key, j->made->rendezvous, &service));
-    return adopt(j->made, service);
+nc_result run_join(job *j) {
+    commsvc_comm_t joined;
+    TRY(join_as(j, j->made, j->made->key, j->made->rendezvous, &joined));
+    return adopt(j, joined);
 }
 
-/* Makes the communicator, and has `j` form it. Its handle is out before that, so that another thread
- * can abort it. Only a call that waits and fails takes the handle back. */
-static nc_result create(const comm *model, job j, nc_comm *out) {
+/* The handle is out before the communicator has formed, so that another thread can abort it.
+ * Only a call that waits and fails takes the handle back. */
+nc_result create(const comm *model, job j, nc_comm *out) {
     TRY(comm_new(model, &j.made));
     *out = j.made->handle;
     if (!j.on) j.on = j.made;
@@ -133,13 +154,13 @@ static nc_result create(const comm *model, job j, nc_comm *out) {
     return result;
 }
 
-static nc_result check_size(int size) {
+nc_result check_size(int size) {
     if (size >= 1 && size <= MOST_RANKS) return NC_OK;
     return fail(NC_BAD_ARGUMENT, "a communicator has 1 to %d ranks, not %d", MOST_RANKS, size);
 }
 
-static nc_result init(nc_comm *out, int size, int rank, int id_count, const nc_id ids[], const nc_config *config) {
-    comm model = {.blocking = true, .rank = rank, .size = size};
+nc_result init(nc_comm *out, int size, int rank, int id_count, const nc_id ids[], const nc_config *config) {
+    comm model = {.blocking = true, .order.spans_graphs = true, .rank = rank, .size = size, .label = launcher_rank()};
     TRY(need(out, "the place for the communicator"));
     *out = NULL;
     TRY(check_size(size));
@@ -165,7 +186,9 @@ nc_result ncclCommInitRankScalable(nc_comm *out, int size, int rank, int id_coun
 }
 
 static nc_result init_each(nc_comm out[], int size, const int devices[]) {
-    comm model = {.blocking = true, .size = size};
+    comm model = {.order.spans_graphs = true, .size = size, .label = NO_LABEL};
+    TRY(read_config(NULL, &model));
+    model.blocking = true;
     TRY(random_key(&model.key));
     for (model.rank = 0; model.rank < size; model.rank++) {
         TRY(gpu_at(devices ? devices[model.rank] : model.rank, &model.gpu));
@@ -187,89 +210,4 @@ nc_result ncclCommInitAll(nc_comm out[], int size, const int devices[]) {
         out[i] = NULL;
     }
     return repeat(&first);
-}
-
-/* ---- Children ---- */
-
-static nc_result inherit(const comm *parent, const nc_config *config, comm *child) {
-    *child = (comm){.gpu = parent->gpu, .blocking = parent->blocking};
-    return read_config(config, child);
-}
-
-static nc_result run_split(job *j) {
-    comm *parent = j->on;
-    commsvc_comm_t from = parent->service, service;
-    pthread_mutex_lock(&state_lock);
-    bool revoked = parent->revoked;
-    pthread_mutex_unlock(&state_lock);
-
-    /* A revoked communicator can no longer carry the colors, so its ranks meet afresh. */
-    if (revoked) {
-        char rendezvous[COMMSVC_MAX_RENDEZVOUS];
-        TRY(SERVICE(comm_rendezvous, from, 0, rendezvous, sizeof rendezvous));
-        TRY(join_as(j, parent, mix(parent->key, BY_REJOIN), rendezvous, &from));
-    }
-    nc_result result = SERVICE(comm_split, from, j->made ? j->color : COMMSVC_UNDEFINED, j->key, &service);
-    if (revoked) lib.commsvc_comm_free(&from);
-    return result == NC_OK && j->made ? adopt(j->made, service) : result;
-}
-
-static nc_result split(comm *parent, int color, int key, nc_comm *out, const nc_config *config) {
-    comm model;
-    if (color < NC_NO_COLOR) return fail(NC_BAD_ARGUMENT, "color %d is neither 0 or more, nor NCCL_SPLIT_NOCOLOR", color);
-    TRY(inherit(parent, config, &model));
-    pthread_mutex_lock(&state_lock);
-    model.key = mix(mix(mix(parent->key, BY_SPLIT), parent->splits++), (uint64_t)color);
-    pthread_mutex_unlock(&state_lock);
-    model.splitting = parent;
-    job j = {.run = run_split, .on = parent, .color = color, .key = key};
-    return color == NC_NO_COLOR ? job_submit(&j) : create(&model, j, out);
-}
-
-/* The ranks that remain meet under a new name, so it does not matter what has become of the others. */
-static nc_result shrink(comm *parent, const int excluded[], int count, nc_comm *out, const nc_config *config, int flags) {
-    comm model;
-    bool gone[MOST_RANKS] = {false};
-    if (flags & ~NC_SHRINK_ABORTS) return fail(NC_BAD_ARGUMENT, "%#x is not NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT", (unsigned)flags);
-    if (count < 1) return fail(NC_BAD_ARGUMENT, "a shrink excludes 1 or more ranks, not %d", count);
-    TRY(need(excluded, "the list of excluded ranks"));
-    for (int i = 0; i < count; i++) {
-        if (excluded[i] < 0 || excluded[i] >= parent->size)
-            return fail(NC_BAD_ARGUMENT, "the excluded rank %d is not one of the ranks 0 to %d", excluded[i], parent->size - 1);
-        gone[excluded[i]] = true;
-    }
-    if (gone[parent->rank]) return fail(NC_BAD_ARGUMENT, "rank %d is excluded, so it must not call ncclCommShrink", parent->rank);
-    TRY(inherit(parent, config, &model));
-
-    model.key = mix(parent->key, BY_SHRINK);
-    for (int rank = 0; rank < parent->size; rank++) {
-        if (rank == parent->rank) model.rank = model.size;
-        if (gone[rank]) model.key = mix(model.key, (uint64_t)rank);
-        else if (model.size++ == 0) TRY(SERVICE(comm_rendezvous, parent->service, rank, model.rendezvous, sizeof model.rendezvous));
-    }
-    if (flags & NC_SHRINK_ABORTS) comm_revoke(parent);
-    else comm_acknowledge(parent);
-    return create(&model, (job){.run = run_join, .on = parent}, out);
-}
-
-static nc_result acquire_parent(nc_comm handle, nc_comm *out, comm **parent) {
-    TRY(need(out, "the place for the communicator"));
-    *out = NULL;
-    return comm_acquire(handle, SETTLED, parent);
-}
-
-nc_result ncclCommSplit(nc_comm handle, int color, int key, nc_comm *out, const nc_config *config) {
-    comm *parent;
-    TRY(group_note(acquire_parent(handle, out, &parent)));
-    nc_result result = split(parent, color, key, out, config);
-    comm_release(parent);
-    return group_note(result);
-}
-
-nc_result ncclCommShrink(nc_comm handle, const int excluded[], int count, nc_comm *out, const nc_config *config, int flags) {
-    comm *parent;
-    TRY(group_note(acquire_parent(handle, out, &parent)));
-    nc_result result = shrink(parent, excluded, count, out, config, flags);
-    comm_release(parent);
-    return group_note(result);
 }

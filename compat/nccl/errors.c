@@ -99,6 +99,7 @@ const char *ncclGetErrorString(nc_result result) {
     case NC_BAD_USAGE: return "invalid usage" HINT;
     case NC_REMOTE_ERROR: return "another rank died, aborted or did not arrive" HINT;
     case NC_IN_PROGRESS: return "in progress";
+    case NC_TIMEOUT: return "timeout" HINT;
     }
     return "not a result of NCCL";
 }
@@ -114,3 +115,4 @@ const char *ncclGetLastError(nc_comm ignored) {
 
 /* NCCL_DEBUG is read at each failure, so there is nothing to read again. */
 void ncclResetDebugInit(void) {}
+void ncclResetDebugInitInternal(void) {}

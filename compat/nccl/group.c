@@ -18,7 +18,7 @@ nc_result group_launch(comm *c, launch **out) {
     for (*out = group.launches; *out; *out = (*out)->next)
         if ((*out)->comm == c) return NC_OK;
     launch *l = malloc(sizeof *l);
-    if (!l) return fail(NC_SYSTEM_ERROR, "there is no memory for the group");
+    if (!l) return no_memory();
     nc_result result = group.launches ? NC_OK : from_service(lib.commsvc_group_start());
     if (result != NC_OK) {
         free(l);
@@ -30,28 +30,60 @@ nc_result group_launch(comm *c, launch **out) {
     return NC_OK;
 }
 
-static void for_each_launch(nc_result (*step)(const launch *l)) {
+nc_result group_add_step(comm *c, nc_stream stream, step s) {
+    launch *l;
+    bool pushed;
+    this_thread.issued = true;
+    await_delayed_releases();
+    TRY(group_launch(c, &l));
+    TRY(enter_gpu(c->gpu, &pushed));
+    nc_result result = launch_add_stream(l, stream);
+    leave_gpu(pushed);
+    return result == NC_OK ? APPEND(l->steps, l->step_count, s) : result;
+}
+
+static nc_result run_steps(const launch *l, bool those_that_wait) {
+    for (size_t i = 0; i < l->step_count; i++)
+        if (l->steps[i].waits == those_that_wait) TRY(l->steps[i].run(l, &l->steps[i]));
+    return NC_OK;
+}
+
+typedef enum { BEGIN, STEPS, WAITS, END, FORGET } phase;
+
+static nc_result advance(launch *l, phase p) {
+    switch (p) {
+    case BEGIN: return launch_begin(l);
+    case END: return launch_end(l);
+    case FORGET: launch_forget_receives(l); return NC_OK;
+    default: return group.spoiled.result == NC_OK ? run_steps(l, p == WAITS) : NC_OK;
+    }
+}
+
+static void advance_all(phase p) {
     for (launch *l = group.launches; l; l = l->next) {
         bool pushed;
+        if ((p == STEPS || p == WAITS) && l->step_count == 0) continue;
         nc_result result = enter_gpu(l->comm->gpu, &pushed);
-        keep(&group.spoiled, result == NC_OK ? step(l) : result);
+        keep(&group.spoiled, result == NC_OK ? advance(l, p) : result);
         leave_gpu(pushed);
     }
 }
 
 static void end_launches(void) {
-    if (group.spoiled.result == NC_OK) for_each_launch(launch_begin);
+    if (group.spoiled.result == NC_OK) advance_all(BEGIN);
     if (group.spoiled.result == NC_OK) {
         /* Even after an error, some operations may be on their streams. */
         keep(&group.spoiled, from_service(lib.commsvc_group_end()));
-        for_each_launch(launch_end);
+        for (phase p = STEPS; p <= END; p++) advance_all(p);
     } else {
         lib.commsvc_group_discard();
     }
+    advance_all(FORGET);
     for (launch *l; (l = group.launches); free(l)) {
         group.launches = l->next;
         comm_release(l->comm);
         free(l->others);
+        free(l->steps);
     }
 }
 
@@ -62,7 +94,6 @@ nc_result group_note(nc_result result) {
 
 static void end_forming(comm *c, const verdict *outcome) {
     c->forming = false;
-    c->splitting = NULL;
     c->failure = *outcome;
     pthread_cond_broadcast(&state_changed);
 }
@@ -157,7 +188,7 @@ nc_result job_submit(const job *model) {
     job *j = malloc(sizeof *j);
     if (!j) {
         verdict why = {0};
-        keep(&why, fail(NC_SYSTEM_ERROR, "there is no memory for the call"));
+        keep(&why, no_memory());
         drop(model->made, &why);
         return why.result;
     }

@@ -1,6 +1,6 @@
 /* Loads libcommsvc and the CUDA driver at first use, and finds CUDA contexts. */
 #include <dlfcn.h>
-#include <stdlib.h>
+#include <stdio.h>
 
 #include "layer.h"
 
@@ -83,4 +83,19 @@ nc_result enter_gpu(gpu on, bool *pushed) {
 void leave_gpu(bool pushed) {
     void *popped;
     if (pushed) lib.cuCtxPopCurrent_v2(&popped);
+}
+
+int nvml_index(gpu on) {
+    unsigned char uuid[16];
+    char text[48] = "GPU", *end = text + strlen(text);
+    int device, index = -1;
+    if (lib.cuDeviceGet(&device, on.ordinal) || lib.cuDeviceGetUuid_v2(uuid, device)) return -1;
+    for (int i = 0; i < 16; i++) end += sprintf(end, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", uuid[i]);
+
+    void *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL), *handle;
+    if (!nvml) return -1;
+    int (*start)(void) = dlsym(nvml, "nvmlInit_v2");
+    int (*find)(const char *, void **) = dlsym(nvml, "nvmlDeviceGetHandleByUUID");
+    int (*number)(void *, int *) = dlsym(nvml, "nvmlDeviceGetIndex");
+    return start && find && number && !start() && !find(text, &handle) && !number(handle, &index) ? index : -1;
 }

@@ -1,4 +1,4 @@
-/* Allocation and registration. The handle of a registration is the buffer's address. */
+/* Allocation, registration and suspension. The handle of a registration is the buffer's address. */
 #include "layer.h"
 
 nc_result ncclMemAlloc(void **buf, size_t bytes) {
@@ -41,10 +41,33 @@ nc_result ncclCommDeregister(nc_comm handle, void *registration) {
     return result;
 }
 
-/* Without the device API, a window only promises what a registration does. */
-nc_result ncclCommWindowRegister(nc_comm handle, void *buf, size_t bytes, void **window, int flags) {
-    (void)flags;
-    return ncclCommRegister(handle, buf, bytes, window);
+/* A communicator keeps no GPU memory of its own, so a suspension has none to give back. */
+static nc_result set_suspended(nc_comm handle, bool suspended) {
+    comm *c;
+    TRY(group_note(comm_acquire(handle, SETTLED, &c)));
+    pthread_mutex_lock(&state_lock);
+    bool before = c->suspended;
+    c->suspended = suspended;
+    pthread_mutex_unlock(&state_lock);
+    comm_release(c);
+    return before == suspended ? group_note(fail(NC_BAD_USAGE, "the communicator is %s suspended", before ? "already" : "not")) : NC_OK;
 }
 
-nc_result ncclCommWindowDeregister(nc_comm handle, void *window) { return ncclCommDeregister(handle, window); }
+nc_result ncclCommSuspend(nc_comm handle, int flags) {
+    if (flags & ~NC_SUSPEND_MEMORY) return group_note(fail(NC_BAD_ARGUMENT, "%#x is not NCCL_SUSPEND_MEM", (unsigned)flags));
+    return flags ? set_suspended(handle, true) : NC_OK;
+}
+
+nc_result ncclCommResume(nc_comm handle) { return set_suspended(handle, false); }
+
+nc_result ncclCommMemStats(nc_comm handle, int which, uint64_t *value) {
+    comm *c;
+    TRY(need(value, "the place for the answer"));
+    if (which < NC_BYTES_TO_SUSPEND || which > NC_BYTES_IN_ALL) return fail(NC_BAD_ARGUMENT, "%d is not an ncclCommMemStat_t", which);
+    TRY(comm_acquire(handle, SETTLED, &c));
+    pthread_mutex_lock(&state_lock);
+    *value = which == NC_IS_SUSPENDED && c->suspended;
+    pthread_mutex_unlock(&state_lock);
+    comm_release(c);
+    return NC_OK;
+}

@@ -12,15 +12,21 @@ typedef struct {
     nc_op op;
     int peer; /* or the root */
     nc_stream stream;
+    const nc_call_config *config;
 } call;
 
-/* NCCL's messages match in order. The layer's own go from a rank to itself, and must not mix with those. */
-enum { USER_TAG, COPY_TAG };
+static bool is_message(const call *k) { return k->kind == SEND || k->kind == RECV; }
 
-static nc_result reduce(comm *c, const call *k, commsvc_datatype_t type) {
+/* In NCCL an empty collective waits for nobody, so a rank may leave it out. */
+static bool is_left_out(const call *k) { return k->count == 0 && !is_message(k); }
+
+static nc_result reduce(comm *c, const call *k) {
+    datatype element;
+    TRY(datatype_of(k->type, &element));
+    commsvc_datatype_t type = element.service;
     commsvc_op_t op;
     nc_result result;
-    TRY(operator_open(c, k->op, k->type, k->stream, &op));
+    TRY(operator_open(c, k->op, k->type, &op));
     if (k->kind == ALLREDUCE) result = SERVICE(allreduce, k->send, k->recv, k->count, type, op, c->service, k->stream);
     else if (k->kind == REDUCE_SCATTER) result = SERVICE(reduce_scatter, k->send, k->recv, k->count, type, op, c->service, k->stream);
     else result = SERVICE(reduce, k->send, c->rank == k->peer ? k->recv : NULL, k->count, type, op, k->peer, c->service, k->stream);
@@ -42,9 +48,9 @@ static nc_result broadcast(comm *c, const call *k, size_t bytes) {
 }
 
 /* What is only moved goes as bytes, since NCCL lets the ranks' datatypes differ there. */
-static nc_result issue(comm *c, const call *k, datatype type) {
-    size_t bytes = k->count * type.bytes;
+static nc_result issue(comm *c, const call *k, size_t bytes) {
     bool root = c->rank == k->peer;
+    if (is_left_out(k)) return NC_OK;
     switch (k->kind) {
     case BROADCAST: return broadcast(c, k, bytes);
     case ALLGATHER: return SERVICE(allgather, k->send, k->recv, bytes, COMMSVC_BYTE, c->service, k->stream);
@@ -53,38 +59,46 @@ static nc_result issue(comm *c, const call *k, datatype type) {
     case SCATTER: return SERVICE(scatter, root ? k->send : NULL, k->recv, bytes, COMMSVC_BYTE, k->peer, c->service, k->stream);
     case SEND: return SERVICE(send, k->send, bytes, COMMSVC_BYTE, k->peer, USER_TAG, c->service, k->stream);
     case RECV: return SERVICE(recv, k->recv, bytes, COMMSVC_BYTE, k->peer, USER_TAG, c->service, NULL, k->stream);
-    default: return reduce(c, k, type.service);
+    default: return reduce(c, k);
     }
 }
 
 /* In a group the call only joins its communicator's launch, which the group's end begins and ends. */
-static nc_result issue_in_order(comm *c, call *k, datatype type) {
+static nc_result issue_in_order(comm *c, call *k, size_t bytes, void *launched) {
     launch alone = {.comm = c}, *l = &alone;
     if (in_group()) TRY(group_launch(c, &l));
+    if (launched && l->launched) return fail(NC_BAD_USAGE, "a group takes one launchCompletionEvent for each communicator");
+    if (launched) l->launched = launched;
     TRY(launch_add_stream(l, k->stream));
     k->stream = l->stream;
-    if (in_group()) return issue(c, k, type);
+    if (in_group() && k->kind == RECV) TRY(launch_place_receive(l, k->peer, &k->recv, bytes));
+    if (in_group()) return issue(c, k, bytes);
     TRY(launch_begin(l));
-    TRY(issue(c, k, type));
+    TRY(issue(c, k, bytes));
     return launch_end(l);
 }
 
+/* Its other fields tune NCCL's kernels. */
+static nc_result read_call_config(const nc_call_config *config, void **launched) {
+    if (config && config->magic != NC_CONFIG_MAGIC) return fail(NC_BAD_ARGUMENT, "the configuration does not start from NCCL_COLLCONFIG_INITIALIZER");
+    *launched = config && config->size >= sizeof *config ? config->launched : NULL;
+    return NC_OK;
+}
+
 static nc_result check_and_issue(comm *c, call *k) {
-    datatype type;
-    bool pushed, message = k->kind == SEND || k->kind == RECV;
-    TRY(datatype_of(k->type, &type));
-    /* commsvc would take some negative peers for wildcards. */
-    if (k->peer < 0 || k->peer >= c->size)
-        return fail(NC_BAD_ARGUMENT, "%s %d is not one of the ranks 0 to %d", message ? "peer" : "root", k->peer, c->size - 1);
-    if (k->count > SIZE_MAX / type.bytes) return fail(NC_BAD_ARGUMENT, "count %zu is larger than any buffer: was it negative?", k->count);
-    /* In NCCL an empty collective waits for nobody, so a rank may leave it out. */
-    if (k->count == 0 && !message) return NC_OK;
+    size_t bytes;
+    void *launched = NULL;
+    bool pushed;
+    TRY(bytes_of(k->count, k->type, &bytes));
+    TRY(check_peer(c, k->peer, is_message(k) ? "peer" : "root"));
+    TRY(read_call_config(k->config, &launched));
+    if (is_left_out(k) && !launched) return NC_OK;
     this_thread.issued = true;
     await_delayed_releases();
 
     /* A default stream is that of the communicator's GPU, whichever the thread has chosen. */
     TRY(enter_gpu(c->gpu, &pushed));
-    nc_result result = issue_in_order(c, k, type);
+    nc_result result = issue_in_order(c, k, bytes, launched);
     leave_gpu(pushed);
     return result;
 }
@@ -97,46 +111,34 @@ static nc_result enqueue(nc_comm handle, call k) {
     return group_note(result);
 }
 
-nc_result ncclAllReduce(const void *send, void *recv, size_t count, nc_type type, nc_op op, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){ALLREDUCE, send, recv, count, type, op, 0, stream});
-}
+/* Defines a collective's two forms. `parameters` lie between those that all have. */
+#define UNWRAP(...) __VA_ARGS__
+#define COLLECTIVE(name, kind, parameters, op, root)                                                                         \
+    nc_result nccl##name(const void *send, void *recv, size_t count, nc_type type, UNWRAP parameters, nc_stream stream) {    \
+        return enqueue(handle, (call){kind, send, recv, count, type, op, root, stream, NULL});                               \
+    }                                                                                                                        \
+    nc_result nccl##name##Config(const void *send, void *recv, size_t count, nc_type type, UNWRAP parameters,                \
+                                 nc_stream stream, const nc_call_config *config) {                                           \
+        return enqueue(handle, (call){kind, send, recv, count, type, op, root, stream, config});                             \
+    }
 
-nc_result ncclReduce(const void *send, void *recv, size_t count, nc_type type, nc_op op, int root, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){REDUCE, send, recv, count, type, op, root, stream});
-}
-
-nc_result ncclReduceScatter(const void *send, void *recv, size_t count, nc_type type, nc_op op, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){REDUCE_SCATTER, send, recv, count, type, op, 0, stream});
-}
-
-nc_result ncclBroadcast(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){BROADCAST, send, recv, count, type, 0, root, stream});
-}
+COLLECTIVE(AllReduce, ALLREDUCE, (nc_op op, nc_comm handle), op, 0)
+COLLECTIVE(Reduce, REDUCE, (nc_op op, int root, nc_comm handle), op, root)
+COLLECTIVE(ReduceScatter, REDUCE_SCATTER, (nc_op op, nc_comm handle), op, 0)
+COLLECTIVE(Broadcast, BROADCAST, (int root, nc_comm handle), 0, root)
+COLLECTIVE(AllGather, ALLGATHER, (nc_comm handle), 0, 0)
+COLLECTIVE(AlltoAll, ALLTOALL, (nc_comm handle), 0, 0)
+COLLECTIVE(Gather, GATHER, (int root, nc_comm handle), 0, root)
+COLLECTIVE(Scatter, SCATTER, (int root, nc_comm handle), 0, root)
 
 nc_result ncclBcast(void *buf, size_t count, nc_type type, int root, nc_comm handle, nc_stream stream) {
     return ncclBroadcast(buf, buf, count, type, root, handle, stream);
 }
 
-nc_result ncclAllGather(const void *send, void *recv, size_t count, nc_type type, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){ALLGATHER, send, recv, count, type, 0, 0, stream});
-}
-
-nc_result ncclAlltoAll(const void *send, void *recv, size_t count, nc_type type, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){ALLTOALL, send, recv, count, type, 0, 0, stream});
-}
-
-nc_result ncclGather(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){GATHER, send, recv, count, type, 0, root, stream});
-}
-
-nc_result ncclScatter(const void *send, void *recv, size_t count, nc_type type, int root, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){SCATTER, send, recv, count, type, 0, root, stream});
-}
-
 nc_result ncclSend(const void *buf, size_t count, nc_type type, int peer, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){SEND, buf, NULL, count, type, 0, peer, stream});
+    return enqueue(handle, (call){SEND, buf, NULL, count, type, 0, peer, stream, NULL});
 }
 
 nc_result ncclRecv(void *buf, size_t count, nc_type type, int peer, nc_comm handle, nc_stream stream) {
-    return enqueue(handle, (call){RECV, NULL, buf, count, type, 0, peer, stream});
+    return enqueue(handle, (call){RECV, NULL, buf, count, type, 0, peer, stream, NULL});
 }

@@ -37,6 +37,13 @@ nc_result datatype_of(nc_type type, datatype *out) {
     return NC_OK;
 }
 
+nc_result bytes_of(size_t count, nc_type type, size_t *out) {
+    datatype element;
+    TRY(datatype_of(type, &element));
+    if (__builtin_mul_overflow(count, element.bytes, out)) return fail(NC_BAD_ARGUMENT, "count %zu is larger than any buffer: was it negative?", count);
+    return NC_OK;
+}
+
 typedef union {
     int8_t i8;
     uint16_t u16;
@@ -147,20 +154,9 @@ nc_result ncclRedOpDestroy(nc_op op, nc_comm handle) {
     return NC_OK;
 }
 
-/* commsvc takes a factor by value, so the call waits until the stream has produced it. */
-static nc_result fetch_factor(premul *p, nc_stream stream) {
-    int capturing;
-    scalar s = {0};
-    TRY(DRIVER(cuStreamIsCapturing, stream, &capturing));
-    if (capturing) return fail(NC_BAD_USAGE, "commsvc cannot capture a reduction whose scalar is on the device: use ncclScalarHostImmediate");
-    TRY(DRIVER(cuMemcpyAsync, &s, p->on_device, datatypes[p->type].bytes, stream));
-    TRY(DRIVER(cuStreamSynchronize, stream));
-    return factor_of(s, p->type, &p->factor);
-}
-
 static bool is_built_in(nc_op op) { return op >= 0 && op < NC_BUILT_IN_OPS; }
 
-nc_result operator_open(comm *c, nc_op op, nc_type type, nc_stream stream, commsvc_op_t *out) {
+nc_result operator_open(comm *c, nc_op op, nc_type type, commsvc_op_t *out) {
     if (is_built_in(op)) {
         *out = type <= NC_UINT64 ? built_in[op].on_integers : built_in[op].on_floats;
         return NC_OK;
@@ -170,8 +166,7 @@ nc_result operator_open(comm *c, nc_op op, nc_type type, nc_stream stream, comms
     pthread_mutex_unlock(&state_lock);
     if (!found) return unknown(op);
     if (p.type != type) return fail(NC_BAD_ARGUMENT, "operator %d was made for datatype %d, not %d", op, p.type, type);
-    if (p.on_device) TRY(fetch_factor(&p, stream));
-    return SERVICE(op_create_premul_sum, p.factor, out);
+    return p.on_device ? SERVICE(op_create_premul_sum_indirect, p.on_device, out) : SERVICE(op_create_premul_sum, p.factor, out);
 }
 
 void operator_close(nc_op op, commsvc_op_t opened) {

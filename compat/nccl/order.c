@@ -3,8 +3,6 @@
  * NCCL launches all that one group has for a communicator as one kernel. That kernel follows the
  * communicator's previous one and every stream of its operations, and holds back all those streams.
  * Here the operations go on the first of the streams, and events give the same dependencies. */
-#include <stdlib.h>
-
 #include "layer.h"
 
 enum { EVENT_WITHOUT_TIMING = 2, CAPTURE_ACTIVE = 1 };
@@ -41,10 +39,7 @@ nc_result launch_add_stream(launch *l, nc_stream stream) {
     }
     if (captured != l->captured || (captured && capture != l->capture))
         return fail(NC_BAD_USAGE, "in a group, a communicator's streams must all be in the same capture, or all in none");
-    nc_stream *others = realloc(l->others, (l->other_count + 1) * sizeof *others);
-    if (!others) return fail(NC_SYSTEM_ERROR, "there is no memory for the group");
-    (l->others = others)[l->other_count++] = stream;
-    return NC_OK;
+    return APPEND(l->others, l->other_count, stream);
 }
 
 /* Returns the place of the launch's capture, or -1 if it is the communicator's first launch there. */
@@ -67,13 +62,18 @@ static nc_result follow_others(const launch *l) {
 }
 
 /* It waits even if the stream seems to be the previous launch's, since a handle can stand for several. */
-nc_result launch_begin(const launch *l) {
+static nc_result follow_previous(const launch *l) {
     const ordering *order = &l->comm->order;
-    TRY(follow_others(l));
     if (!l->captured) return DRIVER(cuStreamWaitEvent, l->stream, order->latest, 0);
     int place = find_capture(l);
     if (place >= 0) return DRIVER(cuStreamWaitEvent, l->stream, order->captures[place].latest, 0);
     return order->spans_graphs ? DRIVER(cuStreamWaitEvent, l->stream, order->latest, EXTERNAL) : NC_OK;
+}
+
+nc_result launch_begin(const launch *l) {
+    TRY(follow_others(l));
+    TRY(follow_previous(l));
+    return l->launched ? DRIVER(cuEventRecordWithFlags, l->launched, l->stream, 0) : NC_OK;
 }
 
 nc_result launch_end(const launch *l) {

@@ -3,16 +3,18 @@
 #include "layer.h"
 
 #define DEVICE_API "kernels cannot use NCCL's device API here; see commsvc_device.cuh"
-#define TOO_NEW "it follows NCCL 2.28, which lacks this call"
 
 #define REFUSE(name, reason) \
     nc_result name(void) { return group_note(fail(NC_BAD_USAGE, "commsvc does not offer " #name ": " reason)); }
 
 REFUSE(ncclDevCommCreate, DEVICE_API)
 REFUSE(ncclDevCommDestroy, DEVICE_API)
+REFUSE(ncclGetCftDeviceLeInfo, DEVICE_API)
 REFUSE(ncclGetLsaDevicePointer, DEVICE_API)
 REFUSE(ncclGetLsaMultimemDevicePointer, DEVICE_API)
+REFUSE(ncclGetMultimemDeviceLeInfo, DEVICE_API)
 REFUSE(ncclGetMultimemDevicePointer, DEVICE_API)
+REFUSE(ncclGetPeerDeviceLeInfo, DEVICE_API)
 REFUSE(ncclGetPeerDevicePointer, DEVICE_API)
 REFUSE(ncclGinBarrierCreateRequirement, DEVICE_API)
 REFUSE(ncclGinInboxA2ACreateRequirement, DEVICE_API)
@@ -20,16 +22,11 @@ REFUSE(ncclGinOutboxCreateRequirement, DEVICE_API)
 REFUSE(ncclLLA2ACreateRequirement, DEVICE_API)
 REFUSE(ncclLsaBarrierCreateRequirement, DEVICE_API)
 
-REFUSE(ncclCommGetUniqueId, TOO_NEW)
-REFUSE(ncclCommGrow, TOO_NEW)
-REFUSE(ncclCommMemStats, TOO_NEW)
-REFUSE(ncclCommQueryProperties, TOO_NEW)
-REFUSE(ncclCommResume, TOO_NEW)
-REFUSE(ncclCommSuspend, TOO_NEW)
-REFUSE(ncclPutSignal, TOO_NEW)
-REFUSE(ncclSignal, TOO_NEW)
-REFUSE(ncclWaitSignal, TOO_NEW)
-REFUSE(ncclWinGetUserPtr, TOO_NEW)
+nc_result ncclSetEncryption(const nc_encryption *config) {
+    TRY(need(config, "the configuration"));
+    if (config->magic != NC_CONFIG_MAGIC) return fail(NC_BAD_ARGUMENT, "the configuration does not start from NCCL_ENCRYPTION_CONFIG_INITIALIZER");
+    return config->mode ? fail(NC_BAD_USAGE, "commsvc does not offer encryption: data between nodes would travel in the clear") : NC_OK;
+}
 
 /* These have no result to fail with. They give an empty team or -1, and ncclGetLastError says why. */
 #define GIVE_NOTHING(Type, name, ...)                                        \
@@ -40,7 +37,7 @@ REFUSE(ncclWinGetUserPtr, TOO_NEW)
 
 GIVE_NOTHING(nc_team, ncclTeamLsa, 0, 0, 0)
 GIVE_NOTHING(nc_team, ncclTeamRail, 0, 0, 0)
-GIVE_NOTHING(nc_team, ncclTeamWorld, 0, 0, 0)
+GIVE_NOTHING(nc_team, ncclTeamCft, 0, 0, 0)
+GIVE_NOTHING(nc_team, ncclTeamCftMultimem, 0, 0, 0)
 GIVE_NOTHING(int, ncclTeamRankToLsa, -1)
-GIVE_NOTHING(int, ncclTeamRankToWorld, -1)
 GIVE_NOTHING(int, ncclLLA2ACalcSlots, -1)

@@ -11,7 +11,16 @@ static bool stop_operations(comm *c) {
     commsvc_stats_t stats = {.size = sizeof stats};
     if (lib.commsvc_comm_stats(c->service, &stats) == COMMSVC_SUCCESS && stats.retired == stats.issued && !c->captured) return false;
     lib.commsvc_comm_abort(c->service);
+    windows_abort(c);
     return true;
+}
+
+/* This lets its streams go. */
+static nc_result leave(comm *c) {
+    verdict outcome = {0};
+    keep(&outcome, SERVICE(comm_free, &(commsvc_comm_t){c->service}));
+    windows_close(c);
+    return repeat(&outcome);
 }
 
 void comm_revoke(comm *c) {
@@ -19,6 +28,7 @@ void comm_revoke(comm *c) {
     c->revoked = true;
     pthread_mutex_unlock(&state_lock);
     lib.commsvc_comm_abort(c->service);
+    windows_abort(c);
     lib.commsvc_comm_set_on_failure(c->service, COMMSVC_FAILURE_RELEASE);
 }
 
@@ -52,10 +62,9 @@ static nc_result run_destroy(job *j) {
     comm *c = j->on;
     pthread_mutex_lock(&state_lock);
     while (c->forming) pthread_cond_wait(&state_changed, &state_lock);
-    commsvc_comm_t service = c->service;
     pthread_mutex_unlock(&state_lock);
-    int code = service ? lib.commsvc_comm_free(&service) : COMMSVC_SUCCESS;
-    return comm_unlist(c) ? from_service(code) : NC_OK;
+    nc_result result = c->service ? leave(c) : NC_OK;
+    return comm_unlist(c) ? result : NC_OK;
 }
 
 nc_result ncclCommDestroy(nc_comm handle) {
@@ -70,16 +79,14 @@ nc_result ncclCommDestroy(nc_comm handle) {
 /* Makes the job that forms the communicator, or the one that it is running, fail soon. Call it with
  * the lock, which it drops meanwhile. */
 static void interrupt_job(comm *c) {
-    comm *busy = !c->forming ? c : c->splitting;
-    if (busy) busy->users++;
+    commsvc_comm_t own = c->forming ? NULL : c->service, other = c->forming_on;
     uint64_t joining = c->joining;
     pthread_mutex_unlock(&state_lock);
 
     lib.commsvc_join_abort(name_of(joining).text);
-    if (busy) {
-        lib.commsvc_comm_abort(busy->service);
-        comm_release(busy);
-    }
+    if (own) lib.commsvc_comm_abort(own);
+    if (other) lib.commsvc_comm_abort(other);
+    windows_abort(c);
     nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
     pthread_mutex_lock(&state_lock);
 }
@@ -93,7 +100,7 @@ static void *release_after_delay(void *argument) {
     comm *c = argument;
     struct timespec left = {.tv_sec = WATCHDOG_DELAY_SECONDS};
     while (nanosleep(&left, &left) && errno == EINTR) continue;
-    lib.commsvc_comm_free(&(commsvc_comm_t){c->service});
+    leave(c);
     pthread_mutex_lock(&state_lock);
     delayed_releases--;
     pthread_cond_broadcast(&state_changed);
@@ -132,7 +139,7 @@ nc_result ncclCommAbort(nc_comm handle) {
         pthread_mutex_unlock(&state_lock);
         bool by_watchdog = this_thread.polled && !this_thread.issued;
         if (service && stop_operations(c) && by_watchdog) release_later(c);
-        else if (service) lib.commsvc_comm_free(&service);
+        else if (service) leave(c);
     }
     comm_release(c);
     return NC_OK;

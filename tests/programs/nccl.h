@@ -76,10 +76,20 @@ static inline nc_comm new_comm(void) {
     return comm;
 }
 
-/* Device memory with a few words, which lasts. */
+static inline nc_result settled(nc_comm comm) {
+    EVENTUALLY(state_of(comm) != NC_IN_PROGRESS);
+    return state_of(comm);
+}
+
+/* Device memory, which lasts. */
+static inline void *new_bytes(size_t bytes) {
+    void *at;
+    CU(cuMemAlloc_v2, &at, bytes, 0, 0);
+    return at;
+}
+
 static inline int32_t *new_words(int32_t first) {
-    int32_t *words;
-    CU(cuMemAlloc_v2, &words, 64, 0, 0);
+    int32_t *words = new_bytes(64);
     copy(words, &first, sizeof first);
     return words;
 }

@@ -1,11 +1,6 @@
 /* How NCCL's communicators are made and end. Run with three ranks. */
 #include "nccl.h"
 
-static nc_result settled(nc_comm comm) {
-    EVENTUALLY(state_of(comm) != NC_IN_PROGRESS);
-    return state_of(comm);
-}
-
 static void several_in_one_group_in_any_order(void) {
     nc_id ids[2];
     nc_comm comms[2];
@@ -80,6 +75,58 @@ static void splits_in_one_group(void) {
     OK(ncclCommDestroy(without_first));
 }
 
+static void equal_keys_keep_the_parents_order(void) {
+    nc_comm reversed, same;
+    OK(ncclCommSplit(world, 0, -rank, &reversed, NULL));
+    OK(ncclCommSplit(reversed, 0, 7, &same, NULL));
+    OK(ncclCommDestroy(reversed));
+    expect_place(same, size - 1 - rank, size);
+    OK(ncclCommDestroy(same));
+}
+
+static void *poll_and_sum(void *comm) {
+    use_device(0);
+    OK(settled(comm));
+    EXPECT(sum_over(comm, 1) == size);
+    return NULL;
+}
+
+static void one_thread_makes_it_and_another_uses_it(void) {
+    nc_config config = config_of(0);
+    nc_id ids[2];
+    nc_comm comm;
+    pthread_t thread;
+    ids[0] = shared_id(), ids[1] = shared_id();
+    OK(ncclGroupStart());
+    OK(ncclCommInitRankScalable(&comm, size, rank, 2, ids, &config));
+    EXPECT(ncclGroupEnd() == NC_IN_PROGRESS);
+    EXPECT(!pthread_create(&thread, NULL, poll_and_sum, comm) && !pthread_join(thread, NULL));
+    OK(ncclCommDestroy(comm));
+}
+
+static void expect_address(const char *filter, bool loopback) {
+    nc_id id;
+    setenv("NCCL_SOCKET_IFNAME", filter, 1);
+    OK(ncclGetUniqueId(&id));
+    EXPECT((memmem(id.bytes, sizeof id, "@127.0.0.1", 11) != NULL) == loopback);
+}
+
+/* Making an id opens nothing. */
+static void an_id_has_the_address_that_the_filter_chooses(void) {
+    nc_id usual;
+    char *chosen = strdup(getenv("COMMSVC_INTERFACE") ? getenv("COMMSVC_INTERFACE") : "");
+    unsetenv("COMMSVC_INTERFACE");
+    OK(ncclGetUniqueId(&usual));
+    bool only_loopback = memmem(usual.bytes, sizeof usual, "@127.0.0.1", 11);
+    expect_address("nothing, lo\r", true);
+    expect_address("=lo", true);
+    expect_address("=l", only_loopback);
+    expect_address("^lo", only_loopback);
+    unsetenv("NCCL_SOCKET_IFNAME");
+    setenv("COMMSVC_INTERFACE", chosen, 1);
+    free(chosen);
+}
+
 static void shrink_after_a_rank_has_left(void) {
     nc_comm comm = new_comm(), smaller;
     int excluded[] = {1};
@@ -142,7 +189,7 @@ static void abort_of_an_init_or_a_split(void) {
     pthread_t thread;
     OK(ncclGetUniqueId(&id));
     EXPECT(!pthread_create(&thread, NULL, abort_when_known, &comm));
-    FAILS(ncclCommInitRank(&comm, 2, id, 0), NC_REMOTE_ERROR, "aborted");
+    FAILS(ncclCommInitRank(&comm, 2, id, 0), NC_REMOTE_ERROR, "rank 0 cannot join \"2 ranks\": the join was aborted");
     EXPECT(!pthread_join(thread, NULL) && comm == NULL);
 
     for (int pause = 0; pause < 4000; pause += 200) {
@@ -162,6 +209,15 @@ static void abort_of_an_init_or_a_split(void) {
     }
     meet();
     OK(ncclCommAbort(comm));
+
+    /* The guide's way: the parent first. */
+    EXPECT(ncclCommInitRankConfig(&comm, size, shared_id(), rank, &config) == NC_IN_PROGRESS);
+    OK(settled(comm));
+    meet();
+    if (rank == 0) EXPECT(ncclCommSplit(comm, 0, 0, &child, NULL) == NC_IN_PROGRESS);
+    meet();
+    OK(ncclCommAbort(comm));
+    if (rank == 0) OK(ncclCommAbort(child));
 }
 
 static void abort_as_an_ordinary_end_loses_nothing(void) {
@@ -268,7 +324,7 @@ static void be_refused(void) {
 static void a_fork_before_first_use_works(void) {
     int version;
     nc_id id;
-    EXPECT(ncclGetVersion(&version) == NC_OK && version == 22809);
+    EXPECT(ncclGetVersion(&version) == NC_OK && version == 23203);
     OK(ncclGetUniqueId(&id));
     OK(ncclGroupStart());
     OK(ncclGroupEnd());
@@ -290,6 +346,9 @@ int main(int argc, char *argv[]) {
     RUN(an_id_from_the_environment);
     RUN(non_blocking);
     RUN(splits_in_one_group);
+    RUN(equal_keys_keep_the_parents_order);
+    RUN(one_thread_makes_it_and_another_uses_it);
+    RUN(an_id_has_the_address_that_the_filter_chooses);
     RUN(shrink_after_a_rank_has_left);
     RUN(shrink_out_of_a_stuck_operation);
     RUN(split_after_a_revoke);

@@ -1,5 +1,5 @@
 /* What a failure does to the streams of NCCL's communicators. Run with three ranks, and without a hold timeout.
- * With the argument "unchecked" or "slow_recovery", run with one. */
+ * With one rank, name the checks to run. */
 #include "nccl.h"
 
 #include <stdatomic.h>
@@ -144,6 +144,41 @@ static void disagreements_are_async_errors(void) {
     finish(stream);
 }
 
+static void a_scalar_that_is_too_large_is_an_async_error(void) {
+    nc_comm comm = new_comm();
+    nc_op scaled;
+    int64_t *words = new_bytes(16);
+    copy(words, (int64_t[]){rank ? 1 : (INT64_C(1) << 53) + 1, 1}, 16);
+    OK(ncclRedOpCreatePreMulSum(&scaled, words, NC_INT64, NC_SCALAR_ON_DEVICE, comm));
+    ncclAllReduce(words + 1, words + 1, 1, NC_INT64, scaled, comm, stream);
+    FAILS(poll_stream(stream, comm), NC_BAD_ARGUMENT, "2^53");
+    OK(ncclCommAbort(comm));
+    finish(stream);
+}
+
+static void expect_name(nc_comm comm, const char *phrase) {
+    int32_t *words = new_words(1);
+    int own;
+    if (!comm) return;
+    OK(ncclCommUserRank(comm, &own));
+    ncclAllReduce(words, words, 1 + own, NC_INT32, NC_SUM, comm, stream);
+    FAILS(poll_stream(stream, comm), NC_BAD_USAGE, phrase);
+    OK(ncclCommAbort(comm));
+    finish(stream);
+}
+
+static void errors_name_a_communicator_by_its_ranks(void) {
+    nc_comm comm = NULL;
+    nc_id id = shared_id();
+    if (rank > 0) OK(ncclCommInitRank(&comm, 2, id, rank - 1));
+    expect_name(comm, "of \"ranks 1-2\", allreduce #1:");
+    OK(ncclCommSplit(world, rank == 1 ? NC_NO_COLOR : 0, -rank, &comm, NULL));
+    expect_name(comm, "of \"ranks 2, 0\", allreduce #1:");
+    /* As under mp.spawn, whose processes all inherit one number, or have none. */
+    setenv("RANK", "0", 1);
+    expect_name(new_comm(), "of \"3 ranks\", allreduce #1:");
+}
+
 /* It must be the last. The rank ends as if it had crashed, but for its status. */
 static void survivors_shrink_after_a_rank_has_died(void) {
     int32_t *word = new_words(1);
@@ -157,6 +192,16 @@ static void survivors_shrink_after_a_rank_has_died(void) {
     OK(ncclCommShrink(parent, (int[]){2}, 1, &world, NULL, NC_SHRINK_ABORTS));
     OK(ncclCommAbort(parent));
     EXPECT(sum_over(world, 1) == 2);
+}
+
+/* The layer's handle is its own, so this looks for the one communicator that libcommsvc has. */
+static void there_is_no_default_timeout(void) {
+    enum { STEP = 16 };
+    const uintptr_t first = 0xc0330000;
+    int (*get_timeout)(commsvc_comm_t, double *) = dlsym(dlopen("libcommsvc.so.1", RTLD_NOW | RTLD_NOLOAD), "commsvc_comm_get_timeout");
+    double seconds = 0;
+    for (uintptr_t handle = first; handle < first + 8 * STEP; handle += STEP) get_timeout((commsvc_comm_t)handle, &seconds);
+    EXPECT(seconds == COMMSVC_NO_TIMEOUT);
 }
 
 /* Its message is too long for its own receive. */
@@ -192,6 +237,7 @@ int main(int argc, char *argv[]) {
     open_gpu();
     world = new_comm();
     if (size == 1) {
+        RUN(there_is_no_default_timeout);
         RUN(unchecked);
         RUN(slow_recovery);
         return done();
@@ -200,6 +246,8 @@ int main(int argc, char *argv[]) {
     RUN(an_error_that_a_call_returns_releases_nothing);
     RUN(a_watchdogs_abort_releases_later);
     RUN(disagreements_are_async_errors);
+    RUN(a_scalar_that_is_too_large_is_an_async_error);
+    RUN(errors_name_a_communicator_by_its_ranks);
     RUN(survivors_shrink_after_a_rank_has_died);
     return done();
 }

@@ -199,6 +199,15 @@ static void datatypes_and_operators(void) {
         factor = 0;
         EXPECT(combine(type, scaled, IS(four), IS(two)) == IS(six));
         OK(ncclRedOpDestroy(scaled, pair));
+
+        /* The bytes behind the scalar do not count. */
+        uint64_t bytes = type == NC_INT8 || type == NC_UINT8 || type >= NC_FLOAT8_E4M3 ? 1 : type == NC_FLOAT16 || type == NC_BFLOAT16 ? 2 : 0;
+        void *scalar = new_bytes(sizeof factor);
+        factor = (rank ? IS(minus_one) : IS(two)) | (bytes ? 0x55ull << 8 * bytes : 0);
+        copy(scalar, &factor, sizeof factor);
+        OK(ncclRedOpCreatePreMulSum(&scaled, scalar, type, NC_SCALAR_ON_DEVICE, pair));
+        EXPECT(combine(type, scaled, IS(four), IS(two)) == IS(six));
+        OK(ncclRedOpDestroy(scaled, pair));
     }
     if (pair) extreme_values();
     OK(ncclCommDestroy(pair));
@@ -209,19 +218,67 @@ static void a_scalar_on_the_device_is_read_in_stream_order(void) {
     nc_op scaled;
     OK(ncclRedOpCreatePreMulSum(&scaled, scalar, NC_INT32, NC_SCALAR_ON_DEVICE, world));
     begin_capture();
-    FAILS(ncclAllReduce(word, word, 1, NC_INT32, scaled, world, stream), NC_BAD_USAGE, "cannot capture");
-    CU(cuGraphExecDestroy, end_capture(), 0, 0, 0);
+    OK(ncclAllReduce(word, word, 1, NC_INT32, scaled, world, stream));
+    void *graph = end_capture();
 
+    /* The other ranks' calls return, though their scalars wait for rank 0. */
     int32_t *ones = new_words(1);
-    if (rank == 0) usleep(100000);
+    if (rank == 0) meet();
     OK(ncclAllReduce(ones, scalar, 1, NC_INT32, NC_SUM, world, stream));
     /* PyTorch destroys the operator before its group ends. */
     OK(ncclGroupStart());
     OK(ncclAllReduce(word, word, 1, NC_INT32, scaled, world, stream));
     OK(ncclRedOpDestroy(scaled, world));
     OK(ncclGroupEnd());
+    if (rank != 0) meet();
     finish(stream);
     EXPECT(read_word(word) == 10 * size * size);
+
+    for (int32_t factor = 2; factor < 4; factor++) {
+        copy(scalar, &factor, sizeof factor);
+        copy(word, ones, sizeof factor);
+        CU(cuGraphLaunch, graph, stream, 0, 0);
+        finish(stream);
+        EXPECT(read_word(word) == factor * size);
+    }
+    CU(cuGraphExecDestroy, graph, 0, 0, 0);
+}
+
+/* The first message is the longer, so it would end last. */
+static void messages_to_one_peer_take_effect_in_order(void) {
+    for (int captured = 0; captured < 2; captured++) {
+        reset();
+        if (captured) begin_capture();
+        OK(ncclGroupStart());
+        OK(ncclSend(in, 2 * LONG, NC_INT32, next, world, stream));
+        OK(ncclSend(in + LONG, SHORT, NC_INT32, next, world, stream));
+        OK(ncclSend(in + 7, SHORT, NC_INT32, next, world, stream));
+        OK(ncclRecv(out, 2 * LONG, NC_INT32, previous, world, stream));
+        OK(ncclRecv(out + 2 * LONG - 1, SHORT, NC_INT32, previous, world, stream));
+        OK(ncclRecv(out + 3 * LONG, SHORT, NC_INT32, previous, world, stream));
+        OK(ncclGroupEnd());
+        void *graph = captured ? end_capture() : NULL;
+        if (graph) CU(cuGraphLaunch, graph, stream, 0, 0);
+        finish(stream);
+        EXPECT_WORDS(out, 2 * LONG - 1 + SHORT, word(previous, i < 2 * LONG - 1 ? i : i + 1 - LONG));
+        EXPECT_WORDS(out + 3 * LONG, SHORT, word(previous, 7 + i));
+        if (graph) CU(cuGraphExecDestroy, graph, 0, 0, 0);
+    }
+}
+
+static void pinned_and_managed_memory(void) {
+    enum { PORTABLE_AND_MAPPED = 3, ATTACH_GLOBAL = 1 };
+    static _Alignas(4096) int32_t pinned[1024] = {1, 0, 3};
+    int32_t *mapped, *managed;
+    nc_op scaled;
+    CU(cuMemHostRegister_v2, pinned, sizeof pinned, PORTABLE_AND_MAPPED, 0);
+    CU(cuMemHostGetDevicePointer_v2, &mapped, pinned, 0, 0);
+    CU(cuMemAllocManaged, &managed, 4, ATTACH_GLOBAL, 0);
+    OK(ncclRedOpCreatePreMulSum(&scaled, mapped + 2, NC_INT32, NC_SCALAR_ON_DEVICE, world));
+    OK(ncclAllReduce(mapped, managed, 1, NC_INT32, NC_SUM, world, stream));
+    OK(ncclAllReduce(managed, mapped + 1, 1, NC_INT32, scaled, world, stream));
+    finish(stream);
+    EXPECT(pinned[1] == 3 * size * size);
 }
 
 static void a_group_spans_communicators_in_any_order(void) {
@@ -309,7 +366,7 @@ static void wrong_arguments(void) {
     OK(ncclRedOpCreatePreMulSum(&scaled, &huge, NC_FLOAT32, NC_SCALAR_ON_HOST, world));
     REFUSED(ncclAllReduce(in, out, 1, NC_FLOAT64, scaled, world, stream), "was made for");
     FAILS(ncclDevCommCreate(world, NULL, NULL), NC_BAD_USAGE, "device API");
-    EXPECT(sum_over(world, 1) == size);
+    EXPECT(sum_over(world, 1) == size && strstr(ncclGetLastError(world), "device API"));
 }
 
 int main(int argc, char *argv[]) {
@@ -323,6 +380,8 @@ int main(int argc, char *argv[]) {
     RUN(empty_calls);
     RUN(datatypes_and_operators);
     RUN(a_scalar_on_the_device_is_read_in_stream_order);
+    RUN(messages_to_one_peer_take_effect_in_order);
+    RUN(pinned_and_managed_memory);
     RUN(a_group_spans_communicators_in_any_order);
     RUN(a_group_with_an_error_runs_nothing);
     RUN(the_default_stream_is_the_communicators);
