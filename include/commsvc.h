@@ -268,8 +268,8 @@ int commsvc_comm_join(const char *name, int rank, int size, const commsvc_config
                       commsvc_comm_t *comm);
 
 /* A rendezvous is "SECRET@HOST" or "SECRET@HOST:PORT". HOST is a node that has a rank of the join.
- * Without a PORT, one follows from the join's name. A SECRET has at least 16 bytes; without one,
- * $COMMSVC_SECRET is taken.
+ * Without a PORT, one follows from the join's name. A SECRET has at least 16 bytes. If
+ * $COMMSVC_SECRET is set, the nodes must prove that too, and need no SECRET.
  *
  * This makes one on this node, with a new secret, for the program to give to the other ranks. It
  * opens nothing, and serves any number of joins. `text` needs room for COMMSVC_MAX_RENDEZVOUS. */

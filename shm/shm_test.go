@@ -1,8 +1,8 @@
 package shm
 
 import (
-	"sync/atomic"
 	"runtime"
+	"sync/atomic"
 	"testing"
 	"time"
 

@@ -1,6 +1,9 @@
 package shm
 
-import "time"
+import (
+	"sync"
+	"time"
+)
 
 // LongestStep is the longest gap between two readings of a Stopwatch that counts in full.
 const LongestStep = 5 * Tick
@@ -24,6 +27,35 @@ func (s *Stopwatch) elapsedAt(at time.Duration) time.Duration {
 	}
 	s.last = at
 	return s.elapsed
+}
+
+// AfterRunning is time.AfterFunc for time in which the process runs. Once stop has returned, f is not running and
+// never will. f must not call stop.
+func AfterRunning(limit time.Duration, f func()) (stop func()) {
+	var mu sync.Mutex
+	var watch Stopwatch
+	var timer *time.Timer
+	mu.Lock()
+	defer mu.Unlock()
+	watch.Elapsed()
+	stopped := false
+	timer = time.AfterFunc(min(limit, Tick), func() {
+		mu.Lock()
+		defer mu.Unlock()
+		switch left := limit - watch.Elapsed(); {
+		case stopped:
+		case left > 0:
+			timer.Reset(min(left, Tick))
+		default:
+			f()
+		}
+	})
+	return func() {
+		mu.Lock()
+		defer mu.Unlock()
+		stopped = true
+		timer.Stop()
+	}
 }
 
 // The epoch lies in the past so that now never returns 0.

@@ -7,6 +7,13 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
+func TestAfterRunning(t *testing.T) {
+	AfterRunning(Tick, func() { t.Error("it was stopped") })()
+	start, ran := time.Now(), make(chan time.Time)
+	AfterRunning(2*Tick+time.Millisecond, func() { ran <- time.Now() })
+	assert.Greater(t, (<-ran).Sub(start), 2*Tick)
+}
+
 func TestStopwatchLeavesOutSuspensions(t *testing.T) {
 	var s Stopwatch
 	assert.Zero(t, s.elapsedAt(time.Hour))

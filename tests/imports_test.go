@@ -36,6 +36,7 @@ var mayImport = map[string]string{
 	"internal/settings":     "internal/fault",
 	"internal/stdfd":        "",
 	"internal/gostack":      "",
+	"internal/confinement":  "",
 	"internal/doors":        "",
 	"internal/cuda":         "internal/cuda/kernels",
 	"internal/cuda/kernels": "",
@@ -43,7 +44,7 @@ var mayImport = map[string]string{
 	"streams":               "shm internal/cuda",
 	"internal/engine":       "shm collectives internal/cuda internal/cuda/kernels internal/engine/floatmode",
 	"internal/wire":         "shm collectives internal/fault",
-	"internal/launch":       "internal/fault",
+	"internal/launch":       "shm internal/fault",
 	"internal/observe":      "internal/fault internal/wire",
 	"internal/fabric":       belowNetwork + "internal/doors",
 	"internal/rendezvous":   belowNetwork,
@@ -51,8 +52,8 @@ var mayImport = map[string]string{
 	"internal/engine/floatmode": "",
 	"internal/doors/clibrary":   "",
 
-	"internal/client": belowSides + "internal/launch",
-	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous",
+	"internal/client": belowSides + "internal/launch internal/confinement",
+	"internal/daemon": belowSides + "internal/observe internal/fabric internal/rendezvous internal/confinement",
 	"capi":            aboveClient + "internal/gostack",
 	"bindings/go":     aboveClient,
 

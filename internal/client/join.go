@@ -28,7 +28,11 @@ func (p *Process) JoinWorld() (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.join(request, world.Rank, world.Size, DefaultConfig())
+	c, err := p.join(request, world.Rank, world.Size, DefaultConfig())
+	if err == nil && request.GetRendezvous() != nil {
+		p.replacePublishedSecret(c)
+	}
+	return c, err
 }
 
 // Join joins the communicator with the given name, and waits for its other ranks.

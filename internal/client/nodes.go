@@ -102,6 +102,20 @@ type passing struct {
 	rendezvous launch.Rendezvous
 	job        string
 	err        error
+	// oneNode says that the ranks have turned out to share a sidecar, and need no rendezvous.
+	oneNode bool
+}
+
+// replacePublishedSecret makes the world's later joins use a secret that only its ranks know.
+func (p *Process) replacePublishedSecret(world *Comm) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.passing == nil || !p.passing.rendezvous.Published {
+		return
+	}
+	next := *p.passing
+	next.rendezvous.Secret, next.rendezvous.Published, next.oneNode = hex.EncodeToString(world.secret), false, !world.spans()
+	p.passing = &next
 }
 
 // worldJoin returns the part of a join that names the launcher's job.
@@ -109,7 +123,7 @@ func (p *Process) worldJoin(world launch.World) (_ *wire.Join, err error) {
 	join, job := &wire.Join{Launched: true}, world.Job
 	if world.Spans != launch.No {
 		found, err := p.findRendezvous(world)
-		if err == nil {
+		if err == nil && !found.oneNode {
 			join.Rendezvous, err = p.describeRendezvous(found.rendezvous, world.Spans == launch.Yes)
 		}
 		if err != nil {
@@ -142,7 +156,7 @@ func (p *Process) findRendezvous(world launch.World) (*passing, error) {
 		}()
 	}
 	p.mu.Unlock()
-	for start := time.Now(); ; {
+	for waited := (shm.Stopwatch{}); ; {
 		select {
 		case <-found.done:
 			return found, found.err
@@ -156,7 +170,7 @@ func (p *Process) findRendezvous(world launch.World) (*passing, error) {
 			return nil, errJoinAborted
 		case p.env.Interrupted():
 			return nil, errInterrupted
-		case time.Since(start) > cmp.Or(terms.timeout, longestTimeout):
+		case waited.Elapsed() > cmp.Or(terms.timeout, longestTimeout):
 			return nil, fault.New(fault.Timeout, "the launcher has not passed the job's secret within %v: does every rank call commsvc_init?", terms.timeout)
 		}
 	}

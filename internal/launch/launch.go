@@ -53,6 +53,8 @@ type launcher struct {
 	wholeJob []string
 	host     func(environment) string // one of them, if the launcher names any
 	passer   func(environment) passer // which gives nil if there is no way
+	// publishes says that strangers can read what the passer passes.
+	publishes bool
 }
 
 // passerIf returns the passer field of a launcher that has a way if a variable has a value, or with "" any.
@@ -73,13 +75,13 @@ var torchrun = launcher{
 	// Only the node that has failed counts a restart.
 	wholeJob: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"},
 	host:     func(env environment) string { return env("MASTER_ADDR") },
-	passer:   passerIf("TORCHELASTIC_USE_AGENT_STORE", "True", passByStore),
+	passer:   passerIf("TORCHELASTIC_USE_AGENT_STORE", "True", passByStore), publishes: true,
 }
 
 var byHand = launcher{
 	name: "RANK and WORLD_SIZE", present: has("RANK", "WORLD_SIZE"),
 	rank: torchrun.rank, size: torchrun.size, local: torchrun.local, job: torchrun.job,
-	wholeJob: torchrun.wholeJob, host: torchrun.host, passer: torchrun.passer,
+	wholeJob: torchrun.wholeJob, host: torchrun.host, passer: torchrun.passer, publishes: true,
 }
 
 // Those that are usually further in come first. `commsvc run` presents itself as torchrun.

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -14,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/shm"
 )
 
 // passer gives every rank of a job the text that one of them has proposed, through their launcher.
@@ -108,15 +111,18 @@ func parentOf(pid int) (parent int) {
 	return parent
 }
 
-// passByStore uses the TCPStore of torchrun's agent, where the first proposal wins.
+// passByStore uses the TCPStore of torchrun's agent, where the first proposal wins. Anyone who reaches it can read that.
 func passByStore(env environment, _ int, proposal string) (string, error) {
 	const validate, compareAndSet, magic, patience = 0, 2, 0x3c85f7ce, time.Minute
-	store, err := net.DialTimeout("tcp", net.JoinHostPort(env("MASTER_ADDR"), env("MASTER_PORT")), patience)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	defer shm.AfterRunning(patience, cancel)()
+	store, err := (&net.Dialer{}).DialContext(ctx, "tcp", net.JoinHostPort(env("MASTER_ADDR"), env("MASTER_PORT")))
 	if err != nil {
 		return "", err
 	}
 	defer func() { _ = store.Close() }()
-	_ = store.SetDeadline(time.Now().Add(patience))
+	defer context.AfterFunc(ctx, func() { _ = store.SetDeadline(time.Now()) })()
 	request := append(binary.LittleEndian.AppendUint32([]byte{validate}, magic), compareAndSet)
 	for _, field := range []string{"/" + passedKey + "/" + env("TORCHELASTIC_RUN_ID"), "", proposal} {
 		request = append(binary.LittleEndian.AppendUint64(request, uint64(len(field))), field...)

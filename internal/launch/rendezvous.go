@@ -26,6 +26,8 @@ const (
 type Rendezvous struct {
 	Secret, Host string
 	Port         int // 0 for one that follows from the join's name
+	// Published says that strangers may know the secret, so that it must serve only until its ranks have met.
+	Published bool
 }
 
 var hostName = regexp.MustCompile(`^[\w][\w.-]{0,252}$`)
@@ -64,15 +66,23 @@ func (r Rendezvous) String() string {
 
 var errNoSecret = errors.New("give every node the same COMMSVC_SECRET, such as the output of `openssl rand -hex 16`")
 
-// WithSecret takes $COMMSVC_SECRET unless r has a secret, and checks it.
+// WithSecret adds $COMMSVC_SECRET to the secret of a rendezvous that the program has given. That may have come through
+// a channel that strangers can read, such as PyTorch's store.
 func (r Rendezvous) WithSecret(env settings.Env) (Rendezvous, error) {
-	switch r.Secret = cmp.Or(r.Secret, env.Text("COMMSVC_SECRET")); {
-	case r.Secret == "":
-		return r, fault.New(fault.Arg, "nodes must prove a secret to each other: %v", errNoSecret)
-	case len(r.Secret) < leastSecret || len(r.Secret) > mostSecret:
-		return r, fault.New(fault.Arg, "a secret has %d to %d bytes, not %d: %v", leastSecret, mostSecret, len(r.Secret), errNoSecret)
+	own := env.Text("COMMSVC_SECRET")
+	err := checkSecret(cmp.Or(r.Secret, own))
+	r.Secret += own
+	return r, err
+}
+
+func checkSecret(secret string) error {
+	switch {
+	case secret == "":
+		return fault.New(fault.Arg, "nodes must prove a secret to each other: %v", errNoSecret)
+	case len(secret) < leastSecret || len(secret) > mostSecret:
+		return fault.New(fault.Arg, "a secret has %d to %d bytes, not %d: %v", leastSecret, mostSecret, len(secret), errNoSecret)
 	}
-	return r, nil
+	return nil
 }
 
 // Interface returns the network interface that the user has chosen, or "".
@@ -118,14 +128,14 @@ func (w World) Rendezvous(env settings.Env) (r Rendezvous, job string, err error
 		if err != nil {
 			return r, "", fault.New(fault.System, "cannot pass the job's secret through %s (%v): set COMMSVC_RENDEZVOUS and COMMSVC_SECRET instead", l.name, err)
 		}
+		r.Published = l.publishes && r.Secret == ""
 		// The name's digest is no secret, so it has only a part of this one.
 		r.Host, r.Secret, job = cmp.Or(r.Host, passed.Host), r.Secret+passed.Secret, job+passed.Secret[:min(len(passed.Secret), 6)]
 	}
 	if r.Host == "" {
 		return r, "", fault.New(fault.Arg, "this job of %s spans nodes, and its launcher does not say which: set COMMSVC_RENDEZVOUS to one of them", l.name)
 	}
-	r, err = r.WithSecret(env)
-	return r, job, err
+	return r, job, checkSecret(r.Secret)
 }
 
 // firstSlurmNode reads a list such as gpu[07-09,12],login1.

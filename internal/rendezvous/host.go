@@ -249,7 +249,7 @@ func (t *table) tell(s *seat) {
 		}
 		if told = time.Now(); gone || s.write(roll) != nil || final {
 			// The guest closes first, so that nothing it has yet to read is lost.
-			_ = s.SetReadDeadline(time.Now().Add(writeLimit))
+			s.limitReads(writeLimit)
 			return
 		}
 	}

@@ -10,6 +10,8 @@ import (
 
 	"google.golang.org/protobuf/encoding/protodelim"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/commsvc/commsvc/shm"
 )
 
 const (
@@ -23,17 +25,32 @@ const (
 // line is a connection between a guest and a host.
 type line struct {
 	*net.TCPConn
-	in *bufio.Reader
+	in           *bufio.Reader
+	endHandshake func()
 }
 
 func newLine(conn *net.TCPConn) *line {
-	_ = conn.SetDeadline(time.Now().Add(handshakeLimit))
-	return &line{conn, bufio.NewReader(conn)}
+	l := &line{TCPConn: conn, in: bufio.NewReader(conn)}
+	l.endHandshake = l.limitReads(handshakeLimit)
+	return l
+}
+
+// A deadline of the connection would count the time in which this process is suspended. So the limits set this one when they run out.
+var longAgo = time.Unix(1, 0)
+
+func (l *line) limitReads(limit time.Duration) (lift func()) {
+	return shm.AfterRunning(limit, func() { _ = l.SetReadDeadline(longAgo) })
+}
+
+func (l *line) Close() error {
+	l.endHandshake()
+	return l.TCPConn.Close()
 }
 
 // trust ends the handshake. From then on the kernel finds out, within the limit, if the other node is gone.
 func (l *line) trust(limit time.Duration) {
-	_ = l.SetDeadline(time.Time{})
+	l.endHandshake()
+	_ = l.SetReadDeadline(time.Time{})
 	probe := max(limit/5, time.Second)
 	_ = l.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: probe, Interval: probe, Count: 3})
 }
@@ -43,7 +60,7 @@ func (l *line) read(m proto.Message, most int64) error {
 }
 
 func (l *line) write(m proto.Message) error {
-	_ = l.SetWriteDeadline(time.Now().Add(writeLimit))
+	defer shm.AfterRunning(writeLimit, func() { _ = l.SetWriteDeadline(longAgo) })()
 	_, err := protodelim.MarshalTo(l, m)
 	return err
 }

@@ -55,7 +55,7 @@ def join(
     `timeout` is in seconds: None for $COMMSVC_TIMEOUT or else 600, and math.inf for none.
     `device` is the CUDA ordinal of this rank's GPU, for the sidecar to open ahead of its first use.
     `rendezvous` is where ranks on several nodes meet: "SECRET@HOST" or "SECRET@HOST:PORT",
-    where HOST has one of the ranks. Without a secret it takes $COMMSVC_SECRET.
+    where HOST has one of the ranks. $COMMSVC_SECRET is added, and can serve alone.
     """
     config = _abi.Config(ctypes.sizeof(_abi.Config), c_timeout(timeout), _abi.NO_DEVICE)
     if device is not None:
