@@ -17,6 +17,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/daemon"
 	"github.com/commsvc/commsvc/internal/settings"
+	"github.com/commsvc/commsvc/internal/wire"
 )
 
 const (
@@ -105,6 +106,14 @@ func serve(cmd *cobra.Command, f serveFlags) error {
 	}
 	if err != nil {
 		return err
+	}
+	if f.detached {
+		outgrown := make(chan os.Signal, 1)
+		signal.Notify(outgrown, wire.RetireSignal)
+		go func() {
+			<-outgrown
+			server.MakeWay()
+		}()
 	}
 	f.serveMetrics(server)
 	defer server.DismissWatchers()

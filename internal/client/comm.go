@@ -40,6 +40,8 @@ type Comm struct {
 	joinName string // empty unless the application chose it
 	parent   *Comm
 	shrinks  bool // its parent
+	// replacedSidecar keeps ranks whose limits are each tighter in some way from replacing each other's sidecars for ever.
+	replacedSidecar bool
 
 	// Set under p.mu while joining, and constant afterwards.
 	session  *session

@@ -1,14 +1,19 @@
 package client
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"os"
 	"os/exec"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/commsvc/commsvc/internal/confinement"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/settings"
 	"github.com/commsvc/commsvc/internal/stdfd"
@@ -77,12 +82,14 @@ func (c *Comm) connect() (conn *wire.Conn, path string, err error) {
 
 func (c *Comm) connectAt(path string) (*wire.Conn, error) {
 	env := c.p.env
-	deadline := time.Now().Add(2 * startLimit)
-	for {
+	for waited := (shm.Stopwatch{}); ; {
 		conn, err := wire.Dial(path)
 		switch {
 		case err == nil:
 			if err = c.greet(conn); err == nil {
+				err = c.replaceIfConfined(conn, path)
+			}
+			if err == nil {
 				return conn, nil
 			}
 			conn.Close()
@@ -99,7 +106,7 @@ func (c *Comm) connectAt(path string) (*wire.Conn, error) {
 		if final, ok := errors.AsType[*fault.Error](err); ok {
 			return nil, final
 		}
-		if time.Now().After(deadline) {
+		if waited.Elapsed() > 2*startLimit {
 			return nil, fault.New(fault.Sidecar, "no sidecar answers at %s: %v", path, err)
 		}
 		if err := c.checkpoint(); err != nil {
@@ -139,6 +146,50 @@ func (c *Comm) greet(conn *wire.Conn) error {
 	return errors.New("it was frozen")
 }
 
+var errConfined = errors.New("it has tighter limits than this process")
+
+// replaceIfConfined starts a new sidecar in place of one that has inherited another job's limits, which goes on
+// serving the communicators that it has. It returns nil if the connection is to be used.
+func (c *Comm) replaceIfConfined(conn *wire.Conn, path string) error {
+	defer stdfd.Reserve()()
+	env := c.p.env
+	if conn.PID == 0 || confinement.Tighter(conn.PID) == "" {
+		return nil
+	}
+	// The limits of a service are meant.
+	if arguments, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", conn.PID)); !bytes.Contains(arguments, []byte("\x00--detached\x00")) {
+		return nil
+	}
+	command, missing := sidecarCommand(env)
+	if c.replacedSidecar || missing != nil {
+		env.Print(fmt.Sprintf("commsvc warning: the sidecar (pid %d) has a tighter %s than this process, and may stop at it: "+
+			"run `commsvc serve` without limits", conn.PID, confinement.Tighter(conn.PID)))
+		return nil //nolint:nilerr // that sidecar is better than none
+	}
+	// The lock keeps the other job's ranks from starting the next one.
+	unlock, err := wire.LockStart(path)
+	if err != nil {
+		return errConfined
+	}
+	defer unlock()
+	c.replacedSidecar = true
+	_ = conn.Signal(wire.RetireSignal)
+	for waited := (shm.Stopwatch{}); servingPID(path) == conn.PID && waited.Elapsed() < startLimit; {
+		time.Sleep(retryEvery)
+	}
+	return cmp.Or(runSidecar(env, command, path), errConfined)
+}
+
+// servingPID returns -1 if no sidecar is there.
+func servingPID(path string) int {
+	conn, err := wire.Dial(path)
+	if err != nil {
+		return -1
+	}
+	defer conn.Close()
+	return conn.PID
+}
+
 // startSidecar starts one unless another process is doing so.
 func startSidecar(env Env, path string) error {
 	defer stdfd.Reserve()()
@@ -151,24 +202,33 @@ func startSidecar(env Env, path string) error {
 	}
 	defer unlock()
 	// The previous holder of the lock may have just finished.
-	if conn, err := wire.Dial(path); err == nil {
-		conn.Close()
+	if servingPID(path) >= 0 {
 		return nil
 	}
-
-	command := settings.Env(env.Getenv).Text("COMMSVC_COMMAND")
-	if command == "" {
-		if command, err = env.Command(); err != nil {
-			return fault.New(fault.Sidecar, "cannot start the sidecar: %v; set COMMSVC_COMMAND to the commsvc program", err)
-		}
+	command, err := sidecarCommand(env)
+	if err != nil {
+		return fault.New(fault.Sidecar, "cannot start the sidecar: %v; set COMMSVC_COMMAND to the commsvc program", err)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), startLimit)
+	return runSidecar(env, command, path)
+}
+
+func sidecarCommand(env Env) (string, error) {
+	if command := settings.Env(env.Getenv).Text("COMMSVC_COMMAND"); command != "" {
+		return exec.LookPath(command)
+	}
+	return env.Command()
+}
+
+func runSidecar(env Env, command, path string) error {
+	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
+	defer shm.AfterRunning(startLimit, cancel)()
 	cmd := exec.CommandContext(ctx, command, "serve", "--detach", "--socket", path)
 	cmd.Env, cmd.WaitDelay = env.Environ(), time.Second
 	output, err := cmd.CombinedOutput()
 	// An application that ignores SIGCHLD, or reaps every child, takes the exit status away.
-	if err == nil || errors.Is(err, unix.ECHILD) && len(output) == 0 {
+	// WaitDelay can run out during a suspension, after a good start.
+	if err == nil || errors.Is(err, exec.ErrWaitDelay) || errors.Is(err, unix.ECHILD) && len(output) == 0 {
 		return nil
 	}
 	return fault.New(fault.Sidecar, "cannot start the sidecar with %s: %v", command,

@@ -12,13 +12,18 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/commsvc/commsvc/internal/confinement"
 )
 
 // A sidecar serves every job of its user, so it must not keep what one rank was confined by, or its secrets.
-var droppedVariables = []string{"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "COMMSVC_SECRET", "COMMSVC_RENDEZVOUS"}
+var droppedVariables = []string{
+	"CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+	"LD_PRELOAD", "GOMEMLIMIT", "COMMSVC_SECRET", "COMMSVC_RENDEZVOUS",
+}
 
 // Detach starts this program again with the given arguments, free of the caller's session, output,
-// descriptors, directory and CPU binding. It returns when the new process has called Report.
+// descriptors, directory, CPU binding and soft limits. It returns when the new process has called Report.
 //
 // The caller should then exit, so that the sidecar is nobody's child.
 func Detach(args ...string) error {
@@ -45,11 +50,9 @@ func Detach(args ...string) error {
 	// Its streams do not wait for long, so it leaves the GPU's hardware queues to the ranks.
 	cmd.Env = append(cmd.Env, "CUDA_DEVICE_MAX_CONNECTIONS=8")
 
-	// A child has the binding of the thread that starts it. The cgroup's limits still apply.
+	// A child inherits from the thread that starts it.
 	runtime.LockOSThread()
-	var everyCPU unix.CPUSet
-	everyCPU.Fill()
-	_ = unix.SchedSetaffinity(0, &everyCPU)
+	confinement.Shed()
 	if err := errors.Join(cmd.Start(), report.Close()); err != nil {
 		return err
 	}

@@ -82,6 +82,9 @@ func (s *Server) attend(f *formation, delay time.Duration) {
 	defer s.mu.Unlock()
 	switch {
 	case s.forming[f.name] != f:
+	case failure != nil && *failure == *errRetired:
+		// Another node's ranks are joining again, so those here must too.
+		s.dissolveLocked(f, errRetired)
 	case failure != nil:
 		s.dissolveLocked(f, failure)
 	case net != nil:

@@ -6,6 +6,7 @@ import (
 
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
+	"github.com/commsvc/commsvc/shm"
 )
 
 const (
@@ -17,6 +18,12 @@ const (
 
 // errRetired makes a client join again, which it does at the next sidecar.
 var errRetired = fault.New(fault.Sidecar, "the sidecar takes no new communicators, because it is leaving")
+
+// MakeWay leaves new communicators to the sidecar that a rank with wider limits is about to start.
+func (s *Server) MakeWay() {
+	s.log.Info("leaving new communicators to a sidecar with wider limits")
+	s.retire(nil)
+}
 
 // retire gives up the socket, so that the next join starts a new sidecar. The communicators here go on.
 // `cause` is nil if nothing is wrong.
@@ -64,14 +71,15 @@ func (s *Server) checkGPUs() {
 
 // drain returns when a retired sidecar has no communicator left, or s.Drain after ctx has ended.
 func (s *Server) drain(ctx context.Context) {
-	var deadline <-chan time.Time
-	for told, start := ctx.Done(), time.Now(); s.status().GetCommunicators() > 0 || time.Since(start) < lastWait && s.hasClients(); {
+	var retired, draining shm.Stopwatch
+	for told := ctx.Done(); retired.Elapsed() < lastWait && s.hasClients() || s.status().GetCommunicators() > 0; {
+		if told == nil && draining.Elapsed() >= s.Drain {
+			return
+		}
 		select {
 		case <-told:
 			s.log.Info("draining", "limit", s.Drain)
-			told, deadline = nil, time.After(s.Drain)
-		case <-deadline:
-			return
+			told = nil
 		case <-time.After(20 * time.Millisecond):
 		}
 	}

@@ -79,17 +79,23 @@ func (p *Peer) stopWatching() {
 func (p *Peer) Exited() <-chan struct{} { return p.exited }
 
 // Kill ends the peer with SIGKILL.
-func (p *Peer) Kill() error {
+func (p *Peer) Kill() error { return p.Signal(unix.SIGKILL) }
+
+// RetireSignal makes a detached sidecar give up its socket, and serve its communicators to their end.
+const RetireSignal = unix.SIGUSR1
+
+// Signal sends the peer a signal.
+func (p *Peer) Signal(signal unix.Signal) error {
 	if p.pidfd == nil {
 		if p.PID == 0 {
 			return errors.New("it is in another PID namespace")
 		}
-		return unix.Kill(p.PID, unix.SIGKILL)
+		return unix.Kill(p.PID, signal)
 	}
 	raw, err := p.pidfd.SyscallConn()
 	if err != nil {
 		return err
 	}
-	controlErr := raw.Control(func(fd uintptr) { err = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
+	controlErr := raw.Control(func(fd uintptr) { err = unix.PidfdSendSignal(int(fd), signal, nil, 0) })
 	return errors.Join(controlErr, err)
 }
