@@ -62,6 +62,7 @@ func TestNCCLSaysWhatItCannotLoad(t *testing.T) {
 	require.NoError(t, os.WriteFile(s.dir+"/nccl.conf", []byte("\ufeff# NCCL_DEBUG=VERSION\r\n NCCL_DEBUG = warn \r\n"), 0o600))
 	output, status := s.run("env", "NCCL_CONF_FILE="+s.dir+"/nccl.conf", "LD_PRELOAD="+ncclLibrary, s.buildOnNCCL("nccl_operations"))
 	assert.Equal(t, 1, status)
+	assert.Contains(t, output, "commsvc as NCCL: version 2.32.3")
 	assert.Contains(t, output, "commsvc as NCCL: cannot load commsvc: /nowhere/libcommsvc.so")
 }
 

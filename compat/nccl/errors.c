@@ -21,6 +21,12 @@ static bool warnings_are_on(void) {
     return !strcasecmp(level.text, "WARN") || !strcasecmp(level.text, "INFO") || !strcasecmp(level.text, "TRACE");
 }
 
+void print_version(void) {
+    if (warnings_are_on() || !strcasecmp(setting("NCCL_DEBUG").text, "VERSION"))
+        fprintf(stderr, "commsvc as NCCL: version %d.%d.%d, by commsvc %d.%d.%d\n", FOLLOWED_VERSION / 10000, FOLLOWED_VERSION / 100 % 100,
+                FOLLOWED_VERSION % 100, COMMSVC_VERSION_MAJOR, COMMSVC_VERSION_MINOR, COMMSVC_VERSION_PATCH);
+}
+
 static void publish(void) {
     pthread_mutex_lock(&latest_lock);
     memcpy(latest, own, sizeof latest);

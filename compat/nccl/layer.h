@@ -104,6 +104,9 @@ static inline bool make_room(void *place_of_array, size_t count, size_t item_byt
 }
 #define APPEND(array, count, item) (make_room(&(array), count, sizeof *(array)) ? ((array)[(count)++] = (item), NC_OK) : no_memory())
 
+/* If NCCL_DEBUG asks for that. */
+void print_version(void);
+
 /* A failure that is kept for later, or for another thread. */
 typedef struct {
     nc_result result;

@@ -44,6 +44,7 @@ static nc_result load_service(void) {
 }
 
 static void load_both(void) {
+    print_version();
     nc_result result = load_driver();
     keep(&loading, result == NC_OK ? load_service() : result);
 }

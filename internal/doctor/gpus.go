@@ -147,7 +147,7 @@ func (e *exam) peers() {
 				if strings.Contains(err.Error(), wrongBytes) {
 					verdict = Fail
 				}
-				e.say(verdict, "turn off PCIe ACS and IOMMU translation for these GPUs, or set COMMSVC_STAGING=always",
+				e.say(verdict, "turn off PCIe ACS and IOMMU translation for these GPUs, or set NCCL_P2P_DISABLE=1",
 					"GPUs %s: the driver offers peer access, but %v", pair, err)
 			}
 		}

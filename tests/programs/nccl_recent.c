@@ -117,6 +117,27 @@ static void puts_and_signals(void) {
     OK(ncclCommDestroy(comm));
 }
 
+/* The ranks also share a stream. */
+static void one_thread_puts_for_several_ranks(void) {
+    if (rank != 0) return;
+    nc_comm comms[2];
+    void *windows[2];
+    int32_t *words[2] = {three_words(1, 0, 0), three_words(2, 0, 0)};
+    OK(ncclCommInitAll(comms, 2, (int[]){0, 0}));
+    OK(ncclGroupStart());
+    for (int i = 0; i < 2; i++) OK(ncclCommWindowRegister(comms[i], words[i], 12, &windows[i], 0));
+    OK(ncclGroupEnd());
+    OK(ncclGroupStart());
+    for (int i = 0; i < 2; i++) {
+        OK(ncclAllReduce(words[i], words[i] + 2, 1, NC_INT32, NC_SUM, comms[i], stream));
+        OK(ncclPutSignal(words[i], 1, NC_INT32, 1 - i, windows[i], 4, 0, 0, 0, comms[i], stream));
+        wait_for_signals(comms[i], 1 - i, 1);
+    }
+    OK(ncclGroupEnd());
+    expect_words(words[0], 1, 2, 3), expect_words(words[1], 2, 1, 3);
+    for (int i = 0; i < 2; i++) OK(ncclCommDestroy(comms[i]));
+}
+
 static void an_abort_ends_a_registration_or_a_wait_for_a_signal(void) {
     nc_config config = config_of(0);
     nc_comm comm;
@@ -202,6 +223,7 @@ int main(int argc, char *argv[]) {
     RUN(a_collective_with_a_config_is_the_plain_one);
     RUN(a_launch_records_its_event);
     RUN(puts_and_signals);
+    RUN(one_thread_puts_for_several_ranks);
     RUN(an_abort_ends_a_registration_or_a_wait_for_a_signal);
     RUN(a_communicator_grows);
     RUN(a_suspended_communicator_refuses_operations);

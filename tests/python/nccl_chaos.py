@@ -225,7 +225,7 @@ def work(root, numbers, outcomes):
     """Plays rounds one after another, on a sidecar of its own."""
     os.environ["COMMSVC_SOCKET"] = f"{root}/{os.getpid()}.sock"
     try:
-        while (number := numbers.get()) is not None:
+        while multiprocessing.parent_process().is_alive() and (number := numbers.get()) is not None:
             (folder := Path(root, str(number))).mkdir()
             job, start = draw(number), time.monotonic()
             outcomes.put((job, *play(job, folder), time.monotonic() - start))

@@ -182,12 +182,23 @@ def only_on_nccl():
     dist.all_gather(pieces, full(RANK, RANK + 1))
     expect(torch.cat(pieces), torch.cat([full(rank, rank + 1) for rank in range(SIZE)]))
 
-    graph, got = torch.cuda.CUDAGraph(), full(1)
+    # PyTorch puts these on two streams, and relies on NCCL for their order.
+    got = full(1, 1 << 22)
+    work = dist.all_reduce(got, async_op=True)
+    dist.all_reduce(got)
+    work.wait()
+    expect(got.unique(), full(SIZE**2, 1))
+
+    graph, got, factor = torch.cuda.CUDAGraph(), full(1), full(0, 1)
+    scaled = dist._make_nccl_premul_sum(factor)
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        dist.all_reduce(got)
-    for _ in range(3):
+        work = dist.all_reduce(got, async_op=True)
+        dist.all_reduce(got, scaled)
+        work.wait()
+    for value in (1, 2, 3):
+        factor.fill_(value)
         graph.replay()
-    expect(got, full(SIZE**3))
+    expect(got, full(6 * SIZE**6))
 
 
 def main():
