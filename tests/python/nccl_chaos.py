@@ -2,7 +2,7 @@
 consume. No report may be wrong, and every rank must end. Run it under `commsvc run --nccl -n 1`.
 
 COMMSVC_TEST_FAULTS sets how many faults, and COMMSVC_TEST_SEED which. Of the settings, only those
-that say how long something waits differ from the defaults of Python or of torchrun."""
+for times and for hardware queues differ from the defaults of Python or of torchrun."""
 
 import collections
 import contextlib
@@ -57,7 +57,7 @@ class Round:
 
 def draw(number):
     rng = random.Random(f"{os.environ.get('COMMSVC_TEST_SEED')} {number}")
-    fault, size = FAULTS[number % len(FAULTS)], rng.choice([2, 2, 2, 3])
+    fault, size = FAULTS[number % len(FAULTS)], rng.choice([2] * 7 + [3])
     # Only PyTorch's timeout finds a frozen rank.
     ended_by = "watchdog" if "frozen" in fault else rng.choice(["library", "watchdog"])
     return Round(
@@ -165,6 +165,7 @@ def run_rank(job, rank, folder):
         TORCH_NCCL_ASYNC_ERROR_HANDLING=job.error_handling,
         TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="500" if by_library else "1",
         TORCH_NCCL_DUMP_ON_TIMEOUT="0",
+        CUDA_DEVICE_MAX_CONNECTIONS="2",  # a GPU has only so many for all its contexts
     )
     torch.set_num_threads(1)
     train(job, rank, folder)
@@ -179,7 +180,8 @@ def strike(job, ranks):
 
 
 def play(job, folder):
-    """Returns how the survivors ended, how many reports there were, and what went wrong."""
+    """Returns how the survivors ended, the number of reports, what went wrong, and the times."""
+    began = time.monotonic()
     reports = [folder / f"reports{rank}" for rank in range(job.size)]
     ranks = [FORK.Process(target=run_rank, args=(job, r, folder)) for r in range(job.size)]
     for path, rank in zip(reports, ranks, strict=True):
@@ -191,7 +193,7 @@ def play(job, folder):
             troubles.append("the job did not start")
             break
         time.sleep(0.005)
-    endings = []
+    endings, started = [], time.monotonic()
     if running:
         time.sleep(job.delay)
         strike(job, ranks)
@@ -218,7 +220,8 @@ def play(job, folder):
             break
     if troubles:
         troubles += [path.read_text()[-1500:] for path in sorted(folder.glob("output*"))]
-    return endings, len(lines), troubles
+    times = f"{started - began:.1f} s to start, {time.monotonic() - started:.1f} s to end"
+    return endings, len(lines), troubles, times
 
 
 def work(root, numbers, outcomes):
@@ -227,8 +230,8 @@ def work(root, numbers, outcomes):
     try:
         while multiprocessing.parent_process().is_alive() and (number := numbers.get()) is not None:
             (folder := Path(root, str(number))).mkdir()
-            job, start = draw(number), time.monotonic()
-            outcomes.put((job, *play(job, folder), time.monotonic() - start))
+            job = draw(number)
+            outcomes.put((job, *play(job, folder)))
     finally:
         with contextlib.suppress(OSError):
             os.kill(sidecar_pid(), signal.SIGKILL)
@@ -245,12 +248,12 @@ def main():
         for number in [*range(faults), *[None] * len(workers)]:
             numbers.put(number)
         for _ in range(faults):
-            job, endings, reports, troubles, seconds = outcomes.get(timeout=4 * PATIENCE)
+            job, endings, reports, troubles, times = outcomes.get(timeout=4 * PATIENCE)
             counts.update(["faults", f"faults: {job.fault}"])
             counts.update(f"survivors ended by: {ending}" for ending in endings)
             counts.update({"reports": reports, "rounds that failed": int(bool(troubles))})
             verdict = "\n".join([f"FAILED {job}", *troubles]) if troubles else "passed"
-            print(f"round {job.number} ({seconds:.1f} s): {job.fault}: {verdict}", flush=True)
+            print(f"round {job.number} ({times}): {job.fault}, {endings}: {verdict}", flush=True)
         for worker in workers:
             worker.join()
     for what, count in sorted(counts.items()):
