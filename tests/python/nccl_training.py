@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if ON_GPU else "cpu")
-WORDS, WIDTH, HEAD, BLOCKS, LENGTH, BATCH, STEPS = 50, 128, 32, max(SIZE, 4), 80, 8, 5
+WORDS, WIDTH, HEAD, BLOCKS, LENGTH, BATCH, STEPS = 50, 128, 32, 8, 80, 8, 5
 
 
 class Block(nn.Module):
