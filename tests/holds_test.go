@@ -156,7 +156,9 @@ func (s *site) strikeConsumers(program string, round int, rng *rand.Rand, count 
 		f = consumerFaults[round]
 	}
 	culprit, timeout := rng.IntN(n), "0"
-	if f.signal == syscall.SIGSTOP {
+	// A rank that skips a replay may still make it, so only the timeout finds that, as it does a frozen process.
+	recorded := strings.Contains(consumerWays[way], "graph") || strings.Contains(consumerWays[way], "persistent")
+	if f.signal == syscall.SIGSTOP || f.signal == syscall.SIGUSR2 && recorded {
 		timeout = "0.3"
 	}
 	now := fmt.Sprintf("in round %d (%s) %s (rank %d of %d)", round, consumerWays[way], f.name, culprit, n)
@@ -174,6 +176,9 @@ func (s *site) strikeConsumers(program string, round int, rng *rand.Rand, count 
 		}
 		status, output := c.end()
 		require.Contains(s.t, []int{endedByLibrary, consumerTold}, status, "%s, rank %d: %s", now, rank, output)
+		if timeout == "0" {
+			require.NotContains(s.t, output, "timed out", "%s, rank %d: it is an error at once", now, rank)
+		}
 		if status == endedByLibrary {
 			require.Contains(s.t, output, "ending the process", now)
 		}
