@@ -47,6 +47,16 @@ class Requests(unittest.TestCase):
         self.assertEqual(commsvc.waitall([]), [])
 
     @ranks(1)
+    def test_waitany_gives_each_of_many_once(self):
+        comm, tags = commsvc.init(), range(500)
+        arrays = [ints(-1) for _ in tags]
+        requests = [comm.irecv(arrays[tag], tag=tag) for tag in tags]
+        for tag in reversed(tags):
+            comm.send(ints(tag), 0, tag)
+        received = [arrays[index][0] for index in iter(lambda: commsvc.waitany(requests), None)]
+        self.assertEqual(sorted(received), list(tags))
+
+    @ranks(1)
     def test_waitall_completes_all_when_some_fail(self):
         comm = commsvc.init()
         requests = [comm.irecv(ints(0)) for _ in range(3)]

@@ -1,7 +1,7 @@
 """Requests, and the ways to wait for them."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import _abi, _streams
@@ -105,11 +105,32 @@ def waitany(requests: Iterable[Request]) -> int | None:
 
     It passes over those that are complete already, and returns None if all are.
     """
+    many = requests if isinstance(requests, list | tuple) else ()
+    if len(many) > _FEW_REQUESTS and (index := _complete_next(many)) is not None:
+        return index
     listed = _listed(requests)
     while live := [(i, part) for i, request in enumerate(listed) for part in request._live()]:
         index = live[_wait_for_one([part for _, part in live])][0]
         if not listed[index]._live():
             listed[index]._check_result()
+            return index
+    return None
+
+
+# With more requests than this, a waitany checks its whole list only if none is over.
+_FEW_REQUESTS = 64
+# Each search goes on from where the last one ended, so draining a list takes linear time.
+_last_completed = 0
+
+
+def _complete_next(requests: Sequence[object]) -> int | None:
+    global _last_completed
+    for step in range(len(requests)):
+        request = requests[index := (_last_completed + step) % len(requests)]
+        if not isinstance(request, Request):
+            break
+        if request._live() and request.test():
+            _last_completed = index
             return index
     return None
 
