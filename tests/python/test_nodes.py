@@ -29,11 +29,11 @@ if rank != 1:
     dist.all_reduce(x, group=outer)
 print(rank, round(model.module.weight.grad.item(), 3), x.item())
 if rank == 0:
-    # What a stranger can read: the name and the secret there are not the job's.
+    # What a stranger can read: the secret there is not the job's, and admits nobody now.
     store, lasting = dist.group.WORLD.get_group_store(), dist.group.WORLD.comm.rendezvous()
     published = {store.get(key).decode() for key in store.list_keys() if "/answer/" in key}
     ((name, rendezvous),) = [offer.split() for offer in published]
-    assert rendezvous.partition("@")[0] not in lasting and name != dist.group.WORLD._joined.name
+    assert rendezvous.partition("@")[0] not in lasting
     try:
         commsvc.join(name, 1, 3, timeout=0.2, rendezvous=rendezvous)
     except commsvc.TimeoutError:

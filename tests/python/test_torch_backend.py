@@ -36,6 +36,7 @@ _CONTRACT = (
     "work_that_cxx_holds",
     "shapes_and_types",
     "short_forms",
+    "coalesced",
     "sparse",
     "functional_operators",
     "subclasses",

@@ -7,6 +7,7 @@ import threading
 import unittest
 
 import commsvc
+from commsvc import _dlpack
 from driver import Driver
 from gpu_team import TEAM
 from harness import ranks
@@ -115,6 +116,19 @@ def check_replays(test, comm, x, capture, fill):
         test.assertEqual(y.tolist(), [[step, step + 1]] * 3)
 
 
+class UnsignedStrides:
+    """Exports a reversed array of float64 as CuPy does."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self):
+        capsule = self.array.__dlpack__()
+        tensor = _dlpack._Tensor.from_address(_dlpack._capsule_pointer(capsule, b"dltensor"))
+        tensor.strides[0] = (2**64 - 8) // 8
+        return capsule
+
+
 class OnTheHost(unittest.TestCase):
     @ranks(2, "numpy", "gpu")
     def test_numpy_dlpack_and_buffers(self):
@@ -161,6 +175,8 @@ class OnTheHost(unittest.TestCase):
         comm.send(a, comm.rank)
         self.assertRaises(commsvc.TruncateError, comm.recv, y[::-1], comm.rank)
         self.assertEqual(y.tolist(), [3, 2, 1, 0])
+        comm.allgather(UnsignedStrides(a[0, 1::-1]), y)
+        self.assertEqual(y.tolist(), [1, 0, 1, 0])
         comm.register(y[::-1])
         comm.deregister(y[::-1])
 

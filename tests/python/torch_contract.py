@@ -166,6 +166,7 @@ def timeouts(test, device):
         lambda g: g.allreduce([x], opts).wait(),
         lambda g: g.allreduce(x, Op.SUM, MOMENT).wait(),
         lambda g: dist.monitored_barrier(g, MOMENT),
+        lambda g: g.monitored_barrier(timedelta(0)),
         lambda g: (g.set_timeout(MOMENT), dist.barrier(g)),
         lambda g: (g.set_timeout(MOMENT), poll(g.allreduce([x]))),
         lambda g: (dist.distributed_c10d._set_pg_timeout(MOMENT, g), dist.barrier(g)),
@@ -402,6 +403,25 @@ def short_forms(test, device):
     test.assertRaisesRegex(TypeError, "'sum' is neither", group.allreduce, own(), "sum")
 
 
+def coalesced(test, device):
+    rank, size = place()
+    ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+    xs = [torch.ones(n, device=device) for n in (size, 2 * size)]
+    dist.all_reduce_coalesced(xs, async_op=True)
+    dist.group.WORLD._wait_for_pending_works()
+    outputs = [[x * 0 for x in xs] for _ in range(size)]
+    dist.all_gather_coalesced(outputs, [x + rank for x in xs], async_op=True).wait()
+    same(outputs, [[torch.full_like(x, size + r) for x in xs] for r in range(size)])
+    for results, expected in [
+        (ops.all_reduce_coalesced(xs, "sum", name), [x * size for x in xs]),
+        (ops.all_gather_into_tensor_coalesced(xs, size, name), [x.repeat(size) for x in xs]),
+        (ops.reduce_scatter_tensor_coalesced(xs, "avg", size, name), [x[::size] for x in xs]),
+    ]:
+        same([ops.wait_tensor(result) for result in results], expected)
+    own, _ = dist.new_subgroups_by_enumeration([[0], list(range(1, size))])
+    check_sum(device, own)
+
+
 def sparse(test, device):
     rank, size = place()
 
@@ -556,6 +576,10 @@ def profiled(test, device):
         work.wait()
     events = {e.name: e.input_shapes for e in profile.events() if e.name.startswith("commsvc:")}
     expected = {"all_reduce": [[2, 3]], "all_gather": [[2, 3]], "send": [[3]], "recv": [[3]]}
+    if hasattr(dist, "record_comm"):
+        with torch.profiler.profile(activities=activities) as profile, dist.record_comm("mine"):
+            dist.all_reduce(x)
+        test.assertEqual([e.name for e in profile.events()].count("mine"), 1)
     test.assertEqual(events, {f"commsvc:{k}": v for k, v in (expected | {"wait": []}).items()})
 
 
@@ -636,4 +660,4 @@ def failure_is_no_result(test, device):
             test.assertRaisesRegex(dist.DistBackendError, "rank 1", group.shutdown)
 
 
-ON_GPU = (in_order, works, work_that_cxx_holds, sparse, functional_operators, subclasses)
+ON_GPU = (in_order, coalesced, works, work_that_cxx_holds, sparse, functional_operators, subclasses)

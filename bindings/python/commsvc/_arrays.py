@@ -195,7 +195,9 @@ def _from_interface(array: Any, interface: Mapping[str, Any], stream: int | None
 def _from_dlpack(array: Any, stream: int) -> View:
     tensor = _dlpack.describe(array, stream)
     size = tensor.itemsize
-    layout = layout_of(tensor.shape, tensor.strides and [s * size for s in tensor.strides], size)
+    # They wrap as in C, since CuPy divides a negative stride in bytes as if it were unsigned.
+    strides = tensor.strides and [ctypes.c_int64(s * size).value for s in tensor.strides]
+    layout = layout_of(tensor.shape, strides, size)
     nbytes, on = math.prod(tensor.shape) * size, stream if tensor.on_gpu else None
     found = View(
         tensor.address, nbytes, size, layout, tensor.dtype, tensor.readonly, on, tensor.capsule

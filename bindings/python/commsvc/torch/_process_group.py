@@ -16,7 +16,7 @@ from . import _rendezvous as rendezvous
 from ._call import Call, Tensors
 from ._device import DeviceQueue
 from ._eager import eager
-from ._errors import TorchErrors
+from ._errors import SHORTEST_TIMEOUT, TorchErrors
 from ._host import HostOperation, HostQueue
 from ._operation import Operation
 from ._options import Options, complete, listed, nested, seconds_of
@@ -288,7 +288,7 @@ class ProcessGroup(_dispatch.Group):
     @eager
     def monitored_barrier(self, timeout: Timeout = None, wait_all_ranks: bool = False) -> None:
         """As under Gloo, `timeout` is rank 0's patience. The error names every missing rank."""
-        seconds = timeout.total_seconds() if timeout else None
+        seconds = None if timeout is None else max(timeout.total_seconds(), SHORTEST_TIMEOUT)
         if seconds is not None and self.comm.rank != 0 and seconds < self.comm.timeout:
             seconds = None
         options = Options(asynchronous=False, timeout=seconds)
@@ -414,6 +414,13 @@ class ProcessGroup(_dispatch.Group):
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
+
+    @eager
+    def _wait_for_pending_works(self) -> None:
+        with self._errors:
+            for operation in self._host.unfinished:
+                operation.wait()
+            self.comm.synchronize()
 
     def _has_hooks(self) -> bool:
         return False

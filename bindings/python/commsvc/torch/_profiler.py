@@ -1,7 +1,7 @@
 """Shows a process group's calls in torch.profiler, named as those of Gloo and NCCL are."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,6 +32,18 @@ def event(method: str, data: Sequence[Any] = ()) -> AbstractContextManager[None]
         return _NO_EVENT
     chosen = method != "wait" and _chosen_name()
     return _recorded(chosen or f"commsvc:{_TITLES.get(method, method)}", _inputs(data))
+
+
+def without_chosen_name(function: Callable[[], object]) -> None:
+    """For the constructor of PyTorch's Work, which would add a second event under that name."""
+    if not (name := _chosen_name()):
+        function()
+        return
+    torch._C._distributed_c10d._set_comm_profiling_name("")
+    try:
+        function()
+    finally:
+        torch._C._distributed_c10d._set_comm_profiling_name(name)
 
 
 def _inputs(data: Sequence[Any]) -> list[torch.Tensor]:

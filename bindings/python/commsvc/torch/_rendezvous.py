@@ -2,7 +2,7 @@
 
 The store may hold keys of an earlier group or of an earlier attempt of the job, and anyone who
 reaches it can read it. So a rank draws a new number, and takes only rank 0's answer to that. The
-secret in the answer serves for one join; the lasting one travels in the communicator that forms.
+secret in the answer serves for one join; subsets use that of the communicator, which is private.
 """
 
 import os
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .._abi import MAX_RENDEZVOUS
 from .._comm import Communicator
 from .._join import join, new_rendezvous
 from ._errors import TorchErrors
@@ -36,15 +35,7 @@ def join_by_store(store: Any, rank: int, size: int, seconds: float | None) -> Jo
     offer = _offer(store, size, patience) if rank == 0 else _request(store, rank, patience)
     name, _, rendezvous = offer.partition(" ")
     with TorchErrors():
-        comm = join(name, rank, size, timeout=seconds, rendezvous=rendezvous or None)
-        if comm.rendezvous() is None:  # one node, whose sidecar serves only its own user
-            return Joined(comm, name)
-        with comm:
-            lasting = f"{_new_name()} {new_rendezvous()}" if rank == 0 else ""
-            # Not a pickle, which would let whoever has taken rank 0's place run code here.
-            comm.bcast(text := bytearray(lasting.encode().ljust(2 * MAX_RENDEZVOUS)))
-            name, rendezvous = text.decode().split()
-            return Joined(join(name, rank, size, timeout=seconds, rendezvous=rendezvous), name)
+        return Joined(join(name, rank, size, timeout=seconds, rendezvous=rendezvous or None), name)
 
 
 def join_subset(parent: Joined, label: str, ranks: Sequence[int], seconds: float | None) -> Joined:
@@ -61,10 +52,6 @@ def subset_name(parent: Joined, label: str) -> str:
     return f"torch-{uuid.uuid5(uuid.NAMESPACE_OID, f'{parent.name}/{label}').hex}"
 
 
-def _new_name() -> str:
-    return f"torch-{uuid.uuid4().hex}"
-
-
 def _store_timeout(store: Any, seconds: float | None) -> timedelta:
     if seconds is None:
         seconds = store.timeout.total_seconds()
@@ -73,7 +60,8 @@ def _store_timeout(store: Any, seconds: float | None) -> timedelta:
 
 def _offer(store: Any, size: int, patience: timedelta) -> str:
     """On rank 0: answers every request, old ones too, until each rank has taken its answer."""
-    name, one_node = _new_name(), size == 1 or _launcher_has_one_node(size)
+    name = f"torch-{uuid.uuid4().hex}"
+    one_node = size == 1 or _launcher_has_one_node(size)
     offer = name if one_node else f"{name} {new_rendezvous()}"
     answered = store.add(_ANSWERED, 0)
 

@@ -29,7 +29,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(
         self, errors: TorchErrors, operations: Sequence[Operation], results: list[torch.Tensor]
     ) -> None:
-        super().__init__()
+        _profiler.without_chosen_name(super().__init__)
         self._errors, self._operations, self._results = errors, operations, results
         self._host_future: Any = None
         self._device_future: Any = None
