@@ -16,7 +16,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Werror
 
 COMMAND := build/bin/commsvc
 LIBRARY := build/lib/libcommsvc.so
-LINK := -Wl,-soname,libcommsvc.so.1 -Wl,--version-script=$(CURDIR)/capi/exports.map
+LINK := -Wl,-soname,libcommsvc.so.1 -Wl,--wrap=pthread_create -Wl,--version-script=$(CURDIR)/capi/exports.map
 
 .PHONY: all demo test test-gpu test-gpu-quick test-programs race-programs tools lint generate check-generated clean FORCE
 all: $(COMMAND) $(LIBRARY)

@@ -9,7 +9,7 @@
 
 static void on_process_exit(int status, void *unused) {
     (void)unused;
-    if (status != 0 || shim_refuse_if_forked() || goExiting()) return;
+    if (status != 0 || shim_enter() || shim_leave(goExiting())) return;
     /* A failure that the program has never been told of must not end in success. */
     fflush(NULL);
     _exit(1);
@@ -31,10 +31,7 @@ static void enable_hooks(void) { goEnableHooks(); }
 
 int commsvc_set_progress_hook(commsvc_hook_t hook, void *arg) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
-    if (hook) pthread_once(&once, enable_hooks);
-    shim_set_hook(hook, arg);
-    return COMMSVC_SUCCESS;
+    return GO((hook ? pthread_once(&once, enable_hooks) : 0, shim_set_hook(hook, arg), COMMSVC_SUCCESS));
 }
 
 const char *commsvc_error_name(int code) {

@@ -10,6 +10,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "sanitizer.h"
 #include "signals.h"
 
 static sem_t started;
@@ -24,6 +25,7 @@ __attribute__((constructor(101))) static void before_runtime(void) {
     /* Go keeps its poller and its cgroup's files open. This is stdfd.Reserve, before Go can run. */
     for (int fd = 0; fd <= STDERR_FILENO; fd++) placeholders[fd] = fcntl(fd, F_GETFD) < 0 ? open("/", O_PATH | O_CLOEXEC) : -1;
     signals_before_runtime();
+    sanitizer_detect();
 }
 
 void load_runtime_started(void) { sem_post(&started); }

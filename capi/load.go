@@ -1,6 +1,7 @@
 package main
 
 // #include "load.h"
+// #include "sanitizer.h"
 import "C"
 
 import (
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/commsvc/commsvc/internal/gostack"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // The thread that loads the library waits for this. See load.c.
@@ -19,6 +21,7 @@ func init() {
 	}
 	// The first timer opens the poller's descriptors, which must happen while 0, 1 and 2 are reserved.
 	time.AfterFunc(time.Hour, func() {}).Stop()
+	shm.OnMap = func(start uintptr, bytes uint64) { C.sanitizer_mark_shared(C.uintptr_t(start), C.size_t(bytes), false) }
 	C.load_runtime_started()
 }
 

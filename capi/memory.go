@@ -17,7 +17,9 @@ func goAlloc(bytes C.size_t, kind C.int, out *C.uintptr_t) C.int {
 			return errNull("buf")
 		}
 		addr, err := process.Alloc(uint64(bytes), int(kind))
-		*out = C.uintptr_t(addr)
+		if *out = C.uintptr_t(addr); err == nil && kind == client.HostMemory {
+			C.sanitizer_mark_shared(*out, bytes, true)
+		}
 		return err
 	})
 }

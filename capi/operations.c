@@ -6,8 +6,7 @@ static _Thread_local struct {
     unsigned depth;
 } group;
 
-int commsvc_group_start(void) {
-    if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
+static int open_group(void) {
     if (group.depth++ == 0) group.handle = goGroupOpen();
     return COMMSVC_SUCCESS;
 }
@@ -17,6 +16,8 @@ static int close_group(int discard) {
     group.handle = group.depth = 0;
     return goGroupClose(handle, discard);
 }
+
+int commsvc_group_start(void) { return GO(open_group()); }
 
 int commsvc_group_end(void) { return GO(group.depth > 1 ? (group.depth--, COMMSVC_SUCCESS) : close_group(0)); }
 
@@ -28,13 +29,14 @@ int commsvc_group_depth(int *depth) {
     return COMMSVC_SUCCESS;
 }
 
-int commsvc_group_record(commsvc_persistent_t *persistent) {
-    if (shim_refuse_if_forked()) return COMMSVC_ERR_FORKED;
+static int record_group(commsvc_persistent_t *persistent) {
     uintptr_t handle = group.handle;
     unsigned depth = group.depth;
     group.handle = group.depth = 0;
     return goGroupRecord(handle, depth, (uintptr_t *)persistent);
 }
+
+int commsvc_group_record(commsvc_persistent_t *persistent) { return GO(record_group(persistent)); }
 
 #define PLAIN(on, stream) (shim_how){N(on), N(stream), group.handle, 0, NULL}
 #define DETACHED(on) (shim_how){N(on), N(stream), group.handle, 1, (uintptr_t *)request}

@@ -57,8 +57,10 @@ int shim_prepare_thread(void) {
         return commsvc_set_last_error(COMMSVC_ERR_FORKED,
                                       "commsvc cannot be used in the child of a fork: start ranks with exec (in Python, the "
                                       "\"spawn\" start method), or load the library only after the fork");
-    if (!signals_prepare_thread()) return commsvc_set_last_error(COMMSVC_ERR_SYSTEM, "there is no memory for this thread's signal stack");
-    return COMMSVC_SUCCESS;
+    sanitizer_to_library();
+    bool prepared = signals_prepare_thread();
+    sanitizer_to_program();
+    return prepared ? COMMSVC_SUCCESS : commsvc_set_last_error(COMMSVC_ERR_SYSTEM, "there is no memory for this thread's signal stack");
 }
 
 void shim_set_error(const char *text, size_t length) {
@@ -93,13 +95,20 @@ int commsvc_get_progress_hook(commsvc_hook_t *hook, void **arg) {
 }
 
 int shim_progress(void) {
-    if (thread.hook) thread.hook(thread.hook_arg);
-    return thread.hook != NULL;
+    if (!thread.hook) return 0;
+    sanitizer_to_program();
+    thread.hook(thread.hook_arg);
+    sanitizer_to_library();
+    return 1;
 }
 
 int shim_interrupted(void) {
     shim_progress();
-    return thread.check && thread.check(thread.check_arg);
+    if (!thread.check) return 0;
+    sanitizer_to_program();
+    int interrupted = thread.check(thread.check_arg) != 0;
+    sanitizer_to_library();
+    return interrupted;
 }
 
 void shim_print(const char *text, size_t length) {
@@ -123,7 +132,9 @@ const char *shim_environment(size_t i) { return environ ? environ[i] : NULL; }
 
 void shim_run(uintptr_t stream, uintptr_t fn, uintptr_t arg, uint64_t blocked) {
     thread.running_stream = stream;
+    sanitizer_to_program();
     signals_run((void (*)(void *))fn, (void *)arg, blocked);
+    sanitizer_to_library();
     thread.running_stream = 0;
 }
 

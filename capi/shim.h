@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "../include/commsvc.h"
+#include "sanitizer.h"
 #include "signals.h"
 
 /* How an operation is called. Handles and buffers cross as integers, since Go must not mistake them
@@ -57,13 +58,19 @@ typedef struct {
 _Static_assert(sizeof(shim_device_win) == sizeof(commsvc_device_win_t), "they differ");
 
 /* These two make a function of commsvc.h: it enters Go, unless the thread cannot. */
-#define GO(call) (shim_enter() ?: (call))
+#define GO(call) (shim_enter() ?: shim_leave(call))
 #define N(pointer) ((uintptr_t)(pointer))
 
-/* Every way into Go must pass here. Returns 0, or the code of the error that it has set. */
+/* Every way into Go must pass through GO. The first two return 0, or the code of the error that they have set. */
 int shim_prepare_thread(void);
-static inline int shim_enter(void) { return signals_thread_is_ready ? COMMSVC_SUCCESS : shim_prepare_thread(); }
-static inline int shim_refuse_if_forked(void) { return shim_enter() != COMMSVC_SUCCESS; }
+
+static inline int shim_enter(void) {
+    int code = signals_thread_is_ready ? COMMSVC_SUCCESS : shim_prepare_thread();
+    if (!code) sanitizer_to_library();
+    return code;
+}
+
+static inline int shim_leave(int code) { return sanitizer_to_program(), code; }
 
 /* Says whether the child of a fork closes a descriptor. One thread at a time may call it. */
 void shim_close_on_fork(int fd, bool closes);

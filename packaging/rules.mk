@@ -27,6 +27,7 @@ install-runtime: $(if $(shell command -v $(GO)),all)
 	install -D -t "$(DEST)/bin" $(COMMAND)
 	install -D -t "$(DEST)/lib" $(LIBRARY).1 $(GPUS_LIBRARIES)
 	install -D -t "$(DEST)/lib/nccl" $(NCCL_LIBRARY)
+	install -D -m 644 -t "$(DEST)/share/commsvc" packaging/valgrind.supp
 	install -D -m 644 -t "$(DEST)/include" include/*.h include/*.cuh
 
 install: install-runtime

@@ -34,6 +34,9 @@ func mapWhole(e Extent, err error) (*Segment, error) {
 	return e.Map(0, e.Bytes)
 }
 
+// OnMap is told of each new mapping. Set it before the first.
+var OnMap = func(uintptr, uint64) {}
+
 // Map maps a range of the extent that starts on a page.
 func (e Extent) Map(offset, bytes uint64) (*Segment, error) {
 	if err := checkRoom(1, bytes, lastReserve); err != nil {
@@ -47,6 +50,7 @@ func (e Extent) Map(offset, bytes uint64) (*Segment, error) {
 	_ = unix.Madvise(data, unix.MADV_DONTFORK)
 	// Most of a segment is never touched, and a core dump would fill it in.
 	_ = unix.Madvise(data, unix.MADV_DONTDUMP)
+	OnMap(AddressOf(data), bytes)
 	mapped.count.Add(1)
 	mapped.bytes.Add(int64(bytes))
 	return &Segment{e.part(offset, bytes), data}, nil

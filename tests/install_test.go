@@ -83,7 +83,7 @@ func TestInstallHasEveryFile(t *testing.T) {
 		lib/cmake/commsvc/commsvc-config.cmake:644 lib/cmake/commsvc/commsvc-config-version.cmake:644
 		lib/pkgconfig/commsvc.pc:644 share/systemd/user/commsvc.service:644 share/doc/commsvc/LICENSE:644
 		share/bash-completion/completions/commsvc:644 share/zsh/site-functions/_commsvc:644
-		share/fish/vendor_completions.d/commsvc.fish:644`),
+		share/fish/vendor_completions.d/commsvc.fish:644 share/commsvc/valgrind.supp:644`),
 		strings.Fields(u.do("find", prefix, "!", "-type", "d", "-printf", `%P:%m\n`)))
 	assert.Empty(t, u.do("find", prefix, "-xtype", "l"), "broken links")
 	naming, _ := u.try("grep", "-rlF", u.dir, prefix)

@@ -41,7 +41,8 @@ def build_wheel(
         _make("install-runtime", f"DESTDIR={stage}", "PREFIX=/commsvc/_prefix")
         installed = [path for path in Path(stage).rglob("*") if path.is_file()]
         files |= {str(path.relative_to(stage)): path.read_bytes() for path in installed}
-        platform = platform_tag.of(path for path in installed if path.parent.name != "include")
+        binaries = [path for path in installed if path.read_bytes().startswith(b"\x7fELF")]
+        platform = platform_tag.of(binaries)
     return _pack(wheel_directory, platform, files)
 
 
