@@ -179,6 +179,26 @@ class Exits(unittest.TestCase):
         self.assertEqual(job.returncode, 1)
         self.assertIn("KeyError: 'boom'", job.stdout)
 
+    def test_only_an_exit_that_is_not_caught_gives_up(self):
+        start = f"""{self.START}
+        import signal, sys
+        def main(status):
+            comm.allreduce(x, stream=stream)
+            sys.exit(status)
+        """
+        job = launch(2, "-c", start + "main(3) if comm.rank else signal.pause()")
+        self.assertEqual(job.returncode, 3, job.stdout)
+        self.assertNotIn("timed out", job.stdout)
+        script = f"""{start}
+        time.sleep(0.2 * comm.rank)
+        try:
+            main(3)
+        except SystemExit:
+            stream.enqueue(lambda: print("sum", x[0]))
+        """
+        job = launch(2, "-c", script)
+        self.assertEqual((job.returncode, job.stdout), (0, "sum 10\nsum 10\n"))
+
     def test_shares_the_library_that_the_process_has_loaded(self):
         library = ROOT / "build/lib/libcommsvc.so.1"
         script = f"import ctypes, commsvc; ctypes.CDLL('{library}'); print(commsvc.init().size)"

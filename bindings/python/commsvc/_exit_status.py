@@ -1,7 +1,8 @@
 """Tells an exit handler whether the process is ending in failure, and lets it make that so.
 
 Python keeps an uncaught exception for such handlers, but not the status of a SystemExit. From 3.12
-on, sys.monitoring shows that exception as it leaves the main thread's outermost frame.
+on, sys.monitoring shows that exception as it leaves the main thread's outermost frame. Before
+that, sys.exit marks its exception, which is dropped with no frame left only if nobody caught it.
 """
 
 import contextlib
@@ -10,7 +11,8 @@ import functools
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 _UNRESERVED_TOOLS = (4, 3)
 _exiting_with_failure = False
@@ -52,6 +54,28 @@ def watch() -> None:
                 monitoring.register_callback(tool, monitoring.events.PY_UNWIND, _note_unwinding)
                 monitoring.set_events(tool, monitoring.events.PY_UNWIND)
                 return
+    else:
+        sys.exit = _marking(sys.exit)
+
+
+def _marking(exit: Callable[[Any], NoReturn]) -> Any:
+    @functools.wraps(exit)
+    def marked(status: Any = None, /) -> NoReturn:
+        try:
+            exit(status)
+        except SystemExit as error:
+            if is_failure(error) and threading.current_thread() is threading.main_thread():
+                vars(error)["_commsvc"] = _Mark()
+            raise
+
+    return marked
+
+
+class _Mark:
+    def __del__(self) -> None:
+        global _exiting_with_failure
+        if sys._getframe().f_back is None:
+            _exiting_with_failure = True
 
 
 def _note_unwinding(code: object, offset: int, error: BaseException) -> None:
