@@ -1,11 +1,13 @@
 """The ctypes declarations against the header."""
 
 import ctypes
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import unittest
+from unittest import mock
 
 import commsvc
 from commsvc import _abi, _errors, _library
@@ -103,6 +105,11 @@ class Declarations(unittest.TestCase):
 
     def test_include_dir(self):
         self.assertEqual(commsvc.include_dir(), str(ROOT / "include"))
+
+    def test_library_setting_may_be_untidy(self):
+        for value in ("/a b/lib.so\r", ' "/a b/lib.so"', "'/a b/lib.so' "):
+            with mock.patch.dict(os.environ, COMMSVC_LIBRARY=value):
+                self.assertEqual(_library._find(), "/a b/lib.so")
 
     def test_import_loads_nothing(self):
         script = (

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _abi, _errors
+from ._settings import setting
 
 _SONAME = "libcommsvc.so.1"
 
@@ -26,7 +27,7 @@ def own_file(path: str) -> Path | None:
 
 
 def _find() -> str:
-    return os.environ.get("COMMSVC_LIBRARY") or str(own_file(f"lib/{_SONAME}") or _SONAME)
+    return setting("COMMSVC_LIBRARY") or str(own_file(f"lib/{_SONAME}") or _SONAME)
 
 
 def include_dir() -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from .._errors import ArgumentError
 from .._handles import Op, PreMulSum
+from .._settings import setting
 
 _OPS = {"PRODUCT": "prod"} | {
     name: name.lower() for name in ("SUM", "AVG", "MIN", "MAX", "BAND", "BOR", "BXOR")
@@ -87,6 +87,6 @@ def operator_of(op: Any) -> Op:
 
 def seconds_of(timeout: timedelta) -> float | None:
     """Reads a group's timeout. $COMMSVC_TIMEOUT replaces PyTorch's default, and 0 means none."""
-    if timeout == dist.default_pg_timeout and os.environ.get("COMMSVC_TIMEOUT", "").strip():
+    if timeout == dist.default_pg_timeout and setting("COMMSVC_TIMEOUT"):
         return None
     return timeout.total_seconds() or math.inf

@@ -5,7 +5,6 @@ reaches it can read it. So a rank draws a new number, and takes only rank 0's an
 secret in the answer serves for one join; subsets use that of the communicator, which is private.
 """
 
-import os
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,6 +14,7 @@ import torch.distributed as dist
 
 from .._comm import Communicator
 from .._join import join, new_rendezvous
+from .._settings import setting
 from ._errors import TorchErrors
 from ._operation import poll
 
@@ -91,7 +91,7 @@ def _request(store: Any, rank: int, patience: timedelta) -> str:
 
 
 def _launcher_has_one_node(size: int) -> bool:
-    return os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    return setting("WORLD_SIZE") == setting("LOCAL_WORLD_SIZE") == str(size)
 
 
 def keep_server(store: Any, size: int) -> None:
@@ -102,6 +102,6 @@ def keep_server(store: Any, size: int) -> None:
     """
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    by_launcher = size > 1 and os.environ.get("RANK") == "0"
-    if by_launcher and str(getattr(store, "port", "")) == os.environ.get("MASTER_PORT"):
+    by_launcher = size > 1 and setting("RANK") == "0"
+    if by_launcher and str(getattr(store, "port", "")) == setting("MASTER_PORT"):
         _server[:] = [store]
