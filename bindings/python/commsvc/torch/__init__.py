@@ -4,7 +4,6 @@ import commsvc.torch
 torch.distributed.init_process_group("commsvc")
 """
 
-import os
 from typing import Any
 
 import torch.distributed as dist
@@ -31,7 +30,5 @@ def _create(request: Any, pg_options: object) -> ProcessGroup:
     return ProcessGroup(joined, store)
 
 
-# As `commsvc run` does: a stream that waits holds up all others on its hardware queue.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 _patches.apply()
