@@ -60,6 +60,7 @@ void count_call(bool on_commsvc);
 /* This rank of an MPI intracommunicator. */
 typedef struct Member {
     commsvc_comm_t comm; /* NULL if commsvc has refused it, so that it is left to the MPI */
+    MPI_Comm mpi;
     int rank, size;
     struct Member *next;
 } Member;

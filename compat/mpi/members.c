@@ -12,6 +12,19 @@ static int member_key;
 static pthread_mutex_t members_lock = PTHREAD_MUTEX_INITIALIZER;
 static Member *members;
 
+/* Frees a member, unless stop_members has. Returns MPI's code for a failure that no call has returned. */
+static int leave(Member *member) {
+    pthread_mutex_lock(&members_lock);
+    Member **link = &members;
+    while (*link && *link != member) link = &(*link)->next;
+    if ((member = *link)) *link = member->next;
+    pthread_mutex_unlock(&members_lock);
+    bool failed = member && member->comm && library.comm_free(&member->comm);
+    if (failed) fprintf(stderr, "commsvc: MPI_Comm_free: %s\n", library.last_error());
+    free(member);
+    return failed ? MPI_ERR_OTHER : MPI_SUCCESS;
+}
+
 /* ---- Copies for communicators that are left to the MPI ---- */
 
 static pthread_mutex_t copier_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -48,6 +61,16 @@ static bool falls_back(MPI_Comm mpi, int code) {
     return true;
 }
 
+/* MPICH puts off the delete callbacks of a communicator until its requests are done. If one of them then makes a
+ * collective call, the new member's attribute is never deleted. That shows when the MPI uses the handle again. */
+static Member *earlier_member_of(MPI_Comm mpi) {
+    pthread_mutex_lock(&members_lock);
+    Member *member = members;
+    while (member && member->mpi != mpi) member = member->next;
+    pthread_mutex_unlock(&members_lock);
+    return member;
+}
+
 static int join(MPI_Comm mpi, Member **joined) {
     int inter;
     if (PMPI_Comm_test_inter(mpi, &inter) || inter) return COMMSVC_SUCCESS;
@@ -59,6 +82,8 @@ static int join(MPI_Comm mpi, Member **joined) {
         PMPI_Abort(MPI_COMM_WORLD, 1);
         _Exit(1); /* MPICH's can return before the launcher has ended the job */
     }
+    /* Its error is printed, but is not this communicator's. */
+    leave(earlier_member_of(member->mpi = mpi));
     Hook before = drive_mpi();
     /* The ranks meet in the MPI first, so the join's timeout can only run out on a fault. After that the layer has
      * none by default, like an MPI. */
@@ -101,19 +126,6 @@ int find_member(MPI_Comm mpi, Member **member) {
 }
 
 /* ---- Leaving ---- */
-
-/* Frees a member, unless stop_members has. Returns MPI's code for a failure that no call has returned. */
-static int leave(Member *member) {
-    pthread_mutex_lock(&members_lock);
-    Member **link = &members;
-    while (*link && *link != member) link = &(*link)->next;
-    if ((member = *link)) *link = member->next;
-    pthread_mutex_unlock(&members_lock);
-    bool failed = member && member->comm && library.comm_free(&member->comm);
-    if (failed) fprintf(stderr, "commsvc: MPI_Comm_free: %s\n", library.last_error());
-    free(member);
-    return failed ? MPI_ERR_OTHER : MPI_SUCCESS;
-}
 
 /* The MPI gives this callback's error to the communicator's handler. */
 static int on_delete(MPI_Comm mpi, int key, void *member, void *unused) {

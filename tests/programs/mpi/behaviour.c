@@ -98,6 +98,21 @@ static void delete_callbacks(int key) {
         order == 2 ? MPI_Comm_disconnect(&outer) : MPI_Comm_free(&outer);
         EXPECT(last_sum == size && inner == MPI_COMM_NULL && boards() == before);
     }
+    /* MPICH runs these callbacks only in the wait. The layer learns of each when the handle is used again. */
+    for (int i = 0; i < 8; i++) {
+        MPI_Comm comm;
+        MPI_Request requests[2];
+        MPI_Status statuses[2];
+        int received;
+        MPI_Comm_dup(WORLD, &comm);
+        MPI_Comm_set_attr(comm, key, NULL);
+        MPI_Irecv(&received, 1, MPI_INT, rank, 0, comm, &requests[0]);
+        MPI_Isend(&rank, 1, MPI_INT, rank, 0, comm, &requests[1]);
+        last_sum = 0;
+        MPI_Comm_free(&comm);
+        MPI_Waitall(2, requests, statuses);
+        EXPECT(last_sum == size && boards() <= before + 2);
+    }
 }
 
 /* Returns the timeout of a new communicator of the layer's. Handles follow each other at even steps. */
