@@ -17,11 +17,11 @@ def order_before(views: Sequence[View], target: Target) -> None:
 
 
 def _order(view: View, producer: Target, target: Target, views: Sequence[View]) -> None:
-    # An event of the legacy stream would also wait for every other stream that follows that.
-    if producer.handle == LEGACY_STREAM and target.follows_legacy:
-        return
     # A capture reads nothing, and no event can cross its edge.
     if _capture_of(producer) != _capture_of(target):
+        return
+    # An event of the legacy stream would also wait for every other stream that follows that.
+    if producer.handle == LEGACY_STREAM and target.follows_legacy:
         return
     if not (target.is_cuda or target.host):
         producer.call([view], "stream_synchronize", [producer.handle])

@@ -30,7 +30,12 @@ class Target:
     handle: int
     ordinal: int | None = None  # the GPU that a stream object says it belongs to
     host: HostStream | None = None
-    follows_legacy: bool = False  # a stream object says that CUDA orders it with the legacy stream
+    source: object = None  # the stream as the caller has given it
+
+    @property
+    def follows_legacy(self) -> bool:
+        """Whether CUDA orders it with the legacy stream. To ask that would end a capture."""
+        return not getattr(self.source, "is_non_blocking", True)
 
     @property
     def is_cuda(self) -> bool:
@@ -87,8 +92,7 @@ def target_of(stream: Any) -> Target:
             f"{stream!r} is not a stream: pass a PyTorch or CuPy stream, a cudaStream_t as an "
             "integer, a commsvc.HostStream, commsvc.BLOCKING or None"
         )
-    follows_legacy = not getattr(stream, "is_non_blocking", True)
-    return Target(handle or LEGACY_STREAM, getattr(stream, "device_id", None), None, follows_legacy)
+    return Target(handle or LEGACY_STREAM, getattr(stream, "device_id", None), None, stream)
 
 
 def default_for(views: Sequence[View]) -> Target:
