@@ -22,5 +22,5 @@ dependencies:
   - pip
   - openmpi=5
   - ucx
-# MPICH, for its launcher, cannot share a prefix with Open MPI. It goes into build/tools/apart.
-# apart: mpich=5
+# MPICH, for its launcher, cannot share a prefix with Open MPI, nor CUDA 13's headers with CUDA 12. They go into build/tools/apart.
+# apart: mpich=5 cuda-version=13.2 cuda-cudart-dev_linux-64 cuda-crt-dev_linux-64 cuda-nvml-dev

@@ -24,7 +24,7 @@ func forEachToolkit(t *testing.T, test func(t *testing.T, toolkit string)) {
 	t.Run("13", func(t *testing.T) {
 		found, _ := filepath.Glob(cmp.Or(os.Getenv("COMMSVC_TEST_CUDA_13"), root+"/build/tools/apart") + "/targets/*")
 		if len(found) == 0 {
-			skip(t, "it needs the headers of CUDA 13")
+			missing(t, "CUDA 13's include folder")
 		}
 		test(t, found[0])
 	})
