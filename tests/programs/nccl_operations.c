@@ -346,6 +346,54 @@ static void registration(void) {
     REFUSED(ncclCommDeregister(world, plain), "regist");
 }
 
+/* Both buffers are cut from one registered block, which serves plain calls and graphs alike. */
+static void buffers_within_one_registration(void) {
+    int32_t *block, *whole_in = in, *whole_out = out;
+    OK(ncclMemAlloc((void **)&block, 2 * sizeof host + 4096));
+    in = block + 256, out = in + MOST;
+    for (int as_window = 0; as_window < 2; as_window++) {
+        void *handle;
+        size_t bytes = 2 * sizeof host + 4096;
+        OK(as_window ? ncclCommWindowRegister(world, block, bytes, &handle, 1) : ncclCommRegister(world, block, bytes, &handle));
+        for (Kind kind = 0; kind < KINDS; kind++) {
+            bool captured = (kind + as_window) % 2;
+            reset();
+            if (captured) begin_capture();
+            int32_t *result = issue(kind, LONG, false, stream);
+            void *graph = captured ? end_capture() : NULL;
+            if (graph) CU(cuGraphLaunch, graph, stream, 0, 0);
+            finish(stream);
+            expect(kind, LONG, result);
+            if (graph) CU(cuGraphExecDestroy, graph, 0, 0, 0);
+        }
+        OK(as_window ? ncclCommWindowDeregister(world, handle) : ncclCommDeregister(world, handle));
+    }
+    in = whole_in, out = whole_out;
+    OK(ncclMemFree(block));
+}
+
+static void a_reduce_scatter_and_an_allgather_are_an_allreduce(void) {
+    size_t each = (LONG + size - 1) / size;
+    reset();
+    OK(ncclReduceScatter(in, out + rank * each, each, NC_INT32, NC_SUM, world, stream));
+    OK(ncclAllGather(out + rank * each, out, each, NC_INT32, world, stream));
+    finish(stream);
+    expect(ALLREDUCE, size * each, out);
+}
+
+/* As beside an MPI that needs its progress: the others call only after they have heard from rank 0, which has called. */
+static void a_rank_can_serve_another_library_while_it_polls_its_stream(void) {
+    reset();
+    if (rank == 0) {
+        issue(ALLREDUCE, LONG, false, stream);
+        EXPECT(busy(stream));
+    }
+    meet();
+    if (rank != 0) issue(ALLREDUCE, LONG, false, stream);
+    OK(poll_stream(stream, world));
+    expect(ALLREDUCE, LONG, out);
+}
+
 nc_result ncclDevCommCreate(nc_comm comm, const void *requirements, void *out);
 
 static void wrong_arguments(void) {
@@ -386,6 +434,9 @@ int main(int argc, char *argv[]) {
     RUN(a_group_with_an_error_runs_nothing);
     RUN(the_default_stream_is_the_communicators);
     RUN(registration);
+    RUN(buffers_within_one_registration);
+    RUN(a_reduce_scatter_and_an_allgather_are_an_allreduce);
+    RUN(a_rank_can_serve_another_library_while_it_polls_its_stream);
     RUN(wrong_arguments);
     OK(ncclMemFree(in));
     OK(ncclMemFree(out));
