@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/commsvc/commsvc/internal/cuda"
@@ -190,6 +191,15 @@ func (w *Window) Device() (d DeviceWindow, err error) {
 	return d, err
 }
 
+var importing sync.Mutex
+
+// importForKernels lets a process's endpoints map one range in turn. The driver refuses two that open it at once.
+func importForKernels(handle cuda.IPCHandle) (uintptr, error) {
+	importing.Lock()
+	defer importing.Unlock()
+	return cuda.Import(handle)
+}
+
 // reachAll returns each range's address in the current context, and its length.
 func (w *Window) reachAll(ctx cuda.Context, s *contextState) (table []uint64, err error) {
 	for rank, r := range w.ranges {
@@ -203,7 +213,7 @@ func (w *Window) reachAll(ctx cuda.Context, s *contextState) (table []uint64, er
 		case local || !r.Exported:
 			err = errors.New("it is not cudaMalloc or commsvc_alloc memory that can be shared")
 		default:
-			if addr, err = cuda.Import(r.Handle); err == nil {
+			if addr, err = importForKernels(r.Handle); err == nil {
 				s.imports, addr = append(s.imports, addr), addr+uintptr(r.Offset)
 			}
 		}
