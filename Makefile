@@ -82,8 +82,9 @@ tools: $(if $(INSTALLER),$(TOOLS)/.installed)
 $(TOOLS)/.installed: environment.yml
 	rm -rf $(TOOLS)
 	$(INSTALLER) env create --yes --quiet --prefix $(TOOLS) --file $<
-	$(INSTALLER) create --yes --quiet --prefix $(TOOLS)/apart --override-channels --channel conda-forge \
-		$$(sed -n 's/^# apart: //p' $<)
+	for name in apart old; do \
+		$(INSTALLER) create --yes --quiet --prefix $(TOOLS)/$$name --override-channels --channel conda-forge \
+		$$(sed -n "s/^# $$name: //p" $<) || exit; done
 	@touch $@
 
 lint generate check-generated: export PATH := $(TOOLS)/bin:$(PATH)

@@ -118,6 +118,9 @@ func inRank() bool { return os.Getenv("SUITE_RANK") != "" }
 // The variables of whatever launched the tests must not reach their ranks.
 var foreignVariable = regexp.MustCompile(`^(COMMSVC_[^T]|COMMSVC_TIMEOUT|NCCL_|OMPI_|PMIX?_|SLURM_|TORCHELASTIC_|RANK=|WORLD_SIZE=|MASTER_)`)
 
+// quickUCX saves each sidecar of a job on several nodes a third of a second. The tests of lost nodes go without it.
+const quickUCX = "UCX_MEM_EVENTS=n"
+
 // viaSidecar is the setting for tests of what the shortcuts would bypass.
 const viaSidecar = "COMMSVC_EXECUTOR=sidecar"
 
@@ -136,7 +139,7 @@ func newSite(t *testing.T, env ...string) *site {
 		"COMMSVC_INTERFACE=lo", "COMMSVC_NODE_TIMEOUT="+timeout, "COMMSVC_UCX="+ucx, "COMMSVC_DRAIN=0s", "GORACE=atexit_sleep_ms=0 log_path="+dir+"/race")
 	s.env = append(s.env, "COMMSVC_EXECUTOR="+os.Getenv("COMMSVC_TEST_EXECUTOR"))
 	if !realGPU {
-		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA)
+		s.env = append(s.env, "LD_LIBRARY_PATH="+fakeCUDA, quickUCX)
 	}
 	if raceEnabled {
 		s.env = append(s.env, "SUITE_RACE=1", "COMMSVC_COMMAND="+command())

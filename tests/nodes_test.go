@@ -280,8 +280,15 @@ func TestSurvivorsOfALostNodeShrink(t *testing.T) {
 	} {
 		onThreads(t, name, func(t *testing.T, threads string) {
 			s := newSite(t, "COMMSVC_NODE_TIMEOUT=", threads).on(3)
-			if name == "cut off" {
+			if s.env = slices.DeleteFunc(s.env, func(entry string) bool { return entry == quickUCX }); name == "cut off" {
 				s.inNamespaces()
+			}
+			// Ubuntu 24.04 has this release, which needs more to give up a send than later ones do.
+			if old := filepath.Join(root, "build/tools/old/lib/libucp.so.0"); strings.HasSuffix(t.Name(), "frozen_0") && !realGPU {
+				if _, err := os.Stat(old); err != nil {
+					missing(t, "UCX 1.16")
+				}
+				s.env = append(s.env, "COMMSVC_UCX="+old)
 			}
 			outputs := s.runRanks(5, func(r *rank) {
 				c := r.join("job")

@@ -34,9 +34,9 @@ var (
 		"UCX_TCP_TX_SEG_SIZE": "520K", "UCX_TCP_RX_SEG_SIZE": "520K",
 		"UCX_TCP_MAX_NUM_EPS": "65536", "UCX_TCP_BRIDGE_ENABLE": "y", "UCX_WARN_UNUSED_ENV_VARS": "n",
 	}
-	// With neither RDMA nor device memory, UCX need not patch the C library's and the driver's functions to
-	// watch what is freed, which takes a third of a second.
-	tcpSettings = map[string]string{"UCX_TLS": "tcp", "UCX_MODULES": "none", "UCX_MEM_EVENTS": "n", "UCX_MEMTYPE_CACHE": "n"}
+	// With neither RDMA nor device memory, UCX needs none of its modules. UCX_MEM_EVENTS=n would save a third of a
+	// second, but then UCX 1.16 to 1.18 crash when they give up a send to a lost node.
+	tcpSettings = map[string]string{"UCX_TLS": "tcp", "UCX_MODULES": "none", "UCX_MEMTYPE_CACHE": "n"}
 )
 
 // Configure puts UCX's settings into the environment. That is safe only while no C code has threads.
