@@ -14,7 +14,7 @@ func passUnderLimits(t *testing.T, limits string, n int, checks ...string) {
 }
 
 func TestThousandsOfCommunicatorsAndBuffersFitABatchSystemsLimits(t *testing.T) {
-	passUnderLimits(t, "ulimit -n 1024 && ulimit -v 8388608", countFromEnv(t, "COMMSVC_TEST_RANKS", 2))
+	passUnderLimits(t, "ulimit -n 1024 && ulimit -v 8388608", 3)
 }
 
 func TestSevenRanksFitFourGiBOfAddressSpace(t *testing.T) {
