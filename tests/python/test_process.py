@@ -1,11 +1,14 @@
-"""Forks, signals and exits."""
+"""Imports, forks, signals and exits."""
 
 import multiprocessing
 import signal
+import sys
 import threading
+import types
 import unittest
 import warnings
 from array import array
+from unittest import mock
 
 import commsvc
 from harness import ROOT, announce, eventually, interrupt, launch, ranks, wait_for
@@ -16,6 +19,16 @@ def join_and_sum(rank):
     with commsvc.join("forked", rank, 2) as comm:
         comm.allreduce(x)
     assert x[0] == 3
+
+
+class Imports(unittest.TestCase):
+    @ranks(1)
+    def test_call_while_another_thread_is_importing_a_library(self):
+        unfinished = {name: types.ModuleType(name) for name in ("numpy", "torch", "cupy")}
+        comm, out = commsvc.init(), array("d", [0])
+        with mock.patch.dict(sys.modules, unfinished):
+            comm.allreduce(array("d", [4]), out)
+        self.assertEqual(out[0], 4)
 
 
 class Forks(unittest.TestCase):

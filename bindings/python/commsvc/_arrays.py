@@ -1,4 +1,7 @@
-"""Finds the memory of an array, without copying it and without importing its library."""
+"""Finds the memory of an array, without copying it and without importing its library.
+
+A library in sys.modules may lack its classes, because another thread is still importing it.
+"""
 
 import ctypes
 import dataclasses
@@ -58,7 +61,7 @@ def view(name: str, array: Any, stream: int) -> View:
     """Describes the argument called `name`. A DLPack producer makes its data ready for `stream`."""
     try:
         torch = sys.modules.get("torch")
-        if torch is not None and isinstance(array, torch.Tensor):
+        if torch is not None and isinstance(array, getattr(torch, "Tensor", ())):
             found = _from_torch(torch, array)
         else:
             found = _from_protocols(array, stream)
@@ -83,7 +86,7 @@ def _from_protocols(array: Any, stream: int) -> View:
         return found
     # Other libraries offer NumPy's interface by converting, and would give us a copy.
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(array, numpy.ndarray):
+    if numpy is not None and isinstance(array, getattr(numpy, "ndarray", ())):
         return _from_numpy(numpy, array)
     try:
         memory = memoryview(array)
@@ -164,7 +167,7 @@ def refreshed(view: View) -> View:
     if view.stream is None:
         return view
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(owner, torch.UntypedStorage):
+    if torch is not None and isinstance(owner, getattr(torch, "UntypedStorage", ())):
         return dataclasses.replace(view, stream=_torch_stream(torch, owner.device.index))
     interface = getattr(owner, "__cuda_array_interface__", {})
     stream, producer = _current_stream(owner, interface), interface.get("stream")
@@ -173,7 +176,7 @@ def refreshed(view: View) -> View:
 
 def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
     cupy = sys.modules.get("cupy")
-    if cupy is not None and isinstance(array, cupy.ndarray):
+    if cupy is not None and isinstance(array, getattr(cupy, "ndarray", ())):
         return int(cupy.cuda.get_current_stream(array.device.id).ptr) or LEGACY_STREAM
     return int(interface.get("stream") or LEGACY_STREAM)
 
