@@ -1,7 +1,4 @@
-"""Finds the memory of an array, without copying it and without importing its library.
-
-A library in sys.modules may lack its classes, because another thread is still importing it.
-"""
+"""Finds the memory of an array, without copying it and without importing its library."""
 
 import ctypes
 import dataclasses
@@ -57,11 +54,16 @@ class View:
         return self.nbytes // (self.itemsize or 1)
 
 
+def _is_instance(value: object, library: object, name: str) -> bool:
+    """A library may lack its classes, because another thread is still importing it."""
+    return isinstance(value, getattr(library, name, ()))
+
+
 def view(name: str, array: Any, stream: int) -> View:
     """Describes the argument called `name`. A DLPack producer makes its data ready for `stream`."""
     try:
         torch = sys.modules.get("torch")
-        if torch is not None and isinstance(array, getattr(torch, "Tensor", ())):
+        if torch is not None and _is_instance(array, torch, "Tensor"):
             found = _from_torch(torch, array)
         else:
             found = _from_protocols(array, stream)
@@ -86,7 +88,7 @@ def _from_protocols(array: Any, stream: int) -> View:
         return found
     # Other libraries offer NumPy's interface by converting, and would give us a copy.
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(array, getattr(numpy, "ndarray", ())):
+    if numpy is not None and _is_instance(array, numpy, "ndarray"):
         return _from_numpy(numpy, array)
     try:
         memory = memoryview(array)
@@ -167,7 +169,7 @@ def refreshed(view: View) -> View:
     if view.stream is None:
         return view
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(owner, getattr(torch, "UntypedStorage", ())):
+    if torch is not None and _is_instance(owner, torch, "UntypedStorage"):
         return dataclasses.replace(view, stream=_torch_stream(torch, owner.device.index))
     interface = getattr(owner, "__cuda_array_interface__", {})
     stream, producer = _current_stream(owner, interface), interface.get("stream")
@@ -176,7 +178,7 @@ def refreshed(view: View) -> View:
 
 def _current_stream(array: Any, interface: Mapping[str, Any]) -> int:
     cupy = sys.modules.get("cupy")
-    if cupy is not None and isinstance(array, getattr(cupy, "ndarray", ())):
+    if cupy is not None and _is_instance(array, cupy, "ndarray"):
         return int(cupy.cuda.get_current_stream(array.device.id).ptr) or LEGACY_STREAM
     return int(interface.get("stream") or LEGACY_STREAM)
 
