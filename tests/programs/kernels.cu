@@ -144,6 +144,8 @@ __global__ void wait_in_vain(Place at, Vigil vigil, commsvc_device_persistent_t 
     if (vigil == SECOND_START) HOLDS(commsvc_device_start(p) == code);
     if (vigil < FOR_SIGNAL) HOLDS(finish_run(p, vigil == POLLING_RUN) == code);
     else HOLDS(take_signals(at.after, 0, 1, win, vigil == POLLING_SIGNAL) == code);
+    // A window can show the failure a moment before another handle does. A start would not wait for that.
+    if (vigil >= FOR_SIGNAL) HOLDS(commsvc_device_wait(p) == code);
 
     for (int i = 0; i < 3; i++) HOLDS(commsvc_device_start(p) == code), HOLDS(commsvc_device_wait(p) == code);
     HOLDS(commsvc_device_signal(at.after, 0, win) == code && take_signals(at.after, 0, 1, win, false) == code);
