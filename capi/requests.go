@@ -65,8 +65,8 @@ const fewRequests = 64
 // lastDone is where the last search ended. The next goes on from there, so draining an array takes linear time.
 var lastDone atomic.Int64
 
-// findDone reports whether one of the requests is done, and if so sets *index.
-func findDone(handles []C.uintptr_t, index *int) bool {
+// findDone returns the index of a request that is done. It gives up at a handle that is not one.
+func findDone(handles []C.uintptr_t) (index int, found bool) {
 	start := int(lastDone.Load())
 	for step := range handles {
 		i := (start + step) % len(handles)
@@ -74,14 +74,13 @@ func findDone(handles []C.uintptr_t, index *int) bool {
 			continue
 		}
 		if r := requests.get(uintptr(handles[i])); r == nil {
-			return false
+			break
 		} else if process.IsDone(r) {
 			lastDone.Store(int64(i))
-			*index = i
-			return true
+			return i, true
 		}
 	}
-	return false
+	return 0, false
 }
 
 //export goWaitAny
@@ -89,8 +88,9 @@ func goWaitAny(count C.int, first *C.uintptr_t, out *C.int, status *C.commsvc_st
 	return guard(func() error {
 		skipped := 0
 		if first != nil && count > fewRequests {
-			if all := array(first, int(count)); findDone(all, &skipped) {
-				first, count = &all[skipped], 1
+			all := array(first, int(count))
+			if i, found := findDone(all); found {
+				first, count, skipped = &all[i], 1, i
 			}
 		}
 		handles, found, err := requestsOf(first, count)

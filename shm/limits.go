@@ -39,6 +39,8 @@ func firstNumberIn(path string) (number uint64) {
 	return number
 }
 
+func usedAddressSpace() uint64 { return firstNumberIn("/proc/self/statm") * uint64(os.Getpagesize()) }
+
 func limitOn(resource int) uint64 {
 	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
 	_ = unix.Getrlimit(resource, &limit)
@@ -50,7 +52,7 @@ func checkRoom(mappings int, bytes uint64, keep reserve) error {
 		return fmt.Errorf("it is near the limit of %d mappings (vm.max_map_count)", most)
 	}
 	limit := limitOn(unix.RLIMIT_AS)
-	if limit != unix.RLIM_INFINITY && firstNumberIn("/proc/self/statm")*uint64(os.Getpagesize())+bytes+keep.bytes > limit {
+	if limit != unix.RLIM_INFINITY && usedAddressSpace()+bytes+keep.bytes > limit {
 		return fmt.Errorf("it is near its address space limit of %d MiB (ulimit -v)", limit>>20)
 	}
 	return nil
@@ -75,7 +77,7 @@ func Spare() uint64 {
 	if limit == unix.RLIM_INFINITY {
 		return math.MaxUint64
 	}
-	used := firstNumberIn("/proc/self/statm")*uint64(os.Getpagesize()) + firstReserve.bytes
+	used := usedAddressSpace() + firstReserve.bytes
 	return uint64(max(0, min(int64(limit/4)-mapped.bytes.Load(), (int64(limit)-int64(used))/2)))
 }
 

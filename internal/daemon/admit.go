@@ -25,7 +25,7 @@ type stream struct {
 func (c *communicator) collect(m *member) (progress bool, err *fault.Error) {
 	// A ring that never empties must not keep the poll from its other work.
 	start := m.head
-	for err = m.complaint(); err == nil && m.head-start < wire.Slots*4; progress = true {
+	for err = m.complaint(); err == nil && m.head-start < wire.MostPosted; progress = true {
 		entry, ok := m.mailbox.Posted.Pop(&m.head)
 		if !ok {
 			break

@@ -38,7 +38,7 @@ func (s *Server) boardStoreLocked(f *formation) *boardStore {
 }
 
 func (s *Server) releaseBoardStoreLocked(b *boardStore) {
-	if b.users--; b.users == 0 && s.boardStores[b.sessions] == b {
+	if b.users--; b.users == 0 {
 		delete(s.boardStores, b.sessions)
 	}
 }

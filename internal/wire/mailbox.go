@@ -16,6 +16,8 @@ import (
 const (
 	// Slots is how many operations one rank can have in flight on one communicator.
 	Slots = 1 << 16
+	// MostPosted is the capacity of the longest ring.
+	MostPosted = ringPerSlot * Slots
 	// ArenaBytes and the trays bound a rank's staging memory at about 256 MiB.
 	ArenaBytes = headArena + 256<<20 - 2*collectives.PieceBytes
 	// MailboxHeadBytes is how much of a mailbox is always mapped.
