@@ -1,5 +1,5 @@
 /* The families of MPI_Wait, MPI_Test and MPI_Request_get_status, over any mix of requests with and without operations. */
-#include "requests.h"
+#include "messages.h"
 
 typedef enum { ONE, ALL, ANY, SOME } Family;
 typedef enum { WAIT, TEST, GET_STATUS } Mode;
@@ -14,7 +14,7 @@ typedef struct {
     MPI_Status *statuses;
 } Completion;
 
-static int call_mpi(const Completion *c, Mode mode) {
+__attribute__((always_inline)) static inline int call_mpi(const Completion *c, Mode mode) {
     const int n = c->count;
     MPI_Request *r = c->requests;
     MPI_Status *s = c->statuses;
@@ -42,7 +42,7 @@ static bool is_in_status(int result) {
 }
 
 /* Gives the number of statuses that the MPI has filled in. */
-static int reported(const Completion *c, int result) {
+__attribute__((always_inline)) static inline int reported(const Completion *c, int result) {
     if (c->family == ALL) return (result ? is_in_status(result) : *c->flag) ? c->count : 0;
     if (c->family == SOME) return *c->flag == MPI_UNDEFINED ? 0 : *c->flag;
     return (result || *c->flag) && (c->family == ONE || *c->indices != MPI_UNDEFINED);
@@ -123,8 +123,32 @@ static int finish_reported(const Completion *c, Operation *ops[], int result) {
     return result;
 }
 
+/* Follows the MPI's call, if any of the requests has an operation. */
+static int conclude(const Completion *c, Operation *ops[], int result) {
+    result = finish_reported(c, ops, result);
+    for (int i = 0; i < c->count; i++) {
+        Operation *op = ops[i];
+        if (!op) continue;
+        const bool gone = c->requests[i] == MPI_REQUEST_NULL, own = op->current == op->handle;
+        if (!own) c->requests[i] = op->handle;
+        /* Open MPI frees every request that has failed, though it may report only one. */
+        if (gone) note_completion(op, &op->status, own), retire(op);
+    }
+    return result;
+}
+
+static Operation *find_started(MPI_Request request) {
+    Operation *op = find_operation(request);
+    return op && op->started ? op : NULL;
+}
+
+static inline bool ignores_statuses(const Completion *c) {
+    return c->statuses == (c->family == ONE || c->family == ANY ? MPI_STATUS_IGNORE : MPI_STATUSES_IGNORE);
+}
+
+enum { FEW = 128 };
+
 static int complete(Completion c) {
-    enum { FEW = 128 };
     Operation *few_ops[FEW], **ops = c.count <= FEW ? few_ops : allocate(c.count * sizeof *ops);
     MPI_Status few_statuses[FEW], *own_statuses = NULL;
     bool any = false, generalized = false;
@@ -132,24 +156,12 @@ static int complete(Completion c) {
     c.flag = c.flag ?: &flag;
 
     lock();
-    for (int i = 0; i < c.count; i++) {
-        Operation *op = find_operation(c.requests[i]);
-        if (!(ops[i] = op && op->started ? op : NULL)) continue;
-        any = true, generalized |= op->generalized;
-    }
-    if (any && c.statuses == (c.family == ONE || c.family == ANY ? MPI_STATUS_IGNORE : MPI_STATUSES_IGNORE))
-        c.statuses = c.count <= FEW ? few_statuses : (own_statuses = allocate(c.count * sizeof *own_statuses));
+    for (int i = 0; i < c.count; i++)
+        if ((ops[i] = find_started(c.requests[i]))) any = true, generalized |= ops[i]->generalized;
+    if (any && ignores_statuses(&c)) c.statuses = c.count <= FEW ? few_statuses : (own_statuses = allocate(c.count * sizeof *own_statuses));
     if (any && c.family == ANY) *c.indices = MPI_UNDEFINED;
     int result = complete_in_mpi(&c, ops, any, generalized);
-    if (any) result = finish_reported(&c, ops, result);
-    for (int i = 0; any && i < c.count; i++) {
-        Operation *op = ops[i];
-        if (!op) continue;
-        const bool gone = c.requests[i] == MPI_REQUEST_NULL, own = op->current == op->handle;
-        if (!own) c.requests[i] = op->handle;
-        /* Open MPI frees every request that has failed, though it may report only one. */
-        if (gone) note_completion(op, &op->status, own), retire(op);
-    }
+    if (any) result = conclude(&c, ops, result);
     unlock();
 
     if (ops != few_ops) free(ops);
@@ -163,30 +175,37 @@ int wait_for_one(int result, MPI_Request *request, MPI_Status *status) {
     return result ?: complete((Completion){ONE, WAIT, 1, request, NULL, NULL, status});
 }
 
-/* Does what `complete` would, but in fewer steps for a host-only program's waits, whose only operations are watched receives.
- * To pass its argument in memory would cost as much as all the rest. */
-__attribute__((always_inline)) static inline int complete_quickly(Completion c) {
-    enum { FEW = 64 };
-    Operation *ops[FEW];
+/* Does what `complete` would, but in fewer steps for a host-only program, whose requests have at most notes. To pass its
+ * argument in memory would cost as much as all the rest. */
+__attribute__((always_inline)) static inline int complete_noted(Completion c) {
+    MPI_Request before[FEW];
     MPI_Status own_statuses[FEW];
-    if (c.mode != WAIT || c.family > ALL || c.count > FEW || layer.threaded || must_poll()) return complete(c);
-    for (int i = 0; i < c.count; i++)
-        if ((ops[i] = find_operation(c.requests[i])) && (!ops[i]->methods->dismiss || ops[i]->arrived)) return complete(c);
-    if (c.statuses == (c.family == ONE ? MPI_STATUS_IGNORE : MPI_STATUSES_IGNORE)) c.statuses = own_statuses;
-    int done = 1, result = c.family == ONE ? NEXT(Wait)(c.requests, c.statuses) : NEXT(Waitall)(c.count, c.requests, c.statuses), left = result;
-    for (int i = 0; i < c.count && !result; i++) {
-        if (ops[i] && dismiss(ops[i], &c.statuses[i])) ops[i] = NULL;
-        left |= ops[i] != NULL;
+    int flag = 0;
+    if (!layer.noted || layer.attended || layer.pending || c.mode == GET_STATUS || c.count > FEW) return complete(c);
+    for (int i = 0; i < c.count; i++) before[i] = c.requests[i];
+    if (ignores_statuses(&c)) c.statuses = own_statuses;
+    if (c.family == ANY) *c.indices = MPI_UNDEFINED;
+    if (c.family == SOME) *c.flag = MPI_UNDEFINED;
+    c.flag = c.flag ?: &flag;
+    const int result = call_mpi(&c, c.mode), length = reported(&c, result);
+    /* A callback may have promoted the notes meanwhile. */
+    bool plain = !result && !layer.attended;
+    for (int k = 0; k < length && plain && layer.noted; k++) {
+        Note *note = find_note(before[index_of(&c, k)]);
+        if (note && (plain = bytes_in_status(&c.statuses[k]) != PLACEHOLDER_BYTES)) drop_note(note);
     }
-    return left ? finish_reported(&(Completion){c.family, WAIT, c.count, c.requests, &done, NULL, c.statuses}, ops, result) : MPI_SUCCESS;
+    if (plain) return MPI_SUCCESS;
+    Operation *ops[FEW];
+    for (int i = 0; i < c.count; i++) ops[i] = find_started(before[i]);
+    return conclude(&(Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses}, ops, result);
 }
 
 /* `usable` says that no pointer is NULL, which the MPI must be left to report. */
 #define COMPLETION(name, parameters, arguments, usable, ...)                                                          \
     ENTRY(name, UNPACK parameters) {                                                                                  \
-        if ((!layer.attended && !layer.pending) || !(usable)) return NEXT(name) arguments;                            \
+        if ((!layer.attended && !layer.pending && !layer.noted) || !(usable)) return NEXT(name) arguments;            \
         const Completion c = {__VA_ARGS__};                                                                           \
-        return BYPASSED_FOR(c.count, c.requests) ? NEXT(name) arguments : complete_quickly(c);                        \
+        return BYPASSED_FOR(c.count, c.requests) ? NEXT(name) arguments : complete_noted(c);                          \
     }
 
 COMPLETION(Wait, (MPI_Request *r, MPI_Status *s), (r, s), r, ONE, WAIT, 1, r, NULL, NULL, s)

@@ -89,6 +89,7 @@ void release_type(Type *type) {
 /* MPICH counts references to one handle, so a datatype may be freed more than once. */
 ENTRY(Type_free, MPI_Datatype *handle) {
     if (!handle) return NEXT(Type_free)(handle);
+    promote_notes();
     lock_handles();
     Type *type = table_find(&types, (uintptr_t)*handle);
     bool deferred = type && type->references;

@@ -95,6 +95,7 @@ static int bypass_code_around(struct dl_phdr_info *object, size_t size, void *fu
 
 /* From now on the layer takes every call but the MPI's own, which may hold the MPI's locks. */
 static void turn_on(bool threaded) {
+    promote_notes();
     layer.threaded |= threaded;
     last_type = (struct LastType){0};
     load_driver();

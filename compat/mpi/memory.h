@@ -110,6 +110,9 @@ const Layout *layout_of(Type *type);
 /* Returns commsvc's datatype with the same bytes and extent, or 0 if it cannot have one. */
 commsvc_datatype_t translate_layout(Type *type);
 
+/* In receives.c. Gives each noted receive an operation, which holds on to its datatype. */
+void promote_notes(void);
+
 extern struct LastType {
     MPI_Datatype handle;
     MPI_Count size;

@@ -33,7 +33,9 @@ ENTRY(COUNTED(Irecv), void *buf, COUNT count, MPI_Datatype type, int source, int
     const void *device = on_device(buf, count, type);
     if (device || !receives_are_plain(false)) return start_receive(RECEIVED(), request);
     if (!may_get_placeholder(count, type) || source == MPI_PROC_NULL) return CALL;
-    return CALL ?: watch_receive(buf, count, type, comm, *request);
+    const int result = CALL;
+    if (result || !may_note()) return result ?: watch_receive(&(Note){*request, buf, count, type, comm});
+    return notes[layer.noted++] = (Note){*request, buf, count, type, comm}, MPI_SUCCESS;
 #undef CALL
 }
 

@@ -103,7 +103,7 @@ int exchange(const Message *send, const Message *receive, MPI_Status *status);
 int start_exchange(const Message *send, const Message *receive, MPI_Request *request);
 
 /* Follows a receive on the host that the MPI has started, and that may get a placeholder. It returns MPI_SUCCESS. */
-int watch_receive(void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm, MPI_Request request);
+int watch_receive(const Note *receive);
 
 /* Follows a blocking receive that the MPI has made into the program's own buffer, in case it has got a placeholder. */
 int after_host_receive(const Message *receive, MPI_Status *status);

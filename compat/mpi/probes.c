@@ -132,12 +132,26 @@ static int probe(const Probe *p, int *flag, MPI_Status *given) {
 
 static bool probes_need_layer(void) { return layer.direct || layer.stream_comms; }
 
+/* Says whether the MPI's own answer stands, unless it has a placeholder's length. */
+static inline bool may_ask_mpi(const MPI_Status *status) {
+    return status != MPI_STATUS_IGNORE && !layer.held && !layer.stream_comms && !layer.threaded && !must_poll();
+}
+
 ENTRY(Probe, int source, int tag, MPI_Comm comm, MPI_Status *status) {
-    return BYPASSED || !probes_need_layer() ? NEXT(Probe)(source, tag, comm, status) : probe(&(Probe){__func__, source, tag, comm, NULL}, NULL, status);
+    if (BYPASSED || !probes_need_layer()) return NEXT(Probe)(source, tag, comm, status);
+    if (may_ask_mpi(status)) {
+        int result = NEXT(Probe)(source, tag, comm, status);
+        if (result || !may_be_placeholder(status)) return result;
+    }
+    return probe(&(Probe){__func__, source, tag, comm, NULL}, NULL, status);
 }
 
 ENTRY(Iprobe, int source, int tag, MPI_Comm comm, int *flag, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !flag) return NEXT(Iprobe)(source, tag, comm, flag, status);
+    if (may_ask_mpi(status)) {
+        int result = NEXT(Iprobe)(source, tag, comm, flag, status);
+        if (result || !*flag || !may_be_placeholder(status)) return result;
+    }
     return probe(&(Probe){__func__, source, tag, comm, NULL}, flag, status);
 }
 

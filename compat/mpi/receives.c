@@ -81,7 +81,7 @@ static void release(Operation *op) {
 
 /* ---- The quick way for a plain MPI_Irecv on the host, which every program pays for ---- */
 
-/* Receives that have been dismissed. Nothing in them has changed but what watch_receive sets. */
+/* Receives that have been dismissed. Nothing in them has changed but what `watch` sets. */
 static Receive *spare;
 
 static bool dismiss_watched(Operation *op, const MPI_Status *status) {
@@ -92,18 +92,25 @@ static bool dismiss_watched(Operation *op, const MPI_Status *status) {
     return true;
 }
 
-int watch_receive(void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm, MPI_Request request) {
+static void watch(const Note *note, bool eager) {
     static const Methods methods = {.advance = advance, .dismiss = dismiss_watched, .release = release};
     lock();
     Receive *r = spare;
     if (r) spare = r->next_spare;
-    else r = new_operation(sizeof *r, &methods, "MPI_Irecv", comm);
-    r->block = (Block){buf, count, retain_type(type), NULL};
-    r->op.comm = comm, r->op.eager = layer.devices_in_use && bytes_of(&r->block) > SHORT_BYTES;
-    add_operation(&r->op, request);
+    else r = new_operation(sizeof *r, &methods, "MPI_Irecv", note->comm);
+    r->block = (Block){note->buf, note->count, retain_type(note->type), NULL};
+    r->op.comm = note->comm, r->op.eager = eager && bytes_of(&r->block) > SHORT_BYTES;
+    add_operation(&r->op, note->request);
     if (r->op.eager) step(&r->op);
     unlock();
-    return MPI_SUCCESS;
+}
+
+int watch_receive(const Note *note) { return watch(note, layer.devices_in_use), MPI_SUCCESS; }
+
+Note notes[MOST_NOTES];
+
+void promote_notes(void) {
+    while (layer.noted) watch(&notes[--layer.noted], false);
 }
 
 /* ---- Any other ---- */
@@ -130,7 +137,7 @@ int start_receive(const Message *m, MPI_Request *request) {
     if (!watched && !held && !(m->persistent && layer.direct)) {
         result = post(m, NULL, m->matched, request);
     } else if (!m->device && !held && !m->persistent && !m->matched) {
-        result = post(m, NULL, NULL, request) ?: watch_receive((void *)m->buf, m->count, m->type, m->comm, *request);
+        result = post(m, NULL, NULL, request) ?: watch_receive(&(Note){*request, (void *)m->buf, m->count, m->type, m->comm});
     } else {
         Receive *r = new_receive(m);
         r->op.dormant = !watched && m->persistent;

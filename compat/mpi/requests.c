@@ -21,7 +21,10 @@ static void delist(Operation *op) {
     adjust(&layer.pending, -1);
 }
 
-Operation *find_operation(MPI_Request request) { return table_find(&operations, (uintptr_t)request); }
+Operation *find_operation(MPI_Request request) {
+    if (layer.noted) promote_notes();
+    return table_find(&operations, (uintptr_t)request);
+}
 
 bool have_operations(int count, const MPI_Request requests[]) {
     bool found = false;
@@ -51,18 +54,6 @@ void set_status(MPI_Status *status, int source, int tag, size_t bytes, bool canc
     status->MPI_SOURCE = source, status->MPI_TAG = tag;
     PMPI_Status_set_elements_x(status, MPI_BYTE, bytes);
     PMPI_Status_set_cancelled(status, cancelled);
-}
-
-size_t bytes_in_status(const MPI_Status *status) {
-#ifdef OPEN_MPI
-    return status->_ucount; /* every long receive asks, and the call would be a good part of the layer's cost */
-#else
-    int count = 0;
-    PMPI_Get_count(status, MPI_BYTE, &count);
-    MPI_Count bytes = count;
-    if (count == MPI_UNDEFINED) PMPI_Get_elements_x(status, MPI_BYTE, &bytes);
-    return bytes;
-#endif
 }
 
 bool is_cancelled(const MPI_Status *status) {
@@ -296,6 +287,7 @@ ENTRY(Cancel, MPI_Request *request) { return !request || BYPASSED_FOR(1, request
 ENTRY(Request_free, MPI_Request *request) { return !request || BYPASSED_FOR(1, request) ? NEXT(Request_free)(request) : free_request(request); }
 
 void forget_comm_in_operations(MPI_Comm comm) {
+    promote_notes();
     lock();
     for (size_t i = 0; i < operations.size && operations.count; i++)
         for (Entry *entry = operations.buckets[i]; entry; entry = entry->next)

@@ -92,8 +92,19 @@ void finish_arrived_operations(void);
 void cancel_pending_operations(void);
 
 void set_status(MPI_Status *status, int source, int tag, size_t bytes, bool cancelled);
-size_t bytes_in_status(const MPI_Status *status);
 bool is_cancelled(const MPI_Status *status);
+
+static inline size_t bytes_in_status(const MPI_Status *status) {
+#ifdef OPEN_MPI
+    return status->_ucount; /* every long receive asks, and the call would be a good part of the layer's cost */
+#else
+    int count = 0;
+    PMPI_Get_count(status, MPI_BYTE, &count);
+    MPI_Count bytes = count;
+    if (count == MPI_UNDEFINED) PMPI_Get_elements_x(status, MPI_BYTE, &bytes);
+    return bytes;
+#endif
+}
 
 /* Copies a status to one that may be MPI_STATUS_IGNORE, except for MPI_ERROR, which few calls may write. */
 void give_status(MPI_Status *to, const MPI_Status *from);
@@ -120,6 +131,31 @@ int raise_error_of(Operation *op);
 
 /* Ends the run of a finished operation. Unless it is still attached to a persistent request, this frees it. */
 void retire(Operation *op);
+
+/* ---- receives.c ---- */
+
+/* A host-only program's receives that are long enough for a placeholder. Nearly all get none, and an operation for each would be a good
+ * part of a short message's time. So they are only noted, until anything else needs to know of them. There are none with threads. */
+typedef struct {
+    MPI_Request request;
+    void *buf;
+    MPI_Count count;
+    MPI_Datatype type;
+    MPI_Comm comm;
+} Note;
+
+enum { MOST_NOTES = 64 };
+extern Note notes[MOST_NOTES];
+
+static inline bool may_note(void) { return layer.noted < MOST_NOTES && !layer.threaded && !layer.devices_in_use; }
+
+static inline Note *find_note(MPI_Request request) {
+    for (int i = 0; i < layer.noted; i++)
+        if (notes[i].request == request) return &notes[i];
+    return NULL;
+}
+
+static inline void drop_note(Note *note) { *note = notes[--layer.noted]; }
 
 /* ---- completion.c ---- */
 

@@ -3,6 +3,7 @@ package layers
 import (
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -30,6 +31,9 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 			s.Ranks = 2
 			// Under MPS short copies are made in another way. The real driver ignores this variable.
 			s.MustPass(layer, "env", "FAKE_CUDA_MPS=1", program, "threads")
+			for way := range 11 {
+				s.MustPass(layer, program, "first", strconv.Itoa(way))
+			}
 			if os.Getenv("COMMSVC_TEST_SLOW") != "" {
 				s.MustPass(layer, program, "huge")
 			}
