@@ -1,5 +1,4 @@
 /* The few calls of the CUDA driver that the layer makes itself, because they are on the path of every message. */
-#include "driver_abi.h"
 #include "memory.h"
 
 #include <dlfcn.h>
@@ -33,8 +32,8 @@ Allocation allocation_of(const void *address) {
 /* The layer's stream in one context. A context's id is never used again, though its handle may be. */
 typedef struct CopyStream {
     Entry entry;
-    Handle stream, event;
-    int under_mps;
+    Handle context, stream, event;
+    int ordinal, under_mps;
 } CopyStream;
 
 static Table copy_streams;
@@ -48,26 +47,56 @@ static int find_context(const void *device, Handle *context) {
 }
 
 /* A driver before CUDA 12.3 cannot tell whether MPS is on. */
-static int open_stream(CopyStream *own) {
-    int ordinal;
-    if (cuCtxGetDevice(&ordinal) || cuDeviceGetAttribute(&own->under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, ordinal)) own->under_mps = 0;
+static int open_stream(CopyStream *own, Handle context) {
+    own->context = context;
+    if (cuCtxGetDevice(&own->ordinal) || cuDeviceGetAttribute(&own->under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, own->ordinal)) own->under_mps = 0;
     return cuStreamCreate(&own->stream, 0) ?: cuEventCreate(&own->event, CU_EVENT_DISABLE_TIMING);
 }
 
-Copies begin_copies(const void *device) {
+/* `error` is that of finding the context. */
+static Copies begin_in_context(Handle context, int error) {
     Copies copies = {.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED};
-    Handle context = NULL;
     uint64_t id;
-    if (!device || (copies.error = find_context(device, &context) ?: cuCtxGetId(context, &id) ?: cuCtxPushCurrent_v2(context))) return copies;
+    if ((copies.error = error ?: cuCtxGetId(context, &id) ?: cuCtxPushCurrent_v2(context))) return copies;
     /* Otherwise a wait for the copies would break any thread's capture of a graph. */
     cuThreadExchangeStreamCaptureMode(&copies.capture_mode);
     lock();
     CopyStream *own = copies.stream = table_find(&copy_streams, id);
     if (!own) table_add(&copy_streams, &(own = copies.stream = allocate(sizeof *own))->entry, id);
-    if (!own->event) copies.error = open_stream(own);
+    if (!own->event) copies.error = open_stream(own, context);
     unlock();
     return copies;
 }
+
+Copies begin_copies(const void *device) {
+    if (!device) return (Copies){0};
+    Handle context = NULL;
+    const int error = find_context(device, &context);
+    return begin_in_context(context, error);
+}
+
+Copies begin_copies_near(const SharedMemory *memory) {
+    Handle context = memory->context;
+    uint64_t id;
+    const int error = cuCtxGetId(context, &id) || id != memory->context_id ? cuDevicePrimaryCtxRetain(&context, memory->ordinal) : 0;
+    return begin_in_context(context, error);
+}
+
+static SharedMemory in_context_of(const Copies *copies, char *at) {
+    return (SharedMemory){at, copies->stream->context, copies->stream->entry.key, copies->stream->ordinal};
+}
+
+int share_new_memory(const Copies *copies, SharedMemory *memory, size_t bytes, IpcHandle *handle) {
+    char *at;
+    return cuMemAlloc_v2(&at, bytes) ?: cuIpcGetMemHandle(handle, at) ?: (*memory = in_context_of(copies, at), 0);
+}
+
+int map_shared_memory(const Copies *copies, SharedMemory *memory, IpcHandle handle) {
+    char *at;
+    return cuIpcOpenMemHandle_v2(&at, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) ?: (*memory = in_context_of(copies, at), 0);
+}
+
+bool reaches(const Copies *copies, const SharedMemory *memory) { return memory->at && copies->stream && copies->stream->entry.key == memory->context_id; }
 
 static int copy_2d(Handle stream, char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width, size_t rows) {
     Copy3D copy = {{.memory_type = CU_MEMORYTYPE_UNIFIED, .device = from, .pitch = from_pitch, .height = rows},

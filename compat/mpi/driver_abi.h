@@ -19,6 +19,11 @@ typedef struct {
     size_t width, height, depth;
 } Copy3D;
 
+/* CUipcMemHandle. */
+typedef struct {
+    char reserved[64];
+} IpcHandle;
+
 enum {
     CU_POINTER_ATTRIBUTE_CONTEXT = 1,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
@@ -31,6 +36,7 @@ enum {
     CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     CU_EVENT_DISABLE_TIMING = 2,
     CU_MEMHOSTREGISTER_PORTABLE = 1,
+    CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
 };
 
@@ -52,6 +58,9 @@ enum {
     F(cuEventRecord, Handle, Handle)                               \
     F(cuMemcpyAsync, void *, const void *, size_t, Handle)         \
     F(cuMemcpy3DAsync_v2, const Copy3D *, Handle)                  \
+    F(cuMemAlloc_v2, char **, size_t)                              \
+    F(cuIpcGetMemHandle, IpcHandle *, char *)                      \
+    F(cuIpcOpenMemHandle_v2, char **, IpcHandle, unsigned)         \
     F(cuMemHostRegister_v2, void *, size_t, unsigned)
 
 #endif

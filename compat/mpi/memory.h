@@ -2,6 +2,8 @@
 #ifndef MEMORY_H
 #define MEMORY_H
 #include "layer.h"
+
+#include "driver_abi.h"
 #pragma GCC visibility push(hidden)
 
 /* Device data of up to this many bytes goes through pinned host memory, which is quicker than a turn of the sidecar. */
@@ -52,6 +54,24 @@ bool pin(void *at, size_t bytes);
 
 /* Gives commsvc's use of some device memory the same order as a copy has. With NULL it does nothing. */
 int await_default_stream(const void *device);
+
+/* Device memory that several processes use, as one context has it. The zero value is none. */
+typedef struct {
+    char *at;
+    Handle context;
+    uint64_t context_id;
+    int ordinal;
+} SharedMemory;
+
+/* Within a series on a device, these allocate or map memory for good, and return CUDA's error. */
+int share_new_memory(const Copies *copies, SharedMemory *memory, size_t bytes, IpcHandle *handle);
+int map_shared_memory(const Copies *copies, SharedMemory *memory, IpcHandle handle);
+
+/* Says whether a series runs in the memory's context. */
+bool reaches(const Copies *copies, const SharedMemory *memory);
+
+/* Begins a series in the memory's context or, if that has been destroyed, in the primary context of its device. */
+Copies begin_copies_near(const SharedMemory *memory);
 
 bool is_capturing(commsvc_stream_t stream);
 
@@ -162,7 +182,7 @@ static inline commsvc_datatype_t translate_block(const Block *block) {
 
 typedef enum { FROM_BLOCK, TO_BLOCK } Direction;
 
-/* Copies the first `bytes` of a block's data to or from host memory that has no gaps. The block's own gaps are never
+/* Copies the first `bytes` of a block's data to or from memory that has no gaps. The block's own gaps are never
  * written, since kernels may be using them. */
 void copy_packed(Copies *copies, const Block *block, char *packed, size_t bytes, Direction direction);
 

@@ -3,13 +3,13 @@
  * The MPI matches every message, so its order, wildcards and errors hold whatever the memory. A send from the host goes
  * to the MPI untouched. A receive on a device gives the MPI a host buffer, and copies what lands there.
  *
- * A send from a device is copied to the host too, unless it is long and stays on the node. Then it is *direct*: the data
- * becomes a send of commsvc's, and the MPI carries a *placeholder* that names that send. Whichever receive gets the
- * placeholder fetches the data over it. A placeholder is long enough for a short receive to fail by truncation as it
- * should, so the layer need not watch short receives, which is where its cost would show.
+ * A send from a device is copied to the host too, unless it is long and stays on the node. Then it is *direct*: the data goes
+ * to the sender's bounce buffer, or else becomes a send of commsvc's, and the MPI carries a *placeholder* that says where it is.
+ * Whichever receive gets the placeholder fetches the data over it. A placeholder is long enough for a short receive to fail
+ * by truncation as it should, so the layer need not watch short receives, which is where its cost would show.
  *
- * A receiver may be blocked in a call that the layer does not see. So once a placeholder has been matched, its sender
- * waits only a moment, and then finishes by moving the data to a host buffer from which it can be fetched later. */
+ * A receiver may be blocked in a call that the layer does not see. So once the placeholder of a send of commsvc's has been
+ * matched, its sender waits only a moment, and then finishes by moving the data to a host buffer from which it can be fetched later. */
 #ifndef MESSAGES_H
 #define MESSAGES_H
 #include "requests.h"
@@ -70,14 +70,19 @@ int withdraw_transfer(Transfer *transfer, const Block *block);
 
 /* ---- placeholders.c ---- */
 
-/* It fits the MPIs' eager limits within a node, and is a multiple of most elements' sizes. */
-enum { PLACEHOLDER_BYTES = 4032 };
+/* It fits the MPIs' eager limits within a node, of which Open MPI 5 has the lowest at 4,016, and is a multiple of most elements' sizes. */
+enum { PLACEHOLDER_BYTES = 3840 };
 
 /* A placeholder's first bytes. A host message of the same length is told apart by the job's random key. */
 typedef struct {
     uint64_t key[2], bytes;
-    int32_t sender, tag;
+    int32_t sender, tag; /* of commsvc's send */
+    int32_t unit;        /* where the data begins in the sender's bounce buffer, or NOT_BOUNCED */
+    int32_t has_buffer;
+    IpcHandle buffer;
 } Placeholder;
+
+enum { NOT_BOUNCED = -1 };
 
 /* Both are collective over MPI_COMM_WORLD. The first sets layer.direct, if all the node's ranks have a CUDA driver. */
 int start_placeholders(void);
@@ -93,6 +98,22 @@ bool is_placeholder(const Placeholder *candidate);
 Route direct_route(Verb verb, int peer, int tag);
 
 static inline bool may_get_placeholder(MPI_Count count, MPI_Datatype type) { return layer.direct && bytes_in(count, type) >= PLACEHOLDER_BYTES; }
+
+/* ---- bounce.c ---- */
+
+/* The second is collective over the node's communicator, whose messages are theirs alone. */
+void start_bounce_buffers(MPI_Comm node, int size);
+int stop_bounce_buffers(void);
+
+/* Copies the data of a direct send to this rank's bounce buffer if it can, and fills in the placeholder. */
+int try_bounce(const Block *block, int receiver, Placeholder *placeholder);
+
+/* Undoes that, for a placeholder that no receive will get. */
+void take_back_bounced(const Placeholder *placeholder);
+
+/* These need the lock. The first is for a message that has not been bounced, so that the sender's later ones can be. */
+int map_bounce_buffer(const Placeholder *placeholder, const Block *block);
+int receive_bounced(const Placeholder *placeholder, const Block *block);
 
 /* ---- sends.c, receives.c and exchanges.c ---- */
 

@@ -6,7 +6,7 @@
 static MPI_Comm node = MPI_COMM_NULL;
 static MPI_Group node_group = MPI_GROUP_NULL;
 static commsvc_comm_t on_commsvc;
-static Placeholder pattern;
+static Placeholder pattern = {.unit = NOT_BOUNCED};
 
 /* A send may be the first call that needs the sidecar, and cannot wait for its receiver to join. So that happens now. */
 int start_placeholders(void) {
@@ -17,7 +17,7 @@ int start_placeholders(void) {
     if (getrandom(pattern.key, sizeof pattern.key, 0) != sizeof pattern.key) abort_job("the system gives no random bytes");
     result = PMPI_Comm_set_name(node, "MPI's messages within the node") ?: NEXT(Bcast)(pattern.key, sizeof pattern.key, MPI_BYTE, 0, node)
           ?: join_commsvc(node, "device messages go through the host", &on_commsvc);
-    if ((layer.direct = on_commsvc != NULL)) result = result ?: start_probes();
+    if ((layer.direct = on_commsvc != NULL)) start_bounce_buffers(node, size), result = result ?: start_probes();
     return result;
 }
 
@@ -29,6 +29,7 @@ int stop_placeholders(void) {
         for (int i = 0; i < 2 && !result; i++) result = NEXT(Barrier)(node), finish_arrived_operations();
         cancel_pending_operations();
         stop_probes();
+        result = result ?: stop_bounce_buffers();
         result = from_commsvc(library.comm_free(&on_commsvc)) ?: result;
         layer.direct = false;
     }

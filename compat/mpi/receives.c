@@ -47,7 +47,7 @@ static int truncated(const MPI_Status *status, size_t bytes, size_t room) {
                 status->MPI_SOURCE, status->MPI_TAG, bytes, room);
 }
 
-/* Deals with what the MPI has delivered. For a placeholder, that starts a transfer. */
+/* Deals with what the MPI has delivered. For a placeholder, that may start a transfer. */
 static int examine(Receive *r) {
     MPI_Status *status = &r->op.status;
     const size_t bytes = bytes_in_status(status), room = bytes_of(&r->block);
@@ -62,7 +62,8 @@ static int examine(Receive *r) {
     layer.devices_in_use = true;
     PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder.bytes, room));
     if (placeholder.bytes > room) finish_with(&r->op, truncated(status, placeholder.bytes, room));
-    return start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder.sender, placeholder.tag));
+    if (placeholder.unit != NOT_BOUNCED) return receive_bounced(&placeholder, &r->block);
+    return map_bounce_buffer(&placeholder, &r->block) ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder.sender, placeholder.tag));
 }
 
 static bool advance(Operation *op) {

@@ -77,12 +77,17 @@ static int send_from_copy(const Send *send) {
 
 /* ---- Direct ---- */
 
+static Placeholder *placeholder_of(const Send *send) { return (Placeholder *)send->staging->at; }
+
+static bool is_bounced(const Send *send) { return placeholder_of(send)->unit != NOT_BOUNCED; }
+
 static int start_direct(Operation *op) {
     Send *send = (Send *)op;
-    Placeholder placeholder = new_placeholder(bytes_of(&send->block));
-    memcpy(memset(send->staging->at, 0, PLACEHOLDER_BYTES), &placeholder, sizeof placeholder);
-    send->route.tag = placeholder.tag, send->deadline = 0;
-    return start_transfer(&send->transfer, &send->block, send->route);
+    Placeholder *placeholder = memset(placeholder_of(send), 0, PLACEHOLDER_BYTES);
+    *placeholder = new_placeholder(bytes_of(&send->block));
+    send->route.tag = placeholder->tag, send->deadline = 0;
+    const int result = try_bounce(&send->block, send->route.peer, placeholder);
+    return result || is_bounced(send) ? result : start_transfer(&send->transfer, &send->block, send->route);
 }
 
 static double now(void) {
@@ -96,6 +101,7 @@ static bool advance_direct(Operation *op) {
     const double patience = 1e-3, patience_for_a_byte = 1e-9;
     Send *send = (Send *)op;
     int result;
+    if (is_bounced(send)) return is_cancelled(&op->status) ? take_back_bounced(placeholder_of(send)) : tally(SENDS_DIRECT), true;
     if (is_cancelled(&op->status)) return finish_with(op, withdraw_transfer(&send->transfer, &send->block));
     if (test_transfer(&send->transfer, &send->block, &result)) return tally(SENDS_DIRECT), finish_with(op, result);
     if (send->deadline == 0) send->deadline = now() + patience + patience_for_a_byte * bytes_of(&send->block);
@@ -122,9 +128,11 @@ int start_send(const Message *m, MPI_Request *request) {
     if (!result && !m->persistent) result = send->op.methods->start(&send->op);
     if (!result) {
         /* A synchronous placeholder tells the sender when its receive has been posted. */
+        const bool bounced = receiver >= 0 && !m->persistent && is_bounced(send);
         Bytes bytes = describe_bytes(length);
-        result = post(m, receiver < 0 ? m->verb : SYNCHRONOUS, send->staging->at, bytes.count, bytes.type, request);
+        result = post(m, receiver < 0 || bounced ? m->verb : SYNCHRONOUS, send->staging->at, bytes.count, bytes.type, request);
         free_bytes(bytes);
+        if (result && bounced) take_back_bounced(placeholder_of(send));
     }
     return attach(&send->op, raise_on_comm(m->name, m->comm, result), request);
 }

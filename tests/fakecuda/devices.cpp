@@ -217,7 +217,7 @@ API cuCtxGetCurrent(Context **ctx) {
 }
 
 API cuCtxGetId(Context *ctx, unsigned long long *id) {
-    if (!is_context(ctx)) return INVALID_CONTEXT;
+    if (!is_context(ctx) || (ctx >= contexts + max_devices && ctx->holders == 0)) return INVALID_CONTEXT;
     *id = ctx - contexts + 1;
     return SUCCESS;
 }

@@ -38,6 +38,10 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 				s.MustPass(layer, program, "huge")
 			}
 		})
+		run("bounce", func(s harness.MPISandbox, layer string) {
+			s.Ranks = 2
+			s.MustPass(layer, s.Program("bounce"))
+		})
 		run("datatypes", func(s harness.MPISandbox, layer string) {
 			assert.Contains(s.T, s.MustPass(layer, s.Program("datatypes"), s.Dir), "commsvc: MPI_Win_create: an MPI window cannot be device memory")
 		})

@@ -576,6 +576,39 @@ static const struct {
               CHECK(cancels_and_frees), CHECK(receiver_in_another_call), CHECK(freed_handles), CHECK(handles_that_end_in_callbacks),
               CHECK(freed_sends_do_not_pile_up), CHECK(mixed_elements), CHECK(partitions), CHECK(large_counts)};
 
+static void run_checks(int from, int to) {
+    for (int i = 0; i < LENGTH(checks); i++) {
+        snprintf(context, sizeof context, "%s, from memory %d to %d", checks[i].name, from, to);
+        own = rank ? to : from;
+        checks[i].run();
+        MPI_Barrier(pair);
+        forget_arrays();
+    }
+}
+
+/* More messages wait than the buffer has units, so those of the checks go through the sidecar. */
+static void with_a_full_bounce_buffer(void) {
+    enum { WAITING = 66 };
+    MPI_Request requests[WAITING];
+    MPI_Comm other;
+    int *memory;
+    MPI_Comm_dup(pair, &other);
+    CU(cuMemAlloc_v2, &memory, WAITING * (LONG + GUARD_INTS) * sizeof(int), 0, 0);
+    for (int i = 0; i < WAITING && rank == 0; i++) {
+        const Array a = {memory + i * (LONG + GUARD_INTS), LONG, DEVICE};
+        fill(a, i);
+        OK(MPI_Isend(a.at, LONG, MPI_INT, 1, i, other, &requests[i]));
+    }
+    run_checks(DEVICE, DEVICE);
+    for (int i = WAITING - 1; i >= 0 && rank == 1; i--, forget_arrays()) {
+        const Array room = new_room(i % 2, LONG);
+        OK(MPI_Recv(room.at, LONG, MPI_INT, 0, i, other, MPI_STATUS_IGNORE));
+        EXPECT(holds(room, i, LONG));
+    }
+    if (rank == 0) OK(MPI_Waitall(WAITING, requests, (MPI_Status[WAITING]){0}));
+    MPI_Comm_free(&other);
+}
+
 int main(int argc, char **argv) {
     static char for_buffered_sends[1 << 20];
     const char *mode = argc > 1 ? argv[1] : "";
@@ -586,16 +619,11 @@ int main(int argc, char **argv) {
     /* MPICH gives the error of an MPI_Waitall to these. */
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
     if (strcmp(mode, "first") == 0) return first_placeholder(atoi(argv[2])), end();
-    /* From a device to a rank that has not used one comes first. */
-    const int memories[][2] = {{DEVICE, HOST}, {HOST, HOST}, {HOST, DEVICE}, {DEVICE, DEVICE}};
-    for (int m = 0; m < LENGTH(memories) && pair != MPI_COMM_NULL; m++)
-        for (int i = 0; i < LENGTH(checks); i++) {
-            snprintf(context, sizeof context, "%s, from memory %d to %d", checks[i].name, memories[m][0], memories[m][1]);
-            own = memories[m][rank];
-            checks[i].run();
-            MPI_Barrier(pair);
-            forget_arrays();
-        }
+    if (pair != MPI_COMM_NULL) {
+        /* From a device to a rank that has not used one comes first. A rank maps the sender's bounce buffer once it has. */
+        run_checks(DEVICE, HOST), run_checks(HOST, HOST), run_checks(HOST, DEVICE), run_checks(DEVICE, DEVICE), run_checks(DEVICE, HOST);
+        with_a_full_bounce_buffer();
+    }
     if (strcmp(mode, "threads") == 0 && pair != MPI_COMM_NULL) threads();
     if (strcmp(mode, "huge") == 0 && pair != MPI_COMM_NULL) strcpy(context, "beyond an int"), beyond_an_int();
     strcpy(context, "ring");

@@ -1,0 +1,135 @@
+/* Bounce buffers: direct messages that need neither the sidecar nor a mapping of the program's memory.
+ *
+ * A rank has one buffer of device memory, which its peers map once and for good. The sender copies a message into some of its
+ * units, and is done. The placeholder names the place, and the receiver copies from there. Two such copies take less time than
+ * the way through the sidecar, unless the message is very long.
+ *
+ * A sender cannot take a message back, so it uses the buffer only for receivers that are known to have mapped it. They learn
+ * of it from the placeholder of an earlier message. Receivers answer with *notices*: empty messages whose tag says it all. */
+#include "messages.h"
+
+enum { UNITS = 64, UNIT_BYTES = 512 << 10, MOST_BYTES = 8 << 20 };
+
+/* The tag of a notice is the first unit of a message that has been taken, or this. */
+enum { HAS_MAPPED = UNITS };
+
+typedef struct {
+    SharedMemory buffer; /* the peer's, as mapped here */
+    bool tried;          /* to map that */
+    bool has_mapped;     /* this rank's buffer */
+} Peer;
+
+/* The lock guards all of these. */
+static MPI_Comm node;
+static Peer *peers;
+static uint64_t *notices_sent; /* by peer */
+static uint64_t notices_received;
+static struct {
+    SharedMemory memory;
+    IpcHandle handle;
+    bool tried;
+    uint64_t busy, taken_from[UNITS]; /* sets of units: all that are in use, and those of the message that begins at each */
+} own;
+
+void start_bounce_buffers(MPI_Comm of_node, int size) {
+    node = of_node, peers = allocate(size * sizeof *peers), notices_sent = allocate(size * sizeof *notices_sent);
+}
+
+static int send_notice(int peer, int tag) {
+    MPI_Request request;
+    notices_sent[peer]++;
+    return NEXT(Isend)(NULL, 0, MPI_BYTE, peer, tag, node, &request) ?: NEXT(Request_free)(&request);
+}
+
+static int receive_notice(int source, int tag) {
+    MPI_Status status;
+    int result = NEXT(Recv)(NULL, 0, MPI_BYTE, source, tag, node, &status);
+    if (result) return result;
+    if (notices_received++, status.MPI_TAG == HAS_MAPPED) peers[status.MPI_SOURCE].has_mapped = true;
+    else own.busy &= ~own.taken_from[status.MPI_TAG];
+    return MPI_SUCCESS;
+}
+
+static int receive_arrived_notices(void) {
+    MPI_Status status;
+    int found, result;
+    while (!(result = NEXT(Iprobe)(MPI_ANY_SOURCE, MPI_ANY_TAG, node, &found, &status)) && found)
+        if ((result = receive_notice(status.MPI_SOURCE, status.MPI_TAG))) break;
+    return result;
+}
+
+/* The memory stays until its context ends, because freeing and unmapping block while any stream waits. */
+int stop_bounce_buffers(void) {
+    uint64_t due = 0;
+    int result = NEXT(Reduce_scatter_block)(notices_sent, &due, 1, MPI_UINT64_T, MPI_SUM, node);
+    while (!result && notices_received < due) result = receive_notice(MPI_ANY_SOURCE, MPI_ANY_TAG);
+    free(peers), free(notices_sent);
+    return result;
+}
+
+/* Returns the first of enough free units in a row, or NOT_BOUNCED. */
+static int take_units(size_t bytes) {
+    const int count = (bytes + UNIT_BYTES - 1) / UNIT_BYTES;
+    for (int first = 0; first + count <= UNITS; first++) {
+        const uint64_t units = ((UINT64_C(1) << count) - 1) << first;
+        if (!(own.busy & units)) return own.busy |= own.taken_from[first] = units, first;
+    }
+    return NOT_BOUNCED;
+}
+
+void take_back_bounced(const Placeholder *placeholder) {
+    lock();
+    own.busy &= ~own.taken_from[placeholder->unit];
+    unlock();
+}
+
+int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
+    const size_t bytes = bytes_of(block);
+    if (bytes > MOST_BYTES) return MPI_SUCCESS;
+    Copies copies = begin_copies(block->device);
+    lock();
+    if (copies.stream && !copies.error && !own.tried) own.tried = true, share_new_memory(&copies, &own.memory, UNITS * UNIT_BYTES, &own.handle);
+    const int result = receive_arrived_notices();
+    if ((placeholder->has_buffer = reaches(&copies, &own.memory))) {
+        placeholder->buffer = own.handle;
+        if (!result && peers[receiver].has_mapped) placeholder->unit = take_units(bytes);
+    }
+    unlock();
+    if (placeholder->unit != NOT_BOUNCED) copy_packed(&copies, block, own.memory.at + placeholder->unit * UNIT_BYTES, bytes, FROM_BLOCK);
+    const int copied = end_copies(&copies);
+    if (copied && placeholder->unit != NOT_BOUNCED) take_back_bounced(placeholder);
+    return copied ?: result;
+}
+
+int map_bounce_buffer(const Placeholder *placeholder, const Block *block) {
+    Peer *sender = &peers[placeholder->sender];
+    if (!placeholder->has_buffer || !block->device || sender->tried) return MPI_SUCCESS;
+    sender->tried = true;
+    Copies copies = begin_copies(block->device);
+    const bool mapped = copies.stream && !copies.error && !map_shared_memory(&copies, &sender->buffer, placeholder->buffer);
+    return end_copies(&copies) ?: mapped ? send_notice(placeholder->sender, HAS_MAPPED) : MPI_SUCCESS;
+}
+
+/* This serves a block that the context of the mapping cannot write, and maps the buffer again if that context has gone. */
+static int receive_through_host(const Placeholder *placeholder, SharedMemory *buffer, const Block *block, size_t bytes) {
+    Staging *staging = NULL;
+    int result = take_staging(bytes, &staging);
+    if (result) return result;
+    Copies copies = begin_copies_near(buffer);
+    if (!copies.error && !reaches(&copies, buffer) && map_shared_memory(&copies, buffer, placeholder->buffer))
+        copies.result = fail(MPI_ERR_OTHER, "the message is lost, because both its sender and its receiver have reset their GPUs since it was sent");
+    else copy_rows(&copies, staging->at, 0, buffer->at + placeholder->unit * UNIT_BYTES, 0, bytes, 1);
+    result = end_copies(&copies) ?: copy_staged(block, staging, bytes, TO_BLOCK);
+    return_staging(staging);
+    return result;
+}
+
+int receive_bounced(const Placeholder *placeholder, const Block *block) {
+    SharedMemory *buffer = &peers[placeholder->sender].buffer;
+    const size_t bytes = LESSER(placeholder->bytes, bytes_of(block));
+    Copies copies = begin_copies(block->device);
+    const bool straight = reaches(&copies, buffer) && is_describable(block);
+    if (straight) copy_packed(&copies, block, buffer->at + placeholder->unit * UNIT_BYTES, bytes, TO_BLOCK);
+    const int result = end_copies(&copies) ?: straight ? MPI_SUCCESS : receive_through_host(placeholder, buffer, block, bytes);
+    return send_notice(placeholder->sender, placeholder->unit) ?: result;
+}
