@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/commsvc/commsvc/collectives/topology"
@@ -28,7 +29,9 @@ type Comm struct {
 	nodes      nodes
 	localRanks []int32  // those in this process
 	pace       shm.Pace // of a wait for other ranks
+	cores      int      // that the ranks of this node share
 	derived    bool
+	dupOf      uint64 // the parent's member, if this is a dup that may become a spare
 	topology   *topology.Topology
 
 	member  *link.Member
@@ -40,6 +43,7 @@ type Comm struct {
 	submit  submit.Rank
 
 	windows windowTable
+	shrunk  atomic.Bool // Shrink has been called, which the sidecar remembers
 	// configuring keeps changes of the name and the timeout in order on their way to the sidecar.
 	configuring sync.Mutex
 }
@@ -129,7 +133,10 @@ func (c *Comm) Synchronize() error {
 // Free waits for the rank's operations, and leaves. It returns the error of a failed operation if no call has yet.
 func (c *Comm) Free() error {
 	c.host.SettleAll()
-	err := c.queue.Free(c.host.Close, c.derived)
+	err := c.queue.Free(func() {
+		c.host.Close()
+		c.p.spares.release(func(s *spare) bool { return s.dupOf == c.member.ID || !c.derived })
+	}, c.derived)
 	if !c.p.connector.Connected() {
 		c.p.device.AwaitUnmapping()
 	}

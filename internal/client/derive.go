@@ -34,9 +34,10 @@ type splitRequest struct {
 	Color      [16]byte
 	Key, Count int32
 	Checksum   uint64 // of a topology
+	Spare      uint64 // the number of the freed communicator that the rank offers to a dup, or 0
 	// If the rank has no room for them, Refused is the error's code, and Why the start of its text.
 	Refused fault.Code
-	Why     [116]byte
+	Why     [108]byte
 }
 
 // Deliver is given the communicators that a call has made, before Run or Group.End returns. It may
@@ -104,9 +105,19 @@ func (c *Comm) CreateEndpoints(count int32, deliver Deliver) (*Work, error) {
 // derive gathers every rank's request. Each then works out its new ranks, and joins as those under a
 // name that only this call can have.
 func (c *Comm) derive(kind collectives.Kind, mine splitRequest, deliver Deliver) (*Work, error) {
-	if err := c.checkRoom(int(mine.Count)); err != nil {
-		mine.Refused = err.Code
-		copy(mine.Why[:], err.Text)
+	refusal := c.checkRoom(int(mine.Count))
+	if refusal != nil && c.p.spares.release(everySpare) {
+		refusal = c.checkRoom(int(mine.Count))
+	}
+	var offered *spare
+	reuses := kind == collectives.Dup && c.options.fastPaths && !c.nodes.spans() && len(c.localRanks) == 1
+	if refusal != nil {
+		mine.Refused = refusal.Code
+		copy(mine.Why[:], refusal.Text)
+	} else if reuses {
+		if offered = c.p.spares.offer(c); offered != nil {
+			mine.Spare = offered.number
+		}
 	}
 	requests := make([]splitRequest, c.size)
 	requests[c.rank] = mine
@@ -116,6 +127,8 @@ func (c *Comm) derive(kind collectives.Kind, mine splitRequest, deliver Deliver)
 		return nil, err
 	}
 	w.Sequel = func(err error) error {
+		// If all ranks have offered the same spare, none of the checks below can fail.
+		renews := c.p.spares.settle(offered, err == nil && !slices.ContainsFunc(requests, func(w splitRequest) bool { return w != mine }))
 		if err != nil {
 			return err
 		}
@@ -138,13 +151,19 @@ func (c *Comm) derive(kind collectives.Kind, mine splitRequest, deliver Deliver)
 			joiners[i] = c.child(first+i, size, fmt.Sprintf("/%v#%d", kind, sequence), request)
 			if children[i] = joiners[i].Comm; kind == collectives.CreateEndpoints {
 				children[i].gpu = nil
+			} else if reuses {
+				children[i].dupOf = c.member.ID
 			}
 		}
-		if err := c.joinAll(joiners); err != nil {
-			return err
+		if renews {
+			err = joiners[0].renew(offered.Comm)
+		} else {
+			err = c.joinAll(joiners)
 		}
-		deliver(children)
-		return nil
+		if err == nil {
+			deliver(children)
+		}
+		return err
 	}
 	return w, nil
 }
@@ -165,6 +184,7 @@ func (c *Comm) checkRoom(members int) *fault.Error {
 // Shrink makes a communicator of the ranks that have not died, left, or stayed away for the timeout. It
 // needs no operation, so works after a failure. It also returns each new rank's number in c.
 func (c *Comm) Shrink() (_ *Comm, survivors []int32, err error) {
+	c.shrunk.Store(true)
 	child := c.child(c.rank, c.size, "/shrink", &wire.Join{Shrinks: c.member.ID})
 	if c.queue.WhileTelling(func() { err = child.join() }); err != nil {
 		return nil, nil, err

@@ -129,11 +129,10 @@ func (j *joiner) join() (err error) {
 		return fault.From(err, fault.System)
 	}
 	c.member = p.connector.NewMember()
-	c.queue = p.tracker.NewQueue(inflight.Config{
-		Member: c.member.ID, Sidecar: c.member, Mailbox: c.mailbox.Mailbox, History: c.history,
-		Policy: c.options.onFailure, HoldTimeout: c.options.holdTimeout, Close: c.close,
-	})
+	c.openQueue()
 	if j.parent == nil || j.shrinks() {
+		// Spares count against the limits, and this join has no checkRoom.
+		p.spares.release(everySpare)
 		defer p.listJoin(c, j.name)()
 	}
 	j.describe()
@@ -141,12 +140,23 @@ func (j *joiner) join() (err error) {
 		c.member.Abandon()
 	}
 	if err != nil {
-		cause := fault.From(err, fault.System)
-		c.queue.Fail(cause)
-		c.queue.Leave(false)
-		return fault.New(cause.Code, "rank %d cannot join %s: %s", c.rank, wire.Title(c.Name()), cause.Text)
+		return j.giveUp(fault.From(err, fault.System))
 	}
 	return nil
+}
+
+// giveUp gives back what the rank holds, and returns the join's error.
+func (j *joiner) giveUp(cause *fault.Error) error {
+	j.queue.Fail(cause)
+	j.queue.Leave(false)
+	return fault.New(cause.Code, "rank %d cannot join %s: %s", j.rank, wire.Title(j.Name()), cause.Text)
+}
+
+func (c *Comm) openQueue() {
+	c.queue = c.p.tracker.NewQueue(inflight.Config{
+		Member: c.member.ID, Sidecar: c.member, Mailbox: c.mailbox.Mailbox, History: c.history,
+		Policy: c.options.onFailure, HoldTimeout: c.options.holdTimeout, Close: c.close, Keep: func() bool { return c.p.spares.keep(c) },
+	})
 }
 
 // listJoin lets AbortJoins end a join, until `unlist` is called.
@@ -283,7 +293,7 @@ func (c *Comm) assemble(pace shm.Pace, cores int) {
 	if r.Stager, c.pace = staging.New(stagerConfig), pace; pace == shm.Sleepy || c.nodes.spans() {
 		r.Pace = pace
 	}
-	r.HasEndpoints = len(c.localRanks) > 1
+	r.HasEndpoints, c.cores = len(c.localRanks) > 1, cores
 	c.host.Open(hostpath.Config{
 		Owner: hostOwner{c}, Rank: c.rank, Segment: c.segment, Recorder: &c.mailbox.FlightRecorder, Sequences: &c.history.Sequences,
 		Pace: pace, Cores: cores, Homes: c.nodes.homes, SharesProcess: r.HasEndpoints, Disabled: !r.FastPaths, AlwaysStages: c.options.forceStaging,

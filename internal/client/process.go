@@ -75,6 +75,7 @@ type Process struct {
 	tracker    *inflight.Tracker
 	connector  *link.Connector
 	device     *devicepath.Process
+	spares     spares
 	// frees counts the calls of Free, after which an address may stand for other memory.
 	frees atomic.Uint64
 

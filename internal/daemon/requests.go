@@ -42,6 +42,8 @@ func (c *client) handle(request *wire.Request, fd int) {
 		}
 	case *wire.Request_Leave:
 		c.leave(id, body.Leave.GetMember())
+	case *wire.Request_Renew:
+		c.Answer(id, server.registry.Renew(c.members[body.Renew.GetMember()], body.Renew.GetTitle()))
 	case *wire.Request_CheckRoom:
 		c.Answer(id, session.CheckRoom(len(c.members), int(body.CheckRoom.GetMembers())))
 	case *wire.Request_Wake:

@@ -22,6 +22,14 @@ const (
 // Positions count envelopes or bytes from the start, and never wrap. Groups of fields with different writers are two
 // cache lines apart.
 type EagerRing struct {
+	ringState
+	// Data holds eager messages. Pipeline carries the longer ones, once they have been matched.
+	Data     [RingBytes]byte
+	Pipeline [PipelineBytes]byte
+}
+
+// ringState is the part of an EagerRing that must start as zeros.
+type ringState struct {
 	// Written is the position up to which Data is in place, while an envelope is Streaming. Produced is the same for
 	// the Pipeline.
 	Written, Produced atomic.Uint64
@@ -41,9 +49,6 @@ type EagerRing struct {
 	// They lie apart from the envelopes so that the receiver usually holds their cache lines.
 	claims    [RingEnvelopes]atomic.Uint64
 	Envelopes [RingEnvelopes]Envelope
-	// Data holds eager messages. Pipeline carries the longer ones, once they have been matched.
-	Data     [RingBytes]byte
-	Pipeline [PipelineBytes]byte
 }
 
 // Backlogged reports whether the sidecar may have an unmatched message that comes before any envelope seen so far.

@@ -19,7 +19,7 @@ const All = 1<<31 - 1
 type Control struct {
 	CopyRequest CopyRequest
 	Failure     FailureNote
-	// Exiting is set when the process exits with status 0. Its end is then a Leave, not a death, so
+	// Exiting is set when the process exits with status 0, or postpones its Leave. Its end is then a Leave, not a death, so
 	// ranks that are still checking their last results see no error.
 	Exiting atomic.Bool
 	// Heartbeat advances every shm.Tick while the rank's process runs and has something in flight. A timeout counts only

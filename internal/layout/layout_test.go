@@ -15,7 +15,7 @@ import (
 // If this fails, the layout has changed, and wire.Version must too.
 func TestLayoutOfThisVersion(t *testing.T) {
 	assert.Equal(t,
-		[]int{5, 232, 1024, 117792, 337248256, 260},
+		[]int{6, 232, 1024, 117808, 337248256, 272},
 		[]int{wire.Version, shm.SizeOf[Description](), shm.SizeOf[Slot](), shm.SizeOf[mailboxHead](), int(MailboxBytes()), shm.SizeOf[CommHeader]()})
 }
 
@@ -61,4 +61,36 @@ func TestLastStepFollowsSwappedHeaders(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestRanksAgreeOnRenewal(t *testing.T) {
+	var r Reuse
+	freeBoth := func() uint64 {
+		first, early := r.Free(2)
+		full, last := r.Free(2)
+		assert.Equal(t, []any{full, false, true}, []any{first, early, last})
+		return full
+	}
+	full := freeBoth()
+	assert.True(t, r.Renew(full))
+	assert.True(t, r.Renew(full))
+
+	// One rank renews, frees and leaves before the other looks.
+	full = freeBoth()
+	assert.True(t, r.Renew(full))
+	next, _ := r.Free(2)
+	assert.False(t, r.Forbid(next))
+	assert.True(t, r.Forbid(full))
+	assert.True(t, r.Renew(full))
+	late, _ := r.Free(2)
+	assert.Zero(t, late)
+	assert.False(t, r.Renew(next))
+}
+
+func TestHostAreaWithManyRingsInUseIsNotCleared(t *testing.T) {
+	a := HostArea{Ranks: make([]HostRank, 17)}
+	for to := range a.Ranks {
+		a.Ranks[to].Senders.Store(1<<17 - 1)
+	}
+	assert.False(t, a.Clear())
 }

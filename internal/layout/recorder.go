@@ -18,6 +18,13 @@ type FlightRecorder struct {
 	_ [128]byte // apart from what the sidecar polls
 	// HostPath counts the calls that have finished there.
 	HostPath Tally
+	callRecord
+	// Earlier is the part of HostPath that belongs to the freed communicators which this one has reused.
+	Earlier Tally
+}
+
+// callRecord is the part of a FlightRecorder that each communicator starts afresh.
+type callRecord struct {
 	// Called counts the entries ever written to Calls.
 	Called uint64
 	// Collective and Messages, which is by side, hold the calls that wait on the host path now.

@@ -38,6 +38,7 @@ type CommHeader struct {
 	_         [60]byte
 	// Pulse is advanced by the sidecar, many times a second, while some operation makes progress.
 	Pulse atomic.Uint32
+	Reuse Reuse
 }
 
 // Counter is one signal from one rank to another. Each word has one writer, because a GPU's atomics

@@ -70,7 +70,7 @@ func (x Mapped_State) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Mapped_State.Descriptor instead.
 func (Mapped_State) EnumDescriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{15, 0}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{16, 0}
 }
 
 // From a process. The first must be a Hello.
@@ -91,6 +91,7 @@ type Request struct {
 	//	*Request_Configure
 	//	*Request_CheckRoom
 	//	*Request_Wake
+	//	*Request_Renew
 	//	*Request_OpenTable
 	//	*Request_Mapped
 	//	*Request_Observe
@@ -242,6 +243,15 @@ func (x *Request) GetWake() *Wake {
 	return nil
 }
 
+func (x *Request) GetRenew() *Renew {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Renew); ok {
+			return x.Renew
+		}
+	}
+	return nil
+}
+
 func (x *Request) GetOpenTable() *OpenTable {
 	if x != nil {
 		if x, ok := x.Body.(*Request_OpenTable); ok {
@@ -317,6 +327,10 @@ type Request_Wake struct {
 	Wake *Wake `protobuf:"bytes,12,opt,name=wake,proto3,oneof"`
 }
 
+type Request_Renew struct {
+	Renew *Renew `protobuf:"bytes,13,opt,name=renew,proto3,oneof"`
+}
+
 type Request_OpenTable struct {
 	OpenTable *OpenTable `protobuf:"bytes,30,opt,name=open_table,json=openTable,proto3,oneof"`
 }
@@ -350,6 +364,8 @@ func (*Request_Configure) isRequest_Body() {}
 func (*Request_CheckRoom) isRequest_Body() {}
 
 func (*Request_Wake) isRequest_Body() {}
+
+func (*Request_Renew) isRequest_Body() {}
 
 func (*Request_OpenTable) isRequest_Body() {}
 
@@ -1123,6 +1139,60 @@ func (x *Leave) GetMember() uint64 {
 	return 0
 }
 
+// Says that a member has freed its communicator, and now belongs to a new one of the same ranks, which has the old one's
+// mailboxes, segment and timeout. Nothing has been posted in those mailboxes. It has no reply.
+type Renew struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Member        uint64                 `protobuf:"varint,1,opt,name=member,proto3" json:"member,omitempty"`
+	Title         []byte                 `protobuf:"bytes,2,opt,name=title,proto3" json:"title,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Renew) Reset() {
+	*x = Renew{}
+	mi := &file_internal_wire_control_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Renew) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Renew) ProtoMessage() {}
+
+func (x *Renew) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_control_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Renew.ProtoReflect.Descriptor instead.
+func (*Renew) Descriptor() ([]byte, []int) {
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Renew) GetMember() uint64 {
+	if x != nil {
+		return x.Member
+	}
+	return 0
+}
+
+func (x *Renew) GetTitle() []byte {
+	if x != nil {
+		return x.Title
+	}
+	return nil
+}
+
 // Asks whether the process could have so many more members. It reserves nothing.
 type CheckRoom struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1133,7 +1203,7 @@ type CheckRoom struct {
 
 func (x *CheckRoom) Reset() {
 	*x = CheckRoom{}
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1145,7 +1215,7 @@ func (x *CheckRoom) String() string {
 func (*CheckRoom) ProtoMessage() {}
 
 func (x *CheckRoom) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1158,7 +1228,7 @@ func (x *CheckRoom) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRoom.ProtoReflect.Descriptor instead.
 func (*CheckRoom) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CheckRoom) GetMembers() uint32 {
@@ -1178,7 +1248,7 @@ type Wake struct {
 
 func (x *Wake) Reset() {
 	*x = Wake{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1190,7 +1260,7 @@ func (x *Wake) String() string {
 func (*Wake) ProtoMessage() {}
 
 func (x *Wake) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1203,7 +1273,7 @@ func (x *Wake) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Wake.ProtoReflect.Descriptor instead.
 func (*Wake) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Wake) GetMember() uint64 {
@@ -1223,7 +1293,7 @@ type OpenGPU struct {
 
 func (x *OpenGPU) Reset() {
 	*x = OpenGPU{}
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1235,7 +1305,7 @@ func (x *OpenGPU) String() string {
 func (*OpenGPU) ProtoMessage() {}
 
 func (x *OpenGPU) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[11]
+	mi := &file_internal_wire_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1248,7 +1318,7 @@ func (x *OpenGPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenGPU.ProtoReflect.Descriptor instead.
 func (*OpenGPU) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{11}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *OpenGPU) GetUuid() []byte {
@@ -1278,7 +1348,7 @@ type Share struct {
 
 func (x *Share) Reset() {
 	*x = Share{}
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1290,7 +1360,7 @@ func (x *Share) String() string {
 func (*Share) ProtoMessage() {}
 
 func (x *Share) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[12]
+	mi := &file_internal_wire_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1303,7 +1373,7 @@ func (x *Share) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Share.ProtoReflect.Descriptor instead.
 func (*Share) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{12}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Share) GetRegion() uint32 {
@@ -1371,7 +1441,7 @@ type OpenTable struct {
 
 func (x *OpenTable) Reset() {
 	*x = OpenTable{}
-	mi := &file_internal_wire_control_proto_msgTypes[13]
+	mi := &file_internal_wire_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1383,7 +1453,7 @@ func (x *OpenTable) String() string {
 func (*OpenTable) ProtoMessage() {}
 
 func (x *OpenTable) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[13]
+	mi := &file_internal_wire_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1396,7 +1466,7 @@ func (x *OpenTable) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenTable.ProtoReflect.Descriptor instead.
 func (*OpenTable) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{13}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *OpenTable) GetTable() uint32 {
@@ -1452,7 +1522,7 @@ type Map struct {
 
 func (x *Map) Reset() {
 	*x = Map{}
-	mi := &file_internal_wire_control_proto_msgTypes[14]
+	mi := &file_internal_wire_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1464,7 +1534,7 @@ func (x *Map) String() string {
 func (*Map) ProtoMessage() {}
 
 func (x *Map) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[14]
+	mi := &file_internal_wire_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1477,7 +1547,7 @@ func (x *Map) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Map.ProtoReflect.Descriptor instead.
 func (*Map) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{14}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Map) GetMapping() uint32 {
@@ -1548,7 +1618,7 @@ type Mapped struct {
 
 func (x *Mapped) Reset() {
 	*x = Mapped{}
-	mi := &file_internal_wire_control_proto_msgTypes[15]
+	mi := &file_internal_wire_control_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1560,7 +1630,7 @@ func (x *Mapped) String() string {
 func (*Mapped) ProtoMessage() {}
 
 func (x *Mapped) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[15]
+	mi := &file_internal_wire_control_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1573,7 +1643,7 @@ func (x *Mapped) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mapped.ProtoReflect.Descriptor instead.
 func (*Mapped) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{15}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Mapped) GetMapping() uint32 {
@@ -1608,7 +1678,7 @@ type Unshare struct {
 
 func (x *Unshare) Reset() {
 	*x = Unshare{}
-	mi := &file_internal_wire_control_proto_msgTypes[16]
+	mi := &file_internal_wire_control_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1620,7 +1690,7 @@ func (x *Unshare) String() string {
 func (*Unshare) ProtoMessage() {}
 
 func (x *Unshare) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[16]
+	mi := &file_internal_wire_control_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1633,7 +1703,7 @@ func (x *Unshare) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unshare.ProtoReflect.Descriptor instead.
 func (*Unshare) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{16}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Unshare) GetRegion() uint32 {
@@ -1656,7 +1726,7 @@ type Borrow struct {
 
 func (x *Borrow) Reset() {
 	*x = Borrow{}
-	mi := &file_internal_wire_control_proto_msgTypes[17]
+	mi := &file_internal_wire_control_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1668,7 +1738,7 @@ func (x *Borrow) String() string {
 func (*Borrow) ProtoMessage() {}
 
 func (x *Borrow) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[17]
+	mi := &file_internal_wire_control_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1681,7 +1751,7 @@ func (x *Borrow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Borrow.ProtoReflect.Descriptor instead.
 func (*Borrow) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{17}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Borrow) GetMember() uint64 {
@@ -1716,7 +1786,7 @@ type Observe struct {
 
 func (x *Observe) Reset() {
 	*x = Observe{}
-	mi := &file_internal_wire_control_proto_msgTypes[18]
+	mi := &file_internal_wire_control_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1728,7 +1798,7 @@ func (x *Observe) String() string {
 func (*Observe) ProtoMessage() {}
 
 func (x *Observe) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[18]
+	mi := &file_internal_wire_control_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1741,7 +1811,7 @@ func (x *Observe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Observe.ProtoReflect.Descriptor instead.
 func (*Observe) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{18}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Observe) GetTrace() bool {
@@ -1760,7 +1830,7 @@ type Ping struct {
 
 func (x *Ping) Reset() {
 	*x = Ping{}
-	mi := &file_internal_wire_control_proto_msgTypes[19]
+	mi := &file_internal_wire_control_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1772,7 +1842,7 @@ func (x *Ping) String() string {
 func (*Ping) ProtoMessage() {}
 
 func (x *Ping) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[19]
+	mi := &file_internal_wire_control_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1785,7 +1855,7 @@ func (x *Ping) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ping.ProtoReflect.Descriptor instead.
 func (*Ping) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{19}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{20}
 }
 
 type Status struct {
@@ -1800,7 +1870,7 @@ type Status struct {
 
 func (x *Status) Reset() {
 	*x = Status{}
-	mi := &file_internal_wire_control_proto_msgTypes[20]
+	mi := &file_internal_wire_control_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1812,7 +1882,7 @@ func (x *Status) String() string {
 func (*Status) ProtoMessage() {}
 
 func (x *Status) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[20]
+	mi := &file_internal_wire_control_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1825,7 +1895,7 @@ func (x *Status) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Status.ProtoReflect.Descriptor instead.
 func (*Status) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{20}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Status) GetSessions() uint32 {
@@ -1860,7 +1930,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\acommsvc\"\x87\x05\n" +
+	"\x1binternal/wire/control.proto\x12\acommsvc\"\xaf\x05\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12&\n" +
 	"\x05hello\x18\x02 \x01(\v2\x0e.commsvc.HelloH\x00R\x05hello\x12#\n" +
@@ -1875,7 +1945,8 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	" \x01(\v2\x12.commsvc.ConfigureH\x00R\tconfigure\x123\n" +
 	"\n" +
 	"check_room\x18\v \x01(\v2\x12.commsvc.CheckRoomH\x00R\tcheckRoom\x12#\n" +
-	"\x04wake\x18\f \x01(\v2\r.commsvc.WakeH\x00R\x04wake\x123\n" +
+	"\x04wake\x18\f \x01(\v2\r.commsvc.WakeH\x00R\x04wake\x12&\n" +
+	"\x05renew\x18\r \x01(\v2\x0e.commsvc.RenewH\x00R\x05renew\x123\n" +
 	"\n" +
 	"open_table\x18\x1e \x01(\v2\x12.commsvc.OpenTableH\x00R\topenTable\x12)\n" +
 	"\x06mapped\x18\x1f \x01(\v2\x0f.commsvc.MappedH\x00R\x06mapped\x12,\n" +
@@ -1958,7 +2029,10 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06secret\x18\r \x01(\fR\x06secret\x12\x14\n" +
 	"\x05hosts\x18\x0e \x03(\fR\x05hosts\"\x1f\n" +
 	"\x05Leave\x12\x16\n" +
-	"\x06member\x18\x01 \x01(\x04R\x06member\"%\n" +
+	"\x06member\x18\x01 \x01(\x04R\x06member\"5\n" +
+	"\x05Renew\x12\x16\n" +
+	"\x06member\x18\x01 \x01(\x04R\x06member\x12\x14\n" +
+	"\x05title\x18\x02 \x01(\fR\x05title\"%\n" +
 	"\tCheckRoom\x12\x18\n" +
 	"\amembers\x18\x01 \x01(\rR\amembers\"\x1e\n" +
 	"\x04Wake\x12\x16\n" +
@@ -2027,7 +2101,7 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_wire_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_internal_wire_control_proto_goTypes = []any{
 	(Mapped_State)(0),  // 0: commsvc.Mapped.State
 	(*Request)(nil),    // 1: commsvc.Request
@@ -2039,45 +2113,47 @@ var file_internal_wire_control_proto_goTypes = []any{
 	(*Configure)(nil),  // 7: commsvc.Configure
 	(*Joined)(nil),     // 8: commsvc.Joined
 	(*Leave)(nil),      // 9: commsvc.Leave
-	(*CheckRoom)(nil),  // 10: commsvc.CheckRoom
-	(*Wake)(nil),       // 11: commsvc.Wake
-	(*OpenGPU)(nil),    // 12: commsvc.OpenGPU
-	(*Share)(nil),      // 13: commsvc.Share
-	(*OpenTable)(nil),  // 14: commsvc.OpenTable
-	(*Map)(nil),        // 15: commsvc.Map
-	(*Mapped)(nil),     // 16: commsvc.Mapped
-	(*Unshare)(nil),    // 17: commsvc.Unshare
-	(*Borrow)(nil),     // 18: commsvc.Borrow
-	(*Observe)(nil),    // 19: commsvc.Observe
-	(*Ping)(nil),       // 20: commsvc.Ping
-	(*Status)(nil),     // 21: commsvc.Status
+	(*Renew)(nil),      // 10: commsvc.Renew
+	(*CheckRoom)(nil),  // 11: commsvc.CheckRoom
+	(*Wake)(nil),       // 12: commsvc.Wake
+	(*OpenGPU)(nil),    // 13: commsvc.OpenGPU
+	(*Share)(nil),      // 14: commsvc.Share
+	(*OpenTable)(nil),  // 15: commsvc.OpenTable
+	(*Map)(nil),        // 16: commsvc.Map
+	(*Mapped)(nil),     // 17: commsvc.Mapped
+	(*Unshare)(nil),    // 18: commsvc.Unshare
+	(*Borrow)(nil),     // 19: commsvc.Borrow
+	(*Observe)(nil),    // 20: commsvc.Observe
+	(*Ping)(nil),       // 21: commsvc.Ping
+	(*Status)(nil),     // 22: commsvc.Status
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	4,  // 0: commsvc.Request.hello:type_name -> commsvc.Hello
 	5,  // 1: commsvc.Request.join:type_name -> commsvc.Join
 	9,  // 2: commsvc.Request.leave:type_name -> commsvc.Leave
-	12, // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
-	13, // 4: commsvc.Request.share:type_name -> commsvc.Share
-	17, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
-	20, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
-	18, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
+	13, // 3: commsvc.Request.open_gpu:type_name -> commsvc.OpenGPU
+	14, // 4: commsvc.Request.share:type_name -> commsvc.Share
+	18, // 5: commsvc.Request.unshare:type_name -> commsvc.Unshare
+	21, // 6: commsvc.Request.ping:type_name -> commsvc.Ping
+	19, // 7: commsvc.Request.borrow:type_name -> commsvc.Borrow
 	7,  // 8: commsvc.Request.configure:type_name -> commsvc.Configure
-	10, // 9: commsvc.Request.check_room:type_name -> commsvc.CheckRoom
-	11, // 10: commsvc.Request.wake:type_name -> commsvc.Wake
-	14, // 11: commsvc.Request.open_table:type_name -> commsvc.OpenTable
-	16, // 12: commsvc.Request.mapped:type_name -> commsvc.Mapped
-	19, // 13: commsvc.Request.observe:type_name -> commsvc.Observe
-	3,  // 14: commsvc.Reply.failure:type_name -> commsvc.Failure
-	8,  // 15: commsvc.Reply.joined:type_name -> commsvc.Joined
-	21, // 16: commsvc.Reply.status:type_name -> commsvc.Status
-	15, // 17: commsvc.Reply.map:type_name -> commsvc.Map
-	6,  // 18: commsvc.Join.rendezvous:type_name -> commsvc.Rendezvous
-	0,  // 19: commsvc.Mapped.state:type_name -> commsvc.Mapped.State
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	11, // 9: commsvc.Request.check_room:type_name -> commsvc.CheckRoom
+	12, // 10: commsvc.Request.wake:type_name -> commsvc.Wake
+	10, // 11: commsvc.Request.renew:type_name -> commsvc.Renew
+	15, // 12: commsvc.Request.open_table:type_name -> commsvc.OpenTable
+	17, // 13: commsvc.Request.mapped:type_name -> commsvc.Mapped
+	20, // 14: commsvc.Request.observe:type_name -> commsvc.Observe
+	3,  // 15: commsvc.Reply.failure:type_name -> commsvc.Failure
+	8,  // 16: commsvc.Reply.joined:type_name -> commsvc.Joined
+	22, // 17: commsvc.Reply.status:type_name -> commsvc.Status
+	16, // 18: commsvc.Reply.map:type_name -> commsvc.Map
+	6,  // 19: commsvc.Join.rendezvous:type_name -> commsvc.Rendezvous
+	0,  // 20: commsvc.Mapped.state:type_name -> commsvc.Mapped.State
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -2097,6 +2173,7 @@ func file_internal_wire_control_proto_init() {
 		(*Request_Configure)(nil),
 		(*Request_CheckRoom)(nil),
 		(*Request_Wake)(nil),
+		(*Request_Renew)(nil),
 		(*Request_OpenTable)(nil),
 		(*Request_Mapped)(nil),
 		(*Request_Observe)(nil),
@@ -2107,7 +2184,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -39,8 +39,12 @@ static void communicators(void) {
 
     commsvc_comm_t more;
     FAILS(commsvc_comm_dup(world, &more), COMMSVC_ERR_UNSUPPORTED, "at most 4096 communicators");
+    /* A freed dup that is kept for reuse takes nobody's place. */
     OK(commsvc_comm_free(&comms[1]));
     comms[1] = copy_of_world();
+    OK(commsvc_comm_free(&comms[1]));
+    comms[1] = impatient_copy(world);
+    OK(commsvc_comm_set_timeout(comms[1], 0));
 
     /* A pending receive keeps a copy thread and the sidecar on the watch. */
     enum { PENDING = 512 };

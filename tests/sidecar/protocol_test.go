@@ -122,7 +122,10 @@ func TestFaultyRequests(t *testing.T) {
 	assertRefused(t, p.Ask(&wire.Request{}, wire.NoFD), fault.Unsupported, "does not know")
 	device := &wire.Request{Body: &wire.Request_Share{Share: &wire.Share{Region: 1}}}
 	assertRefused(t, p.Ask(device, wire.NoFD), fault.Internal, "IPC handle")
+	renew := &wire.Renew{Member: joinRequest("x", 0, 1).GetJoin().GetMember(), Title: make([]byte, wire.MaxName+1)}
+	assertRefused(t, p.Ask(&wire.Request{Body: &wire.Request_Renew{Renew: renew}}, wire.NoFD), fault.Arg, "malformed renewal")
 	assert.NotNil(t, p.Ask(joinRequest("x", 0, 1), mailbox.Extent.FD()).GetJoined())
+	assertRefused(t, p.Ask(&wire.Request{Body: &wire.Request_Renew{Renew: renew}}, wire.NoFD), fault.Arg, "malformed timeout or name")
 }
 
 func TestOtherVersionIsToldWhatToUpgrade(t *testing.T) {

@@ -81,7 +81,10 @@ func (q *Queue) Free(closeFastPaths func(), hurries bool) error {
 	lingers := q.canReplayLocked()
 	q.lingers = lingers
 	hurries = hurries && q.cause.Load() == nil && q.countLocked()+q.recorded.length == 0 && len(t.queues)-int(t.leaving.Load()) > 1
-	if t.mu.Unlock(); !lingers {
+	reusable := hurries && q.keep != nil && !q.posted && q.users.Load() == 1
+	q.reusable = reusable
+	t.mu.Unlock()
+	if kept := reusable && q.keep(); !kept && !lingers {
 		q.Leave(hurries)
 	}
 	return t.Report(unreported)

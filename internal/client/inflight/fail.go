@@ -69,7 +69,7 @@ var errAborted = fault.New(fault.Aborted, "the application aborted the communica
 func (q *Queue) Abort() {
 	q.tracker.mu.Lock()
 	defer q.tracker.mu.Unlock()
-	if q.isOpenLocked() {
+	if q.isOpenLocked() && !q.reusable {
 		q.failLocked(errAborted)
 		q.failures.Accept()
 	}

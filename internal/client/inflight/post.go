@@ -125,6 +125,7 @@ func (s *Submission) Post(prepared error, graph *Graph, then func()) error {
 	} else {
 		s.beginOneShotLocked(mark)
 	}
+	q.posted = true
 	s.describeLocked()
 	if then != nil {
 		then()

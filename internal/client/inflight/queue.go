@@ -49,6 +49,9 @@ type Config struct {
 	// Close is called under the tracker's lock, when the rank has left and nothing uses its memory. `tainted` says that
 	// the sidecar or a broken stream may yet write to the mailbox.
 	Close func(tainted bool)
+	// Keep, if set, is offered a freed rank that has posted nothing and need not wait for the sidecar. If it returns true,
+	// the owner must either call Leave, or put another queue of the same member in this one's place.
+	Keep func() bool
 }
 
 // Membership describes a rank that has joined.
@@ -69,6 +72,7 @@ type Queue struct {
 	history  *history.History
 	failures *failure.Rank
 	onClose  func(tainted bool)
+	keep     func() bool
 	// These are constant once the rank has joined.
 	stager   *staging.Stager
 	movers   []Mover
@@ -88,6 +92,9 @@ type Queue struct {
 	pairings pairings
 	// lingers says that the rank is freed, and leaves when its graphs and device handles are gone.
 	lingers, left, tainted bool
+	// posted says that the sidecar has been given an operation. reusable says that Free has found the rank fit for
+	// Config.Keep, after which an abort must not reach the communicator that may reuse it.
+	posted, reusable bool
 }
 
 // ErrFreed is the error of any use of a queue after Free.
@@ -95,7 +102,7 @@ var ErrFreed = fault.New(fault.Arg, "the communicator has been freed")
 
 // NewQueue returns the queue of a rank that is about to join. It lasts until Leave or Free.
 func (t *Tracker) NewQueue(c Config) *Queue {
-	q := &Queue{tracker: t, member: c.Member, sidecar: c.Sidecar, mailbox: c.Mailbox, history: c.History, onClose: c.Close}
+	q := &Queue{tracker: t, member: c.Member, sidecar: c.Sidecar, mailbox: c.Mailbox, history: c.History, onClose: c.Close, keep: c.Keep}
 	q.slots.mailbox = c.Mailbox
 	q.users.Store(1)
 	q.history.SetRecorder(&c.Mailbox.FlightRecorder)
@@ -157,8 +164,9 @@ func (q *Queue) closeIfUnusedLocked() {
 	q.onClose(q.tainted)
 }
 
-// Leave tells the sidecar, and gives up the handle's use of the rank's memory. Only a failed join needs to call it.
-// `later` leaves the wait for the sidecar's answer, and the giving back of the memory, to another goroutine.
+// Leave tells the sidecar, and gives up the handle's use of the rank's memory. Only a failed join, and a rank that
+// Config.Keep has taken, need the call. `later` leaves the wait for the sidecar's answer, and the giving back of the memory,
+// to another goroutine.
 func (q *Queue) Leave(later bool) {
 	await, leaving := q.sidecar.Leave(), &q.tracker.leaving
 	if !later {

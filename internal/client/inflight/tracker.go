@@ -69,6 +69,13 @@ func (t *Tracker) nextTicketLocked() uint64 {
 	return t.lastTicket
 }
 
+// IsLive reports whether a member has a queue that has not been freed.
+func (t *Tracker) IsLive(member uint64) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.queues[member] != nil && !t.queues[member].Freed()
+}
+
 // Failed fails the communicators of some members in one step.
 func (t *Tracker) Failed(members []uint64, cause *fault.Error) {
 	t.mu.Lock()

@@ -248,13 +248,18 @@ func (l *link) send(member *Member, request *wire.Request, fd int) call {
 	request.Id = l.lastRequest
 	l.pending[request.GetId()] = pending{member, answer}
 	l.mu.Unlock()
-	if err := l.conn.Send(request, fd); err != nil {
-		l.lose(fault.New(fault.Sidecar, "the sidecar (pid %d) cannot be reached: %v", l.conn.PID, err))
-	}
+	l.write(request, fd)
 	l.mu.Lock()
 	l.endHopelessLocked()
 	l.mu.Unlock()
 	return call{l, request.GetId(), answer}
+}
+
+// write sends a request, or else fails every member.
+func (l *link) write(request *wire.Request, fd int) {
+	if err := l.conn.Send(request, fd); err != nil {
+		l.lose(fault.New(fault.Sidecar, "the sidecar (pid %d) cannot be reached: %v", l.conn.PID, err))
+	}
 }
 
 // call is a request that has been sent.

@@ -127,6 +127,15 @@ func (m *Member) Leave() (await func() *fault.Error) {
 	}
 }
 
+// Renew tells the sidecar that the member belongs to a new communicator. That counts as a join, so that CheckRoom keeps
+// the process from running far ahead of the sidecar.
+func (m *Member) Renew(request *wire.Renew) {
+	m.connector.mu.Lock()
+	m.link.joins++
+	m.connector.mu.Unlock()
+	m.link.write(&wire.Request{Body: &wire.Request_Renew{Renew: request}}, wire.NoFD)
+}
+
 // Tell sends a request, and reports whether the sidecar has answered or ended within TellLimit.
 func (m *Member) Tell(request *wire.Request) bool {
 	return m.link.tell(request, shm.Wait{Limit: TellLimit}) == nil

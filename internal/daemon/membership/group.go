@@ -57,7 +57,7 @@ func (r *Registry) refuseLocked(members []*Member, cause *fault.Error) {
 // startLocked starts a communicator's goroutine. After an error, its members are still waiting.
 func (r *Registry) startLocked(l *lineup) *fault.Error {
 	local := l.local()
-	g := &group{lineup: *l, registry: r, id: r.lastID + 1, store: r.stores.retain(l.parent, local), shape: shapeOf(l, local)}
+	g := &group{lineup: *l, registry: r, store: r.stores.retain(l.parent, local), shape: shapeOf(l, local)}
 	g.parent = nil // so that a chain of dups does not keep all its links
 	segment, err := g.shape.Map(g.store.Take(g.shape.Bytes()))
 	if err == nil && l.placement != nil && !l.placement.Retain() {
@@ -68,7 +68,7 @@ func (r *Registry) startLocked(l *lineup) *fault.Error {
 		r.stores.release(g.store)
 		return fault.New(fault.System, "the sidecar %v", err)
 	}
-	r.lastID++
+	g.id = r.lastID.Add(1)
 	r.groups++
 
 	var ownPace shm.Pace

@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/daemon/progress"
@@ -37,12 +38,12 @@ type Sidecar struct {
 type Registry struct {
 	sidecar *Sidecar
 	running sync.WaitGroup
+	lastID  atomic.Uint64
 
 	mu      sync.Mutex
 	forming map[joinName]*formation
 	stores  segmentStores
 	groups  int
-	lastID  uint64
 	retired bool
 }
 
@@ -80,6 +81,20 @@ func (r *Registry) Leave(m *Member, request uint64, lost bool) {
 		m.waitsIn.quitLocked(m, lost)
 	}
 	departure.Complete()
+}
+
+// Renew follows a member into the communicator that reuses its old one. Nothing has been posted to the old one, so only
+// what observers see changes: the name, and with the renewal of rank 0 the ID.
+func (r *Registry) Renew(m *Member, title []byte) *fault.Error {
+	comm := r.Communicator(m)
+	if comm == nil {
+		return fault.New(fault.Arg, "the sidecar refuses a malformed renewal")
+	}
+	err := m.Configure(int64(m.Terms().Timeout), m.Terms().Warns, title)
+	if err == nil && m.Rank == 0 {
+		comm.Watch.Renew(r.lastID.Add(1))
+	}
+	return err
 }
 
 // Communicator returns a member's communicator, or nil. The caller may wake it, and read its ranks' sessions.

@@ -69,20 +69,20 @@ func (t *tracer) sampleLocked(w *Watch) {
 	for rank, a := range w.localLocked {
 		s, fresh := &a.sample, a.sample.by != t
 		if fresh {
-			if *s = (sample{by: t, at: t.since(formed)}); formed < t.start {
+			if *s = (sample{by: t, at: t.since(formed), tally: a.recorder.Earlier}); formed < t.start {
 				s.tally = a.recorder.HostPath
 			}
 		}
 		if fresh || isFirstRank && name != s.name {
 			s.name = name
-			t.add(observe.Event{Kind: observe.Member, Communicator: w.subject.ID, Rank: rank, PID: a.pid, Name: name})
+			t.add(observe.Event{Kind: observe.Member, Communicator: w.id.Load(), Rank: rank, PID: a.pid, Name: name})
 		}
 		tally := a.recorder.HostPath
 		// A rank may be between the two stores of a tally, so its bytes wait for its next operation.
 		if more := observe.Count(tally).Since(observe.Count(s.tally)); more.Operations > 0 {
 			s.tally = tally
 			t.add(observe.Event{
-				Kind: observe.Shortcuts, Communicator: w.subject.ID, Rank: rank, Path: observe.HostShortcut, Detail: a.recorder.History(1),
+				Kind: observe.Shortcuts, Communicator: w.id.Load(), Rank: rank, Path: observe.HostShortcut, Detail: a.recorder.History(1),
 				Operations: more.Operations, Bytes: more.Bytes, Start: s.at, End: now,
 			})
 		}
@@ -104,7 +104,7 @@ func (t *tracer) sampleLocked(w *Watch) {
 func (t *tracer) endSighting(w *Watch, rank int, s *sighting) {
 	if !s.Empty() && s.last > s.first {
 		t.add(observe.Event{
-			Kind: observe.Wait, Communicator: w.subject.ID, Rank: rank, Path: observe.HostShortcut,
+			Kind: observe.Wait, Communicator: w.id.Load(), Rank: rank, Path: observe.HostShortcut,
 			Name: s.Name(), Detail: s.Label(), Sequence: s.Sequence, Bytes: s.Bytes, Start: s.first, End: s.last,
 		})
 	}

@@ -92,7 +92,7 @@ func (m *Monitor) addFailure(code fault.Code, c observe.Communicator) {
 func (m *Monitor) current() ([]*Watch, observe.Totals) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	byID := func(a, b *Watch) int { return cmp.Compare(a.subject.ID, b.subject.ID) }
+	byID := func(a, b *Watch) int { return cmp.Compare(a.id.Load(), b.id.Load()) }
 	return slices.SortedFunc(maps.Values(m.watches), byID), maps.Clone(m.ended)
 }
 
@@ -126,8 +126,7 @@ func (m *Monitor) report(scope Scope) *observe.Report {
 	watches, totals := m.current()
 	r := &observe.Report{PID: os.Getpid(), Totals: totals, Communicators: []observe.Communicator{}}
 	for i, busy := range updateAll(watches, scope) {
-		c, ended := watches[i].describe()
-		if r.Totals.Merge(c.Totals); !ended {
+		if c, ended := watches[i].describe(r.Totals); !ended {
 			c.Busy = busy
 			r.Communicators = append(r.Communicators, c)
 		}

@@ -28,7 +28,7 @@ func (source) RankState(int) RankState {
 func watch(m *Monitor, id, parent uint64) (*Watch, source) {
 	s := source{make(chan struct{}, 1)}
 	return m.Watch(Subject{
-		Source: s, ID: id, Parent: parent, HostPath: &layout.HostArea{}, Log: slog.New(slog.DiscardHandler),
+		Source: s, ID: id, Parent: parent, HostPath: &layout.HostArea{}, Reuse: &layout.Reuse{}, Log: slog.New(slog.DiscardHandler),
 		Ranks: []Rank{{Recorder: &layout.FlightRecorder{}}, {Node: "there"}},
 	}), s
 }
@@ -83,4 +83,19 @@ func TestFailureIsKeptAndTraced(t *testing.T) {
 		kinds = append(kinds, e.Kind)
 	}
 	assert.Equal(t, []observe.EventKind{observe.Member, observe.Unfinished, observe.Failure}, kinds)
+}
+
+func TestTraceForbidsReuse(t *testing.T) {
+	m := newMonitor()
+	earlier, _ := watch(m, 1, 0)
+	reusable := func(w *Watch) bool {
+		full, _ := w.subject.Reuse.Free(1)
+		return full != 0 && w.subject.Reuse.Renew(full)
+	}
+	require.True(t, reusable(earlier))
+	m.tracer.Store(&tracer{})
+	earlier.Renew(2)
+	later, _ := watch(m, 3, 0)
+	assert.False(t, reusable(earlier))
+	assert.False(t, reusable(later))
 }

@@ -84,7 +84,7 @@ func (t *tracer) take(spent observe.Batch) (batch observe.Batch) {
 
 func (t *tracer) eventOf(kind observe.EventKind, w *Watch, o *Operation) observe.Event {
 	return observe.Event{
-		Kind: kind, Communicator: w.subject.ID, Rank: o.Rank, Name: o.Name, Detail: o.Detail, Sequence: o.Sequence, Bytes: o.Bytes,
+		Kind: kind, Communicator: w.id.Load(), Rank: o.Rank, Name: o.Name, Detail: o.Detail, Sequence: o.Sequence, Bytes: o.Bytes,
 		Called: t.since(o.Called), Start: t.since(o.Reached), End: t.now(),
 	}
 }

@@ -50,10 +50,12 @@ type Source interface {
 // Subject describes a communicator that is about to run.
 type Subject struct {
 	Source
+	// ID and Parent are those that the ranks were given at their joins.
 	ID, Parent uint64
 	Ranks      []Rank
 	HostPath   *layout.HostArea
-	Log        *slog.Logger
+	Reuse      *layout.Reuse
+	Log        *slog.Logger // the sidecar's
 }
 
 // Rank is a member of a Subject. On this node it has a flight recorder, and otherwise it has its node's name.
@@ -73,15 +75,19 @@ const (
 	AllNodes Scope = 3
 )
 
-// Watch is what other goroutines may know of a communicator. Its exported methods belong to the communicator's goroutine.
+// Watch is what other goroutines may know of a communicator. Its exported methods, except for Renew and Log, belong to the
+// communicator's goroutine.
 type Watch struct {
 	monitor *Monitor
 	subject Subject
 	job     uint64
-	formed  time.Time
 	asked   atomic.Uint32 // a Scope
+	// id is the ID that observers see. It and the log change with each Renew.
+	id  atomic.Uint64
+	log atomic.Pointer[slog.Logger]
 
 	mu       sync.Mutex
+	formed   time.Time
 	accounts []account // by rank
 	// updated is closed, and replaced, when the accounts have been brought up to date.
 	updated           chan struct{}
@@ -102,7 +108,7 @@ type account struct {
 
 // Watch starts to keep track of a communicator.
 func (m *Monitor) Watch(s Subject) *Watch {
-	w := &Watch{monitor: m, subject: s, job: s.ID, formed: time.Now(), accounts: make([]account, len(s.Ranks)), updated: make(chan struct{})}
+	w := &Watch{monitor: m, subject: s, job: s.ID, accounts: make([]account, len(s.Ranks)), updated: make(chan struct{})}
 	for rank, r := range s.Ranks {
 		if w.accounts[rank] = (account{pid: r.PID, recorder: r.Recorder}); r.Recorder == nil {
 			w.accounts[rank].remote = &observe.Rank{
@@ -110,9 +116,35 @@ func (m *Monitor) Watch(s Subject) *Watch {
 			}
 		}
 	}
+	w.begin(s.ID)
 	m.add(w)
 	return w
 }
+
+// Renew shows the communicator as a new one, which has reused it. Some rank must not have left.
+func (w *Watch) Renew(id uint64) {
+	old := w.id.Load()
+	w.begin(id)
+	w.Log().Info("formed", "ranks", len(w.accounts), "reuses", old)
+}
+
+func (w *Watch) begin(id uint64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.id.Store(id)
+	w.log.Store(w.subject.Log.With("communicator", id, "name", w.subject.Name()))
+	w.formed = time.Now()
+	for _, a := range w.localLocked {
+		a.sample = sample{}
+	}
+	// A trace samples the flight recorders, so it could not tell which calls came before a renewal.
+	if w.monitor.Tracing() {
+		w.subject.Reuse.Forbid(0)
+	}
+}
+
+// Log returns the log that names the communicator.
+func (w *Watch) Log() *slog.Logger { return w.log.Load() }
 
 // localLocked yields the ranks of this node, with their accounts.
 func (w *Watch) localLocked(yield func(int, *account) bool) {
@@ -183,14 +215,14 @@ func (w *Watch) Failed(err *fault.Error) {
 	// The failure may be a bug that has left the operations in no state to be described, and must still be told.
 	defer func() {
 		if cause := recover(); cause != nil {
-			w.subject.Log.Error("panic", "cause", cause)
+			w.Log().Error("panic", "cause", cause)
 		}
 	}()
 	w.Update()
 	c := w.markFailed(err)
 	w.monitor.addFailure(err.Code, c)
 	if slices.ContainsFunc(c.Ranks, func(r observe.Rank) bool { return r.InFlight > 0 }) {
-		logLastCalls(w.subject.Log, c.Ranks)
+		logLastCalls(w.Log(), c.Ranks)
 	}
 }
 
@@ -200,14 +232,14 @@ func (w *Watch) markFailed(err *fault.Error) observe.Communicator {
 	w.failure = fault.Plain(err.Text)
 	if t := w.monitor.tracer.Load(); t != nil {
 		t.addUnfinishedLocked(w)
-		t.add(observe.Event{Kind: observe.Failure, Communicator: w.subject.ID, Detail: w.failure, End: t.now()})
+		t.add(observe.Event{Kind: observe.Failure, Communicator: w.id.Load(), Detail: w.failure, End: t.now()})
 	}
 	return w.describeLocked()
 }
 
 // End stops watching. It must come before the communicator's segment is unmapped.
 func (w *Watch) End() {
-	totals := observe.Totals{}
+	own, all := observe.Totals{}, observe.Totals{}
 	w.mu.Lock()
 	w.ended = true
 	close(w.updated)
@@ -215,31 +247,37 @@ func (w *Watch) End() {
 		t.sampleLocked(w)
 	}
 	for _, a := range w.localLocked {
-		a.addTotals(totals)
+		a.addTotals(own, a.recorder.Earlier)
+		a.addTotals(all, layout.Tally{})
 	}
 	w.mu.Unlock()
-	w.monitor.remove(w, totals)
-	sum := totals.Sum()
-	w.subject.Log.Info("ended", "operations", sum.Operations, "bytes", sum.Bytes)
+	w.monitor.remove(w, all)
+	sum := own.Sum()
+	w.Log().Info("ended", "operations", sum.Operations, "bytes", sum.Bytes)
 }
 
-func (a *account) addTotals(to observe.Totals) {
+// addTotals adds what the rank has finished, less a part of what the host path has.
+func (a *account) addTotals(to observe.Totals, less layout.Tally) {
 	for path, tally := range a.state.Finished {
 		to.Add(observe.Paths[path], observe.Count(tally))
 	}
-	to.Add(observe.HostShortcut, observe.Count(a.recorder.HostPath))
+	to.Add(observe.HostShortcut, observe.Count(a.recorder.HostPath).Since(observe.Count(less)))
 }
 
-func (w *Watch) describe() (c observe.Communicator, ended bool) {
+// describe also adds to the sidecar's totals, which include the communicators that this one has reused.
+func (w *Watch) describe(all observe.Totals) (c observe.Communicator, ended bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	for _, a := range w.localLocked {
+		a.addTotals(all, layout.Tally{})
+	}
 	return w.describeLocked(), w.ended
 }
 
 // describeLocked leaves the processes to addProcessStates.
 func (w *Watch) describeLocked() observe.Communicator {
 	c := observe.Communicator{
-		ID: w.subject.ID, Job: w.job, Name: w.subject.Name(), AgeSeconds: time.Since(w.formed).Seconds(),
+		ID: w.id.Load(), Job: w.job, Name: w.subject.Name(), AgeSeconds: time.Since(w.formed).Seconds(),
 		Error: w.failure, Deadlock: w.deadlock, Totals: observe.Totals{},
 	}
 	for rank := range w.accounts {
@@ -260,7 +298,7 @@ func (w *Watch) describeLocked() observe.Communicator {
 		default:
 			r.State = observe.Idle
 		}
-		a.addTotals(r.Totals)
+		a.addTotals(r.Totals, a.recorder.Earlier)
 		c.Totals.Merge(r.Totals)
 		c.Ranks = append(c.Ranks, r)
 	}

@@ -48,7 +48,6 @@ type Communicator struct {
 	Watch    *monitor.Watch
 
 	sidecar    *Sidecar
-	log        *slog.Logger
 	intake     intake
 	watchdog   watchdog
 	departures departures
@@ -61,7 +60,6 @@ type Communicator struct {
 // New takes over the members, their mailboxes and the executor.
 func New(sidecar *Sidecar, config Config) *Communicator {
 	c := &Communicator{Roster: newRoster(config.Members), Doorbell: newDoorbell(config.Segment.CommHeader), Segment: config.Segment, sidecar: sidecar}
-	c.log = sidecar.Log.With("communicator", config.ID, "name", c.name())
 	alone := oneNode{&c.Runner}
 	c.Network = Network{alone, alone, alone}
 	c.Runner.init(&c.Roster, &config, &c.Messages)
@@ -69,7 +67,7 @@ func New(sidecar *Sidecar, config Config) *Communicator {
 	c.Windows = Windows{roster: &c.Roster, runner: &c.Runner, segment: c.Segment}
 	c.intake = intake{roster: &c.Roster, messages: &c.Messages, windows: &c.Windows, offers: &c.Runner.offers}
 	c.intake.gatherer = gatherer{roster: &c.Roster, network: &c.Network, header: c.Segment.CommHeader}
-	c.watchdog = watchdog{id: config.ID, roster: &c.Roster, network: &c.Network, graph: sidecar.Graph, pulse: &c.Segment.Pulse, log: c.log}
+	c.watchdog = watchdog{id: config.ID, roster: &c.Roster, network: &c.Network, graph: sidecar.Graph, pulse: &c.Segment.Pulse}
 	c.departures.announced = make(chan Departure, len(c.Local))
 	c.Watch = sidecar.Monitor.Watch(subjectOf(c, config))
 	for _, m := range c.Local {
@@ -81,7 +79,7 @@ func New(sidecar *Sidecar, config Config) *Communicator {
 // Run returns when every member has departed, and no other node needs this node. It reports whether all members have
 // left in good order, so that no process uses the segment any more.
 func (c *Communicator) Run() (orderly bool) {
-	c.log.Info("formed", "ranks", len(c.Members))
+	c.Watch.Log().Info("formed", "ranks", len(c.Members))
 	defer c.Runner.executor.Close()
 	defer c.Watch.End()
 	defer c.windUp()
@@ -176,7 +174,7 @@ func (c *Communicator) advance() (progress bool, _ *fault.Error) {
 // outliveBug, if it is deferred, turns a panic into the communicator's failure.
 func (c *Communicator) outliveBug() {
 	if cause := recover(); cause != nil {
-		c.log.Error("panic", "cause", cause, "stack", string(debug.Stack()))
+		c.Watch.Log().Error("panic", "cause", cause, "stack", string(debug.Stack()))
 		c.Fail(fault.New(fault.Internal, "a bug in the sidecar: %v", cause))
 	}
 }
@@ -217,7 +215,7 @@ func (c *Communicator) Fail(err *fault.Error) {
 		}
 	}
 	if busy {
-		c.log.Warn("failed", "error", err.Text)
+		c.Watch.Log().Warn("failed", "error", err.Text)
 	}
 	c.intake.gatherer.open, c.Messages.peeks, c.Messages.postponed, c.Windows.signalWaits = nil, nil, nil, nil
 }

@@ -20,7 +20,8 @@ type reporter struct{ c *Communicator }
 
 func subjectOf(c *Communicator, config Config) monitor.Subject {
 	s := monitor.Subject{
-		Source: reporter{c}, ID: config.ID, Parent: config.Parent, Ranks: make([]monitor.Rank, len(c.Members)), HostPath: &c.Segment.Host, Log: c.log,
+		Source: reporter{c}, ID: config.ID, Parent: config.Parent, Ranks: make([]monitor.Rank, len(c.Members)),
+		HostPath: &c.Segment.Host, Reuse: &c.Segment.Reuse, Log: c.sidecar.Log,
 	}
 	for rank, m := range c.Members {
 		if s.Ranks[rank].Node = m.Node; m.Session != nil {

@@ -3,7 +3,6 @@ package progress
 import (
 	"cmp"
 	"fmt"
-	"log/slog"
 	"sync/atomic"
 	"time"
 
@@ -21,7 +20,6 @@ type watchdog struct {
 	network *Network
 	graph   *diagnose.Graph
 	pulse   *atomic.Uint32
-	log     *slog.Logger
 
 	checked   time.Time
 	checkCost time.Duration
@@ -162,7 +160,7 @@ func (w *watchdog) warnOf(p *Part) {
 		w.warnedSequence = p.Sequence
 	}
 	p.Member.Warn(fault.Waited(p.Label(), p.clock.Elapsed, p.Member.Terms().Timeout) + ": " + w.explain(p))
-	w.log.Warn("a slow wait", "rank", p.Member.Rank, "operation", p.Label())
+	p.Member.watch.Log().Warn("a slow wait", "rank", p.Member.Rank, "operation", p.Label())
 }
 
 func (w *watchdog) timedOut(p *Part) *fault.Error {
