@@ -2,20 +2,20 @@
  *
  * A rank has one buffer of device memory, which its peers map once and for good. The sender copies a message into some of its
  * units, and is done. The placeholder names the place, and the receiver copies from there. Two such copies take less time than
- * the way through the sidecar, unless the message is very long.
+ * the way through the sidecar, unless the message is very long, or the two ranks take turns on a GPU and each copy costs a turn.
  *
- * A sender cannot take a message back, so it uses the buffer only for receivers that are known to have mapped it. They learn
- * of it from the placeholder of an earlier message. Receivers answer with *notices*: empty messages whose tag says it all. */
+ * Receivers answer placeholders with *notices*: empty messages whose tag says it all. After a pair's first message the receiver
+ * asks for the buffer, and with the second it maps that. Only then is it used, since a sender cannot take a message back. */
 #include "messages.h"
 
 enum { UNITS = 64, UNIT_BYTES = 512 << 10, MOST_BYTES = 8 << 20 };
 
-/* The tag of a notice is the first unit of a message that has been taken, or this. */
-enum { HAS_MAPPED = UNITS };
+/* The tag of a notice is the first unit of a message that has been taken, or one of these. */
+enum { ASKS = UNITS, HAS_MAPPED };
 
 typedef struct {
     SharedMemory buffer; /* the peer's, as mapped here */
-    bool tried;          /* to map that */
+    bool asked, tried;   /* for that, and to map it */
     bool has_mapped;     /* this rank's buffer */
 } Peer;
 
@@ -27,7 +27,7 @@ static uint64_t notices_received;
 static struct {
     SharedMemory memory;
     IpcHandle handle;
-    bool tried;
+    bool wanted, tried;
     uint64_t busy, taken_from[UNITS]; /* sets of units: all that are in use, and those of the message that begins at each */
 } own;
 
@@ -46,6 +46,7 @@ static int receive_notice(int source, int tag) {
     int result = NEXT(Recv)(NULL, 0, MPI_BYTE, source, tag, node, &status);
     if (result) return result;
     if (notices_received++, status.MPI_TAG == HAS_MAPPED) peers[status.MPI_SOURCE].has_mapped = true;
+    else if (status.MPI_TAG == ASKS) own.wanted = true;
     else own.busy &= ~own.taken_from[status.MPI_TAG];
     return MPI_SUCCESS;
 }
@@ -87,9 +88,11 @@ int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
     const size_t bytes = bytes_of(block);
     if (bytes > MOST_BYTES) return MPI_SUCCESS;
     Copies copies = begin_copies(block->device);
+    if (copies.error) return end_copies(&copies);
+    placeholder->gpu = gpu_of(&copies);
     lock();
-    if (copies.stream && !copies.error && !own.tried) own.tried = true, share_new_memory(&copies, &own.memory, UNITS * UNIT_BYTES, &own.handle);
     const int result = receive_arrived_notices();
+    if (own.wanted && !own.tried) own.tried = true, share_new_memory(&copies, &own.memory, UNITS * UNIT_BYTES, &own.handle);
     if ((placeholder->has_buffer = reaches(&copies, &own.memory))) {
         placeholder->buffer = own.handle;
         if (!result && peers[receiver].has_mapped) placeholder->unit = take_units(bytes);
@@ -101,13 +104,14 @@ int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
     return copied ?: result;
 }
 
-int map_bounce_buffer(const Placeholder *placeholder, const Block *block) {
+int prepare_for_bounces(const Placeholder *placeholder, const Block *block) {
     Peer *sender = &peers[placeholder->sender];
-    if (!placeholder->has_buffer || !block->device || sender->tried) return MPI_SUCCESS;
-    sender->tried = true;
+    if (placeholder->bytes > MOST_BYTES || !block->device || (placeholder->has_buffer ? sender->tried : sender->asked)) return MPI_SUCCESS;
+    *(placeholder->has_buffer ? &sender->tried : &sender->asked) = true;
     Copies copies = begin_copies(block->device);
-    const bool mapped = copies.stream && !copies.error && !map_shared_memory(&copies, &sender->buffer, placeholder->buffer);
-    return end_copies(&copies) ?: mapped ? send_notice(placeholder->sender, HAS_MAPPED) : MPI_SUCCESS;
+    const bool answers = !copies.error && !takes_turns_with(&copies, placeholder->gpu) &&
+                         (!placeholder->has_buffer || !map_shared_memory(&copies, &sender->buffer, placeholder->buffer));
+    return end_copies(&copies) ?: answers ? send_notice(placeholder->sender, placeholder->has_buffer ? HAS_MAPPED : ASKS) : MPI_SUCCESS;
 }
 
 /* This serves a block that the context of the mapping cannot write, and maps the buffer again if that context has gone. */

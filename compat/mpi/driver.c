@@ -34,6 +34,7 @@ typedef struct CopyStream {
     Entry entry;
     Handle context, stream, event;
     int ordinal, under_mps;
+    Uuid gpu;
 } CopyStream;
 
 static Table copy_streams;
@@ -50,7 +51,7 @@ static int find_context(const void *device, Handle *context) {
 static int open_stream(CopyStream *own, Handle context) {
     own->context = context;
     if (cuCtxGetDevice(&own->ordinal) || cuDeviceGetAttribute(&own->under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, own->ordinal)) own->under_mps = 0;
-    return cuStreamCreate(&own->stream, 0) ?: cuEventCreate(&own->event, CU_EVENT_DISABLE_TIMING);
+    return cuDeviceGetUuid_v2(&own->gpu, own->ordinal) ?: cuStreamCreate(&own->stream, 0) ?: cuEventCreate(&own->event, CU_EVENT_DISABLE_TIMING);
 }
 
 /* `error` is that of finding the context. */
@@ -137,6 +138,10 @@ int end_copies(Copies *copies) {
     cuGetErrorName(copies->error, &name);
     return fail(MPI_ERR_BUFFER, "CUDA cannot copy a device buffer (%s): is it long enough, and has no kernel failed?", name ?: "an unknown error");
 }
+
+Uuid gpu_of(const Copies *copies) { return copies->stream->gpu; }
+
+bool takes_turns_with(const Copies *copies, Uuid gpu) { return !copies->stream->under_mps && memcmp(&gpu, &copies->stream->gpu, sizeof gpu) == 0; }
 
 commsvc_stream_t stream_of(const Copies *copies) { return copies->stream->stream; }
 

@@ -24,6 +24,11 @@ typedef struct {
     char reserved[64];
 } IpcHandle;
 
+/* CUuuid. */
+typedef struct {
+    char bytes[16];
+} Uuid;
+
 enum {
     CU_POINTER_ATTRIBUTE_CONTEXT = 1,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
@@ -46,6 +51,7 @@ enum {
     F(cuCtxGetCurrent, Handle *)                                   \
     F(cuCtxGetDevice, int *)                                       \
     F(cuDeviceGetAttribute, int *, int, int)                       \
+    F(cuDeviceGetUuid_v2, Uuid *, int)                             \
     F(cuCtxGetId, Handle, uint64_t *)                              \
     F(cuCtxPushCurrent_v2, Handle)                                 \
     F(cuCtxPopCurrent_v2, Handle *)                                \

@@ -46,8 +46,10 @@ Copies begin_copies(const void *device);
 void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MPI_Aint from_pitch, size_t width, size_t rows);
 int end_copies(Copies *copies);
 
-/* The stream of a series on a device. */
+/* These are for a series on a device. The third says whether its work takes turns with that of another process on `gpu`. */
 commsvc_stream_t stream_of(const Copies *copies);
+Uuid gpu_of(const Copies *copies);
+bool takes_turns_with(const Copies *copies, Uuid gpu);
 
 /* Within a series on a device, pins host memory for good, and returns whether it has. */
 bool pin(void *at, size_t bytes);

@@ -80,6 +80,7 @@ typedef struct {
     int32_t unit;        /* where the data begins in the sender's bounce buffer, or NOT_BOUNCED */
     int32_t has_buffer;
     IpcHandle buffer;
+    Uuid gpu; /* the sender's */
 } Placeholder;
 
 enum { NOT_BOUNCED = -1 };
@@ -112,7 +113,7 @@ int try_bounce(const Block *block, int receiver, Placeholder *placeholder);
 void take_back_bounced(const Placeholder *placeholder);
 
 /* These need the lock. The first is for a message that has not been bounced, so that the sender's later ones can be. */
-int map_bounce_buffer(const Placeholder *placeholder, const Block *block);
+int prepare_for_bounces(const Placeholder *placeholder, const Block *block);
 int receive_bounced(const Placeholder *placeholder, const Block *block);
 
 /* ---- sends.c, receives.c and exchanges.c ---- */

@@ -63,7 +63,7 @@ static int examine(Receive *r) {
     PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder.bytes, room));
     if (placeholder.bytes > room) finish_with(&r->op, truncated(status, placeholder.bytes, room));
     if (placeholder.unit != NOT_BOUNCED) return receive_bounced(&placeholder, &r->block);
-    return map_bounce_buffer(&placeholder, &r->block) ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder.sender, placeholder.tag));
+    return prepare_for_bounces(&placeholder, &r->block) ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder.sender, placeholder.tag));
 }
 
 static bool advance(Operation *op) {

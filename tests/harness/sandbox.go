@@ -183,11 +183,15 @@ func (s *Sandbox) RunRanks(n int, body func(*Rank), env ...func(rank int) []stri
 
 const WithFastPaths = "COMMSVC_EXECUTOR=auto"
 
-// UnderMPS is on the real GPU only within `commsvc run --mps`.
-func UnderMPS(t *testing.T) *Sandbox {
+// NeedMPS holds on the real GPU only within `commsvc run --mps`. The fake driver needs FAKE_CUDA_MPS=1.
+func NeedMPS(t *testing.T) {
 	if NeedGPU(t); RealGPU && os.Getenv("CUDA_MPS_PIPE_DIRECTORY") == "" {
 		Skip(t, "it needs MPS (make test-gpu runs it apart)")
 	}
+}
+
+func UnderMPS(t *testing.T) *Sandbox {
+	NeedMPS(t)
 	s := NewSandbox(t, WithFastPaths, "FAKE_CUDA_MPS=1")
 	s.Env = append(s.Env, "FAKE_CUDA_TRACE="+s.Dir+"/trace")
 	return s

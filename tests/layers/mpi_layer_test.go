@@ -29,8 +29,7 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 			program := s.Program("messages")
 			assert.Regexp(s.T, `rank 0: .* [1-9]\d* device sends were direct, [1-9]\d* staged`, s.MustPass(layer, "env", "COMMSVC_MPI_REPORT=1", program))
 			s.Ranks = 2
-			// Under MPS short copies are made in another way. The real driver ignores this variable.
-			s.MustPass(layer, "env", "FAKE_CUDA_MPS=1", program, "threads")
+			s.MustPass(layer, program, "threads")
 			for way := range 11 {
 				s.MustPass(layer, program, "first", strconv.Itoa(way))
 			}
@@ -38,16 +37,36 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 				s.MustPass(layer, program, "huge")
 			}
 		})
-		run("bounce", func(s harness.MPISandbox, layer string) {
-			s.Ranks = 2
-			s.MustPass(layer, s.Program("bounce"))
-		})
 		run("datatypes", func(s harness.MPISandbox, layer string) {
 			assert.Contains(s.T, s.MustPass(layer, s.Program("datatypes"), s.Dir), "commsvc: MPI_Win_create: an MPI window cannot be device memory")
 		})
 		run("enqueue", func(s harness.MPISandbox, layer string) { s.MustPass(layer, s.Program("enqueue")) })
 		run("choice", func(s harness.MPISandbox, layer string) { s.MustPass(layer, s.Program("choice")) })
 	}
+}
+
+// Under MPS short copies are made in another way, and long messages go through bounce buffers.
+//
+//suite:passes mps
+func TestMPIMessagesUnderMPS(t *testing.T) {
+	t.Parallel()
+	for name, mpi := range harness.MPIs {
+		t.Run(name, func(t *testing.T) {
+			harness.NeedMPS(t)
+			s := mpi.NewSandbox(t)
+			s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_MPS=1")
+			layer := s.BuildLayer()
+			s.MustPass(layer, s.Program("bounce"))
+			s.MustPass(layer, s.Program("messages"), "threads")
+		})
+	}
+}
+
+func TestMPIMessagesBetweenGPUsAreBounced(t *testing.T) {
+	harness.NeedFakeGPU(t)
+	s := harness.MPIs["Open MPI"].NewSandbox(t)
+	s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_DEVICES=2")
+	s.MustPass(s.BuildLayer(), s.Program("bounce"), "a GPU each")
 }
 
 func TestMPILayer(t *testing.T) {

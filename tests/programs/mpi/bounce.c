@@ -1,5 +1,6 @@
-/* Direct messages through the sender's bounce buffer. Only such a send can end before its receive has been posted, so
- * each send here would wait for ever if it went any other way. Rank 0 sends, and rank 1 receives. */
+/* Direct messages through the sender's bounce buffer. Only such a send can end before its receive has been posted, as
+ * all but the first two here must. Rank 0 sends, and rank 1 receives.
+ * It needs MPS, or else an argument, with which each rank takes a GPU of its own. */
 #include "arrays.h"
 
 enum { UNIT_INTS = (512 << 10) / sizeof(int), MOST_INTS = (8 << 20) / sizeof(int) };
@@ -11,9 +12,17 @@ static void await_answers(void) {
     for (int i = 0; i < 100; i++) OWN(Iprobe)(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
+static void send(const void *buf, int count, MPI_Datatype type, int tag) {
+    enum { PATIENCE_SECONDS = 60 };
+    MPI_Request request;
+    MPI_Isend(buf, count, type, 1, tag, WORLD, &request);
+    const double start = MPI_Wtime();
+    for (int done = 0; !done; MPI_Test(&request, &done, MPI_STATUS_IGNORE)) EXPECT(MPI_Wtime() - start < PATIENCE_SECONDS);
+}
+
 static void send_and_overwrite(int length, int seed) {
     const Array a = new_array(DEVICE, length, seed);
-    MPI_Send(a.at, length, MPI_INT, 1, seed, WORLD);
+    send(a.at, length, MPI_INT, seed);
     fill(a, seed + 1);
     forget_arrays();
 }
@@ -46,7 +55,7 @@ static void gaps_at_both_ends(void) {
     MPI_Datatype type;
     MPI_Type_vector(LONG, 1, stride, MPI_INT, &type);
     MPI_Type_commit(&type);
-    if (rank == 0) MPI_Send(a.at, 1, type, 1, 0, WORLD);
+    if (rank == 0) send(a.at, 1, type, 0);
     MPI_Barrier(WORLD);
     if (rank == 1) MPI_Recv(a.at, 1, type, 0, 0, WORLD, MPI_STATUS_IGNORE);
     int *values = read_array(a);
@@ -56,19 +65,21 @@ static void gaps_at_both_ends(void) {
     forget_arrays();
 }
 
-static void *new_context(void) {
+static void *new_context(int gpu) {
     void *made;
-    CU(cuCtxCreate_v2, &made, 0, 0, 0);
+    CU(cuCtxCreate_v2, &made, 0, gpu, 0);
     arenas[DEVICE] = NULL;
     return made;
 }
 
-int main(void) {
-    start(MPI_THREAD_SINGLE);
-    void *first = new_context();
-    strcpy(context, "the message that tells of the buffer");
-    rank ? expect_message(DEVICE, LONG, 0) : send_and_overwrite(LONG, 0);
-    await_answers();
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    CU(cuInit, 0, 0, 0, 0);
+    const int gpu = argc > 1 ? rank : 0;
+    void *first = new_context(gpu);
+    strcpy(context, "the messages after which the buffer is mapped");
+    for (int i = 0; i < 2; i++, await_answers()) rank ? expect_message(DEVICE, LONG, i) : send_and_overwrite(LONG, i);
     lengths_around_units();
     gaps_at_both_ends();
 
@@ -76,7 +87,7 @@ int main(void) {
     MPI_Barrier(WORLD);
     if (rank == 1) {
         strcpy(context, "into another context");
-        new_context();
+        new_context(gpu);
         expect_message(DEVICE, LONG, 1);
         strcpy(context, "after the context of the mapping has gone");
         CU(cuCtxDestroy_v2, first, 0, 0, 0);

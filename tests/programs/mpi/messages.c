@@ -620,7 +620,7 @@ int main(int argc, char **argv) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
     if (strcmp(mode, "first") == 0) return first_placeholder(atoi(argv[2])), end();
     if (pair != MPI_COMM_NULL) {
-        /* From a device to a rank that has not used one comes first. A rank maps the sender's bounce buffer once it has. */
+        /* From a device to a rank that has not used one comes first. Once it has, under MPS it maps the sender's bounce buffer. */
         run_checks(DEVICE, HOST), run_checks(HOST, HOST), run_checks(HOST, DEVICE), run_checks(DEVICE, DEVICE), run_checks(DEVICE, HOST);
         with_a_full_bounce_buffer();
     }
