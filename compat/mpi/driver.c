@@ -2,6 +2,7 @@
 #include "memory.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 DRIVER_FUNCTIONS(DECLARE)
@@ -35,6 +36,8 @@ typedef struct CopyStream {
     Handle context, stream, event;
     int ordinal, under_mps;
     Uuid gpu;
+    _Atomic uint32_t *flag; /* pinned, or NULL: see await_stream */
+    uint32_t writes;
 } CopyStream;
 
 static Table copy_streams;
@@ -47,10 +50,20 @@ static int find_context(const void *device, Handle *context) {
     return error || *context ? error : cuDevicePrimaryCtxRetain(context, ordinal);
 }
 
+/* Returns a pinned word that the device can write, or NULL. */
+static void *new_flag(int ordinal) {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    int usable = 0;
+    cuDeviceGetAttribute(&usable, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, ordinal);
+    void *flag = usable ? aligned_alloc(page, page) : NULL;
+    return flag && pin(memset(flag, 0, page), page) ? flag : (free(flag), NULL);
+}
+
 /* A driver before CUDA 12.3 cannot tell whether MPS is on. */
 static int open_stream(CopyStream *own, Handle context) {
     own->context = context;
     if (cuCtxGetDevice(&own->ordinal) || cuDeviceGetAttribute(&own->under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, own->ordinal)) own->under_mps = 0;
+    if (own->under_mps && !own->flag) own->flag = new_flag(own->ordinal);
     return cuDeviceGetUuid_v2(&own->gpu, own->ordinal) ?: cuStreamCreate(&own->stream, 0) ?: cuEventCreate(&own->event, CU_EVENT_DISABLE_TIMING);
 }
 
@@ -126,9 +139,22 @@ void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MP
     }
 }
 
+/* A short copy takes about 9 us, and to poll a flag that the stream writes saves 2 of them. Without MPS that write may need a turn on
+ * the GPU. If the flag is slow to come, the driver's own wait takes over, which also reports errors. */
+static int await_stream(CopyStream *own) {
+    enum { POLLS = 1 << 17 };
+    if (own->flag && !layer.threaded) {
+        const uint32_t due = ++own->writes;
+        const bool enqueued = cuStreamWriteValue32_v2(own->stream, (void *)own->flag, due, 0) == 0;
+        for (int polls = 0; enqueued && polls < POLLS; polls++)
+            if (*own->flag == due) return 0;
+    }
+    return cuStreamSynchronize(own->stream);
+}
+
 int end_copies(Copies *copies) {
     if (copies->stream) {
-        int error = copies->stream->event ? cuStreamSynchronize(copies->stream->stream) : 0;
+        int error = copies->stream->event ? await_stream(copies->stream) : 0;
         copies->error = copies->error ?: error;
         cuThreadExchangeStreamCaptureMode(&copies->capture_mode);
         cuCtxPopCurrent_v2(&(Handle){NULL});

@@ -57,7 +57,7 @@ func TestMPIMessagesUnderMPS(t *testing.T) {
 			s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_MPS=1")
 			layer := s.BuildLayer()
 			s.MustPass(layer, s.Program("bounce"))
-			s.MustPass(layer, s.Program("messages"), "threads")
+			s.MustPass(layer, s.Program("messages"))
 		})
 	}
 }
