@@ -9,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from matplotlib import ticker
 
 PANELS = {"gpu": "one GPU, time-sliced", "mps": "one GPU, under MPS", "host": "host memory"}
 UNITS = ((20, "MiB"), (10, "KiB"), (0, "B"))
@@ -42,6 +43,10 @@ def main() -> None:
         sizes = sorted({size for points in lines.values() for size in points})
         panel.set(title=title, ylabel="µs an all-reduce, 2 ranks")
         panel.set_xticks(sizes, [size_label(size) for size in sizes])
+        low, high = panel.get_ylim()
+        if high < 100 * low:
+            panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter("{x:,.0f}")
         panel.minorticks_off()
         panel.legend(frameon=False)
     figure.savefig(out, metadata={"Date": None, "Creator": None})
