@@ -30,11 +30,15 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 			assert.Regexp(s.T, `rank 0: .* [1-9]\d* device sends were direct, [1-9]\d* staged`, s.MustPass(layer, "env", "COMMSVC_MPI_REPORT=1", program))
 			s.Ranks = 2
 			s.MustPass(layer, program, "threads")
-			for way := range 11 {
-				s.MustPass(layer, program, "first", strconv.Itoa(way))
-			}
 			if os.Getenv("COMMSVC_TEST_SLOW") != "" {
 				s.MustPass(layer, program, "huge")
+			}
+		})
+		run("first placeholder", func(s harness.MPISandbox, layer string) {
+			program := s.Program("first_placeholder")
+			s.Ranks = 2
+			for way := range 11 {
+				s.MustPass(layer, program, strconv.Itoa(way))
 			}
 		})
 		run("datatypes", func(s harness.MPISandbox, layer string) {
@@ -57,7 +61,9 @@ func TestMPIMessagesUnderMPS(t *testing.T) {
 			s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_MPS=1")
 			layer := s.BuildLayer()
 			s.MustPass(layer, s.Program("bounce"))
-			s.MustPass(layer, s.Program("messages"))
+			messages := s.Program("messages")
+			s.MustPass(layer, messages)
+			s.MustPass(layer, messages, "threads")
 		})
 	}
 }

@@ -1,7 +1,7 @@
 /* Every kind of message call, between every two kinds of memory. Rank 0 sends, and rank 1 receives.
- * With the argument "threads" it runs under MPI_THREAD_MULTIPLE, "huge" adds messages of 2 GiB, with "ring" it only
- * passes messages around, and "first N" has the N-th way in which a host-only rank may meet its first placeholder. */
-#include "arrays.h"
+ * With the argument "threads" it runs under MPI_THREAD_MULTIPLE, "huge" adds messages of 2 GiB, and with "ring" it only
+ * passes messages around. */
+#include "completion.h"
 
 #include <pthread.h>
 
@@ -13,7 +13,6 @@ static const int lengths[] = {0, TINY, LIKE_A_PLACEHOLDER, SHORT, LONG};
 static int own;       /* this rank's kind of memory */
 static MPI_Comm pair; /* of ranks 0 and 1, whose errors return */
 
-#define OK(call) EXPECT((call) == MPI_SUCCESS)
 #define FOR_EACH_LENGTH(n) for (const int *at_ = lengths, *end_ = lengths + LENGTH(lengths); at_ < end_; at_++) for (int n = *at_, once_ = 1; once_; once_ = 0)
 
 static void send_new(int length, int seed, int tag) { OK(MPI_Send(new_array(own, length, seed).at, length, MPI_INT, 1, tag, pair)); }
@@ -114,20 +113,6 @@ static void probes(void) {
         OK(MPI_Wait(&request, &status));
         EXPECT(describes(&status, 0, tag, sent[tag]) && holds(room, tag, sent[tag]));
     }
-}
-
-/* One call of a family, which gives the indices that it has completed. */
-static int complete_some(int family, int count, MPI_Request requests[], int indices[], MPI_Status statuses[]) {
-    int done = 1;
-    switch (family) {
-    case 0: OK(MPI_Waitany(count, requests, indices, statuses)); return 1;
-    case 1: OK(MPI_Testany(count, requests, indices, &done, statuses)); return done;
-    case 2: OK(MPI_Waitsome(count, requests, &done, indices, statuses)); return done;
-    case 3: OK(MPI_Testsome(count, requests, &done, indices, statuses)); return done;
-    }
-    for (int i = 0; i < count; i++) indices[i] = i;
-    OK(MPI_Testall(count, requests, &done, statuses));
-    return done ? count : 0;
 }
 
 /* The requests are a mix: of both kinds of memory, persistent, and a collective's. */
@@ -359,19 +344,7 @@ static void freed_sends_do_not_pile_up(void) {
     MPI_Type_free_keyval(&key);
 }
 
-/* As tail calls, these return into the MPI, like the calls that it makes itself. */
-#define DELETE_CALLBACK(name, ...) \
-    __attribute__((optimize("O2"))) static int name(MPI_Comm comm, int key, void *value, void *extra) { return (void)comm, (void)key, (void)extra, __VA_ARGS__; }
 DELETE_CALLBACK(free_type, MPI_Type_free(value))
-DELETE_CALLBACK(wait_for_request, MPI_Wait(value, MPI_STATUS_IGNORE))
-
-static void call_back(MPI_Comm_delete_attr_function *callback, void *value) {
-    int key;
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, callback, &key, NULL);
-    MPI_Comm_set_attr(pair, key, value);
-    OK(MPI_Comm_delete_attr(pair, key));
-    MPI_Comm_free_keyval(&key);
-}
 
 /* The MPI uses the handles again. */
 static void handles_that_end_in_callbacks(void) {
@@ -382,8 +355,8 @@ static void handles_that_end_in_callbacks(void) {
         MPI_Type_contiguous(n, MPI_INT, &type);
         MPI_Type_commit(&type);
         OK(rank ? MPI_Irecv(array.at, 1, type, 0, 0, pair, &request) : MPI_Isend(array.at, 1, type, 1, 0, pair, &request));
-        call_back(wait_for_request, &request);
-        call_back(free_type, &type);
+        call_back(pair, wait_for_request, &request);
+        call_back(pair, free_type, &type);
         EXPECT(holds(array, 1, n));
     }
 }
@@ -526,47 +499,6 @@ static void threads(void) {
     pthread_join(thread, NULL);
 }
 
-/* Until then the layer only notes the rank's receives. The ways are the wait families, and then those of this list. */
-enum { BY_WAIT = 5, BY_WAITALL, AFTER_FREEING_HANDLES, AFTER_A_CANCEL, AMONG_MANY, IN_A_CALLBACK };
-
-static void first_placeholder(int way) {
-    enum { MOST = 70 };
-    const int count = way == AMONG_MANY ? MOST : 4;
-    MPI_Request requests[MOST];
-    MPI_Status statuses[MOST];
-    Array arrays[MOST];
-    int indices[MOST];
-    /* A host message of a placeholder's length comes in the second round, and the placeholder in the third. */
-    for (int round = 0; round < 3; round++, forget_arrays()) {
-        const int odd_one[] = {SHORT, LIKE_A_PLACEHOLDER, LONG};
-        MPI_Comm comm;
-        MPI_Datatype type;
-        snprintf(context, sizeof context, "first placeholder, way %d, round %d", way, round);
-        MPI_Comm_dup(pair, &comm);
-        MPI_Type_contiguous(LONG, MPI_INT, &type);
-        MPI_Type_commit(&type);
-        for (int i = 0; i < count && rank == 1; i++) OK(MPI_Irecv((arrays[i] = new_room(HOST, LONG)).at, 1, type, 0, i, comm, &requests[i]));
-        for (int i = 0, n; i < count && rank == 0; i++) {
-            n = i == 2 ? odd_one[round] : TINY;
-            OK(MPI_Isend(new_array(n == LONG ? DEVICE : HOST, n, round + i).at, n, MPI_INT, 1, i, comm, &requests[i]));
-        }
-        if (way == AFTER_FREEING_HANDLES) MPI_Type_free(&type), MPI_Type_vector(2, 1, 5, MPI_INT, &type), MPI_Comm_free(&comm);
-        if (way == AFTER_A_CANCEL) {
-            MPI_Request other;
-            OK(MPI_Irecv(new_room(HOST, LONG).at, LONG, MPI_INT, !rank, MOST, comm, &other) ?: MPI_Cancel(&other) ?: MPI_Wait(&other, MPI_STATUS_IGNORE));
-        }
-        if (way == IN_A_CALLBACK) call_back(wait_for_request, &requests[2]);
-        for (int i = 0; i < count && way == BY_WAIT; i++) OK(MPI_Wait(&requests[i], MPI_STATUS_IGNORE));
-        if (way > BY_WAIT) OK(MPI_Waitall(count, requests, statuses));
-        for (int left = way < BY_WAIT ? count : 0; left > 0;)
-            for (int k = complete_some(way, count, requests, indices, statuses) - 1; k >= 0; k--, left--)
-                EXPECT(rank == 0 || describes(&statuses[k], 0, indices[k], indices[k] == 2 ? odd_one[round] : TINY));
-        for (int i = 0; i < count && rank == 1; i++) EXPECT(holds(arrays[i], round + i, i == 2 ? odd_one[round] : TINY));
-        if (comm != MPI_COMM_NULL) MPI_Comm_free(&comm);
-        MPI_Type_free(&type);
-    }
-}
-
 #define CHECK(name) {#name, name}
 static const struct {
     const char *name;
@@ -618,7 +550,6 @@ int main(int argc, char **argv) {
     if (pair != MPI_COMM_NULL) MPI_Comm_set_errhandler(pair, MPI_ERRORS_RETURN);
     /* MPICH gives the error of an MPI_Waitall to these. */
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-    if (strcmp(mode, "first") == 0) return first_placeholder(atoi(argv[2])), end();
     if (pair != MPI_COMM_NULL) {
         /* From a device to a rank that has not used one comes first. Once it has, under MPS it maps the sender's bounce buffer. */
         run_checks(DEVICE, HOST), run_checks(HOST, HOST), run_checks(HOST, DEVICE), run_checks(DEVICE, DEVICE), run_checks(DEVICE, HOST);
