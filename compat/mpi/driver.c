@@ -2,7 +2,6 @@
 #include "memory.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 DRIVER_FUNCTIONS(DECLARE)
@@ -36,8 +35,6 @@ typedef struct CopyStream {
     Handle context, stream, event;
     int ordinal, under_mps;
     Uuid gpu;
-    _Atomic uint32_t *flag; /* pinned, or NULL: see await_stream */
-    uint32_t writes;
 } CopyStream;
 
 static Table copy_streams;
@@ -50,20 +47,10 @@ static int find_context(const void *device, Handle *context) {
     return error || *context ? error : cuDevicePrimaryCtxRetain(context, ordinal);
 }
 
-/* Returns a pinned word that the device can write, or NULL. */
-static void *new_flag(int ordinal) {
-    const size_t page = sysconf(_SC_PAGESIZE);
-    int usable = 0;
-    cuDeviceGetAttribute(&usable, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, ordinal);
-    void *flag = usable ? aligned_alloc(page, page) : NULL;
-    return flag && pin(memset(flag, 0, page), page) ? flag : (free(flag), NULL);
-}
-
 /* A driver before CUDA 12.3 cannot tell whether MPS is on. */
 static int open_stream(CopyStream *own, Handle context) {
     own->context = context;
     if (cuCtxGetDevice(&own->ordinal) || cuDeviceGetAttribute(&own->under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, own->ordinal)) own->under_mps = 0;
-    if (own->under_mps && !own->flag) own->flag = new_flag(own->ordinal);
     return cuDeviceGetUuid_v2(&own->gpu, own->ordinal) ?: cuStreamCreate(&own->stream, 0) ?: cuEventCreate(&own->event, CU_EVENT_DISABLE_TIMING);
 }
 
@@ -120,11 +107,12 @@ static int copy_2d(Handle stream, char *to, size_t to_pitch, const char *from, s
 
 /* The driver gives a short copy to a device to the compute engine, where it waits for this process's turn: about 140 us
  * if another has just run a kernel. A copy of two rows always goes to a copy engine, and takes 7 us. */
-static int copy_1d(const CopyStream *own, char *to, const char *from, size_t bytes) {
+static int copy_1d(Copies *copies, char *to, const char *from, size_t bytes) {
     enum { MOST_INLINE_BYTES = 32 << 10 };
     const size_t half = bytes / 2;
-    if (own->under_mps || half == 0 || bytes > MOST_INLINE_BYTES) return cuMemcpyAsync(to, from, bytes, own->stream);
-    return copy_2d(own->stream, to, half, from, half, half, 2) ?: bytes % 2 ? copy_2d(own->stream, to + bytes - 2, 1, from + bytes - 2, 1, 1, 2) : 0;
+    const Handle stream = stream_of(copies);
+    if (copies->stream->under_mps || half == 0 || bytes > MOST_INLINE_BYTES) return cuMemcpyAsync(to, from, bytes, stream);
+    return copy_2d(stream, to, half, from, half, half, 2) ?: bytes % 2 ? copy_2d(stream, to + bytes - 2, 1, from + bytes - 2, 1, 1, 2) : 0;
 }
 
 void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MPI_Aint from_pitch, size_t width, size_t rows) {
@@ -133,28 +121,15 @@ void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MP
     if (!copies->stream) {
         for (size_t i = 0; i < rows; i++) memcpy(to + i * to_pitch, from + i * from_pitch, width);
     } else if (rows > 1 && LESSER(to_pitch, from_pitch) >= (MPI_Aint)width && to_pitch <= INT32_MAX && from_pitch <= INT32_MAX) {
-        copies->error = copy_2d(copies->stream->stream, to, to_pitch, from, from_pitch, width, rows);
+        copies->error = copy_2d(stream_of(copies), to, to_pitch, from, from_pitch, width, rows);
     } else {
-        for (size_t i = 0; i < rows && !copies->error; i++) copies->error = copy_1d(copies->stream, to + i * to_pitch, from + i * from_pitch, width);
+        for (size_t i = 0; i < rows && !copies->error; i++) copies->error = copy_1d(copies, to + i * to_pitch, from + i * from_pitch, width);
     }
-}
-
-/* A short copy takes about 9 us, and to poll a flag that the stream writes saves 2 of them. Without MPS that write may need a turn on
- * the GPU. If the flag is slow to come, the driver's own wait takes over, which also reports errors. */
-static int await_stream(CopyStream *own) {
-    enum { POLLS = 1 << 17 };
-    if (own->flag && !layer.threaded) {
-        const uint32_t due = ++own->writes;
-        const bool enqueued = cuStreamWriteValue32_v2(own->stream, (void *)own->flag, due, 0) == 0;
-        for (int polls = 0; enqueued && polls < POLLS; polls++)
-            if (*own->flag == due) return 0;
-    }
-    return cuStreamSynchronize(own->stream);
 }
 
 int end_copies(Copies *copies) {
     if (copies->stream) {
-        int error = copies->stream->event ? await_stream(copies->stream) : 0;
+        int error = copies->enqueued ? cuStreamSynchronize(copies->stream->stream) : 0;
         copies->error = copies->error ?: error;
         cuThreadExchangeStreamCaptureMode(&copies->capture_mode);
         cuCtxPopCurrent_v2(&(Handle){NULL});
@@ -169,13 +144,13 @@ Uuid gpu_of(const Copies *copies) { return copies->stream->gpu; }
 
 bool takes_turns_with(const Copies *copies, Uuid gpu) { return !copies->stream->under_mps && memcmp(&gpu, &copies->stream->gpu, sizeof gpu) == 0; }
 
-commsvc_stream_t stream_of(const Copies *copies) { return copies->stream->stream; }
+commsvc_stream_t stream_of(Copies *copies) { return copies->enqueued = true, copies->stream->stream; }
 
 bool pin(void *at, size_t bytes) { return cuMemHostRegister_v2(at, bytes, CU_MEMHOSTREGISTER_PORTABLE) == 0; }
 
 int await_default_stream(const void *device) {
     Copies copies = begin_copies(device);
-    if (copies.stream && !copies.error) copies.error = cuEventRecord(copies.stream->event, copies.stream->stream);
+    if (copies.stream && !copies.error) copies.error = cuEventRecord(copies.stream->event, stream_of(&copies));
     return end_copies(&copies);
 }
 

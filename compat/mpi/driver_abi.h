@@ -42,7 +42,6 @@ enum {
     CU_EVENT_DISABLE_TIMING = 2,
     CU_MEMHOSTREGISTER_PORTABLE = 1,
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
-    CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91,
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
 };
 
@@ -60,7 +59,6 @@ enum {
     F(cuThreadExchangeStreamCaptureMode, int *)                    \
     F(cuStreamCreate, Handle *, unsigned)                          \
     F(cuStreamSynchronize, Handle)                                 \
-    F(cuStreamWriteValue32_v2, Handle, void *, uint32_t, unsigned) \
     F(cuStreamIsCapturing, Handle, int *)                          \
     F(cuEventCreate, Handle *, unsigned)                           \
     F(cuEventRecord, Handle, Handle)                               \

@@ -36,6 +36,7 @@ Allocation allocation_of(const void *address);
  * default stream as under Open MPI, so that they see the result of a cudaMemcpy or cudaMemset that has returned. */
 typedef struct {
     struct CopyStream *stream; /* NULL if all the memory is on the host */
+    bool enqueued;             /* the stream may have work, which the end waits for */
     int capture_mode;
     int error;  /* CUDA's */
     int result; /* of any other failure */
@@ -47,7 +48,7 @@ void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MP
 int end_copies(Copies *copies);
 
 /* These are for a series on a device. The third says whether its work takes turns with that of another process on `gpu`. */
-commsvc_stream_t stream_of(const Copies *copies);
+commsvc_stream_t stream_of(Copies *copies);
 Uuid gpu_of(const Copies *copies);
 bool takes_turns_with(const Copies *copies, Uuid gpu);
 

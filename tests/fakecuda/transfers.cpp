@@ -88,9 +88,8 @@ API cuMemsetD32Async(uintptr_t address, unsigned value, size_t count, Stream *st
     });
 }
 
-enum { CU_STREAM_MEM_OP_WAIT_VALUE_32 = 1, CU_STREAM_MEM_OP_WRITE_VALUE_32 = 2 };
-
 API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsigned) {
+    enum { CU_STREAM_MEM_OP_WAIT_VALUE_32 = 1, CU_STREAM_MEM_OP_WRITE_VALUE_32 = 2 };
     if (count == 0 || count >= 256) return INVALID_VALUE;
     note_memory_operation(stream);
     for (unsigned i = 0; i < count; i++) {
@@ -108,12 +107,6 @@ API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsi
         if (refused) return refused;
     }
     return SUCCESS;
-}
-
-API cuStreamWriteValue32_v2(Stream *stream, uintptr_t address, uint32_t value, unsigned flags) {
-    MemOp op = {};
-    op.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32, op.address = address, op.value = value, op.flags = flags;
-    return cuStreamBatchMemOp_v2(stream, 1, &op, 0);
 }
 
 API cuMemcpyPeer(uintptr_t to, Context *, uintptr_t from, Context *, size_t bytes) { return cuMemcpyAsync(to, from, bytes, nullptr); }
