@@ -1,8 +1,9 @@
 /* What the MPI layer costs a program that has only host memory. Each workload is timed through the layer and through the
  * MPI's own functions in turns, in one process, so that both see the same machine.
  *
- *   mpicc -O2 bench/mpi/overhead.c -o overhead -ldl && commsvc run --mpi mpirun -n 2 ./overhead [WORKLOAD ...]
+ *   mpicc -O2 bench/mpi/overhead.c -o overhead -ldl && commsvc run --mpi mpirun -n 2 ./overhead [threads] [WORKLOAD ...]
  *
+ * With `threads` it asks for MPI_THREAD_MULTIPLE, as mpi4py does.
  * A line has, for each size, the MPI's microseconds and the layer's time over the MPI's: medians of several turns. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,7 +15,7 @@
 #define CALLS(F)                                                                                                        \
     F(Send) F(Recv) F(Isend) F(Irecv) F(Waitall) F(Sendrecv) F(Probe) F(Barrier) F(Bcast) F(Gather) F(Gatherv) F(Scatter) \
     F(Scatterv) F(Allgather) F(Allgatherv) F(Alltoall) F(Alltoallv) F(Reduce) F(Allreduce) F(Scan) F(Exscan)              \
-    F(Reduce_scatter_block) F(Reduce_scatter) F(Iallreduce)
+    F(Reduce_scatter_block) F(Reduce_scatter) F(Iallreduce) F(Send_init) F(Recv_init) F(Startall) F(Request_free)
 #define FIELD(name) __typeof__(MPI_##name) *name;
 #define THROUGH_LAYER(name) sides[LAYER].name = dlsym(RTLD_DEFAULT, "MPI_" #name);
 #define OF_MPI(name) sides[OWN].name = dlsym(library, "MPI_" #name);
@@ -41,6 +42,13 @@ static void halo(int room) {
     mpi->Irecv(out, room, F, rank ^ 1, 0, W, &requests[0]);
     mpi->Isend(in, n, F, rank ^ 1, 0, W, &requests[1]);
     mpi->Waitall(2, requests, statuses);
+}
+
+static void run_persistent(int steps) {
+    mpi->Recv_init(out, n, F, rank ^ 1, 0, W, &requests[0]);
+    mpi->Send_init(in, n, F, rank ^ 1, 0, W, &requests[1]);
+    while (steps--) mpi->Startall(2, requests), mpi->Waitall(2, requests, statuses);
+    mpi->Request_free(&requests[0]), mpi->Request_free(&requests[1]);
 }
 
 static void window(void) {
@@ -80,7 +88,7 @@ WORKLOADS(DEFINE)
 static const struct {
     const char *name;
     void (*run)(int steps);
-} workloads[] = {WORKLOADS(ROW)};
+} workloads[] = {{"persistent", run_persistent}, WORKLOADS(ROW)};
 
 /* Returns the slowest rank's seconds a step. */
 static double time_of(void (*run)(int), int side, int steps) {
@@ -114,7 +122,8 @@ static void measure(void (*run)(int), int bytes) {
 
 int main(int argc, char **argv) {
     const int sizes[] = {8, 512, 4096, 64 << 10, 68 << 10, 512 << 10, MOST_BYTES}, size_count = sizeof sizes / sizeof *sizes;
-    MPI_Init(&argc, &argv);
+    const int threads = argc > 1 && strcmp(argv[1], "threads") == 0;
+    MPI_Init_thread(&argc, &argv, threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &(int){0});
     MPI_Comm_rank(W, &rank);
     MPI_Comm_size(W, &size);
     Dl_info found;
@@ -129,7 +138,7 @@ int main(int argc, char **argv) {
 
     for (int s = 0; s < size_count && rank == 0; s++) printf("%s%14d B%s", s ? "" : "                    ", sizes[s], s + 1 < size_count ? "" : "\n");
     for (size_t w = 0; w < sizeof workloads / sizeof *workloads; w++) {
-        int wanted = argc == 1;
+        int wanted = argc == 1 + threads;
         for (int i = 1; i < argc; i++) wanted |= strcmp(argv[i], workloads[w].name) == 0;
         if (!wanted) continue;
         if (rank == 0) printf("%-20s", workloads[w].name);

@@ -84,24 +84,30 @@ void take_back_bounced(const Placeholder *placeholder) {
     unlock();
 }
 
+/* Fills in the placeholder as far as the notices so far allow. */
+static void choose_place(const Copies *copies, int receiver, Placeholder *placeholder) {
+    if (own.wanted && !own.tried) own.tried = true, share_new_memory(copies, &own.memory, UNITS * UNIT_BYTES, &own.handle);
+    if (!(placeholder->has_buffer = reaches(copies, &own.memory))) return;
+    placeholder->buffer = own.handle;
+    if (peers[receiver].has_mapped) placeholder->unit = take_units(placeholder->bytes);
+}
+
+/* To look for notices takes a microsecond, so that is done during the copy if it can be. */
 int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
-    const size_t bytes = bytes_of(block);
-    if (bytes > MOST_BYTES) return MPI_SUCCESS;
+    if (placeholder->bytes > MOST_BYTES) return MPI_SUCCESS;
     Copies copies = begin_copies(block->device);
     if (copies.error) return end_copies(&copies);
     placeholder->gpu = gpu_of(&copies);
+    int result = MPI_SUCCESS;
     lock();
-    const int result = receive_arrived_notices();
-    if (own.wanted && !own.tried) own.tried = true, share_new_memory(&copies, &own.memory, UNITS * UNIT_BYTES, &own.handle);
-    if ((placeholder->has_buffer = reaches(&copies, &own.memory))) {
-        placeholder->buffer = own.handle;
-        if (!result && peers[receiver].has_mapped) placeholder->unit = take_units(bytes);
-    }
+    choose_place(&copies, receiver, placeholder);
+    if (placeholder->unit == NOT_BOUNCED && !(result = receive_arrived_notices())) choose_place(&copies, receiver, placeholder);
     unlock();
-    if (placeholder->unit != NOT_BOUNCED) copy_packed(&copies, block, own.memory.at + placeholder->unit * UNIT_BYTES, bytes, FROM_BLOCK);
-    const int copied = end_copies(&copies);
-    if (copied && placeholder->unit != NOT_BOUNCED) take_back_bounced(placeholder);
-    return copied ?: result;
+    if (placeholder->unit == NOT_BOUNCED) return end_copies(&copies) ?: result;
+    copy_packed(&copies, block, own.memory.at + placeholder->unit * UNIT_BYTES, placeholder->bytes, FROM_BLOCK);
+    lock(), result = receive_arrived_notices(), unlock();
+    if ((result = end_copies(&copies) ?: result)) take_back_bounced(placeholder);
+    return result;
 }
 
 int prepare_for_bounces(const Placeholder *placeholder, const Block *block) {
@@ -121,7 +127,7 @@ static int receive_through_host(const Placeholder *placeholder, SharedMemory *bu
     if (result) return result;
     Copies copies = begin_copies_near(buffer);
     if (!copies.error && !reaches(&copies, buffer) && map_shared_memory(&copies, buffer, placeholder->buffer))
-        copies.result = fail(MPI_ERR_OTHER, "the message is lost, because both its sender and its receiver have reset their GPUs since it was sent");
+        copies.result = fail(MPI_ERR_OTHER, "the message is lost, because both its sender and its receiver have reset their GPUs");
     else copy_rows(&copies, staging->at, 0, buffer->at + placeholder->unit * UNIT_BYTES, 0, bytes, 1);
     result = end_copies(&copies) ?: copy_staged(block, staging, bytes, TO_BLOCK);
     return_staging(staging);

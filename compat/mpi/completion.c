@@ -96,8 +96,7 @@ static int finish_reported(const Completion *c, Operation *ops[], int result) {
             continue;
         }
         if (!own) c->requests[i] = op->handle;
-        if (gone && !op->arrived && dismiss(op, &c->statuses[k])) ops[i] = NULL;
-        else note_completion(op, &c->statuses[k], gone && own), any = true;
+        note_completion(op, &c->statuses[k], gone && own), any = true;
     }
     if (!any) return result;
     /* All their transfers start before the call waits for any. */
@@ -171,39 +170,44 @@ static int complete(Completion c) {
 
 int test_one(MPI_Request *request, MPI_Status *status) { return complete((Completion){ONE, TEST, 1, request, NULL, NULL, status}); }
 
-int wait_for_one(int result, MPI_Request *request, MPI_Status *status) {
-    return result ?: complete((Completion){ONE, WAIT, 1, request, NULL, NULL, status});
-}
-
 /* Does what `complete` would, but in fewer steps for a host-only program, whose requests have at most notes. To pass its
  * argument in memory would cost as much as all the rest. */
 __attribute__((always_inline)) static inline int complete_noted(Completion c) {
-    MPI_Request before[FEW];
+    Note *claimed[FEW];
     MPI_Status own_statuses[FEW];
+    bool any = false;
     int flag = 0;
-    if (!layer.noted || layer.attended || layer.pending || c.mode == GET_STATUS || c.count > FEW) return complete(c);
-    for (int i = 0; i < c.count; i++) before[i] = c.requests[i];
+    if (layer.attended || layer.pending || c.mode == GET_STATUS || c.count > FEW) return complete((Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses});
+    for (int i = 0; i < c.count; i++) any |= (claimed[i] = claim_note(c.requests[i])) != NULL;
+    c.flag = c.flag ?: &flag;
+    if (!any) return call_mpi(&c, c.mode);
     if (ignores_statuses(&c)) c.statuses = own_statuses;
     if (c.family == ANY) *c.indices = MPI_UNDEFINED;
     if (c.family == SOME) *c.flag = MPI_UNDEFINED;
-    c.flag = c.flag ?: &flag;
-    const int result = call_mpi(&c, c.mode), length = reported(&c, result);
-    /* A callback may have promoted the notes meanwhile. */
-    bool plain = !result && !layer.attended;
-    for (int k = 0; k < length && plain && layer.noted; k++) {
-        Note *note = find_note(before[index_of(&c, k)]);
-        if (note && (plain = bytes_in_status(&c.statuses[k]) != PLACEHOLDER_BYTES)) drop_note(note);
+    int result = call_mpi(&c, c.mode);
+    bool plain = !result;
+    for (int k = reported(&c, result) - 1; k >= 0 && plain; k--) plain = !claimed[index_of(&c, k)] || bytes_in_status(&c.statuses[k]) != PLACEHOLDER_BYTES;
+    if (plain) {
+        for (int i = 0; i < c.count; i++)
+            if (claimed[i]) release_note(claimed[i], c.requests[i]);
+        return MPI_SUCCESS;
     }
-    if (plain) return MPI_SUCCESS;
     Operation *ops[FEW];
-    for (int i = 0; i < c.count; i++) ops[i] = find_started(before[i]);
-    return conclude(&(Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses}, ops, result);
+    lock();
+    for (int i = 0; i < c.count; i++) ops[i] = claimed[i] ? promote_note(claimed[i]) : NULL;
+    result = conclude(&(Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses}, ops, result);
+    unlock();
+    return result;
+}
+
+int wait_for_one(int result, MPI_Request *request, MPI_Status *status) {
+    return result ?: complete_noted((Completion){ONE, WAIT, 1, request, NULL, NULL, status});
 }
 
 /* `usable` says that no pointer is NULL, which the MPI must be left to report. */
 #define COMPLETION(name, parameters, arguments, usable, ...)                                                          \
     ENTRY(name, UNPACK parameters) {                                                                                  \
-        if ((!layer.attended && !layer.pending && !layer.noted) || !(usable)) return NEXT(name) arguments;            \
+        if ((!layer.attended && !layer.pending && !layer.has_notes) || !(usable)) return NEXT(name) arguments;        \
         const Completion c = {__VA_ARGS__};                                                                           \
         return BYPASSED_FOR(c.count, c.requests) ? NEXT(name) arguments : complete_noted(c);                          \
     }

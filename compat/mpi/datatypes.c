@@ -4,14 +4,20 @@
 static Table types;
 static Type *last_retained;
 
-/* It stays empty if there are threads, since bytes_in reads it without the lock. */
-struct LastType last_type;
+struct Predefined predefined[PREDEFINED_SLOTS];
 
-MPI_Count query_size(MPI_Datatype handle) {
+size_t query_size(MPI_Datatype handle) {
     MPI_Count size = 0;
-    if (handle == MPI_DATATYPE_NULL || PMPI_Type_size_x(handle, &size)) return 0;
-    if (!layer.threaded) last_type = (struct LastType){handle, size};
-    return size;
+    return handle == MPI_DATATYPE_NULL || PMPI_Type_size_x(handle, &size) ? 0 : size;
+}
+
+void list_predefined_types(void) {
+    const MPI_Datatype common[] = {
+        MPI_DOUBLE, MPI_FLOAT, MPI_BYTE, MPI_INT, MPI_CHAR, MPI_PACKED, MPI_LONG, MPI_LONG_LONG, MPI_SHORT, MPI_SIGNED_CHAR, MPI_UNSIGNED,
+        MPI_UNSIGNED_CHAR, MPI_UNSIGNED_SHORT, MPI_UNSIGNED_LONG, MPI_UNSIGNED_LONG_LONG, MPI_INT8_T, MPI_INT16_T, MPI_INT32_T, MPI_INT64_T,
+        MPI_UINT8_T, MPI_UINT16_T, MPI_UINT32_T, MPI_UINT64_T, MPI_C_BOOL, MPI_C_FLOAT_COMPLEX, MPI_C_DOUBLE_COMPLEX,
+        MPI_DOUBLE_PRECISION, MPI_REAL, MPI_INTEGER, MPI_COMPLEX, MPI_DOUBLE_COMPLEX, MPI_LOGICAL, MPI_CHARACTER};
+    for (size_t i = 0; i < LENGTH(common); i++) *slot_of_type(common[i]) = (struct Predefined){common[i], query_size(common[i])};
 }
 
 Type *retain_type(MPI_Datatype handle) {
@@ -67,9 +73,7 @@ commsvc_datatype_t translate_layout(Type *type) {
     return type->in_commsvc;
 }
 
-static void forget(MPI_Datatype handle, Type *type) {
-    if (last_type.handle == handle) last_type = (struct LastType){0};
-    if (!type) return;
+static void forget(Type *type) {
     table_remove(&types, &type->entry);
     last_retained = NULL;
     if (type->in_commsvc) library.type_free(&type->in_commsvc);
@@ -81,7 +85,7 @@ void release_type(Type *type) {
     lock_handles();
     MPI_Datatype handle = type->handle;
     int frees = --type->references ? 0 : type->deferred_frees;
-    if (frees) forget(handle, type);
+    if (frees) forget(type);
     unlock_handles();
     while (frees--) NEXT(Type_free)(&(MPI_Datatype){handle});
 }
@@ -89,12 +93,11 @@ void release_type(Type *type) {
 /* MPICH counts references to one handle, so a datatype may be freed more than once. */
 ENTRY(Type_free, MPI_Datatype *handle) {
     if (!handle) return NEXT(Type_free)(handle);
-    promote_notes();
     lock_handles();
     Type *type = table_find(&types, (uintptr_t)*handle);
     bool deferred = type && type->references;
     if (deferred) type->deferred_frees++, *handle = MPI_DATATYPE_NULL;
-    else forget(*handle, type);
+    else if (type) forget(type);
     unlock_handles();
     return deferred ? MPI_SUCCESS : NEXT(Type_free)(handle);
 }

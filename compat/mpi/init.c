@@ -9,7 +9,9 @@
 #include "../../internal/settings/text.h"
 
 struct Layer layer = {.bypassed_length = UINTPTR_MAX};
-pthread_mutex_t layer_mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP, handles_mutex = PTHREAD_MUTEX_INITIALIZER;
+atomic_flag layer_lock = ATOMIC_FLAG_INIT;
+_Thread_local unsigned lock_depth;
+pthread_mutex_t handles_mutex = PTHREAD_MUTEX_INITIALIZER;
 _Atomic uint64_t statistics[STATISTICS];
 static bool reports;
 
@@ -95,9 +97,8 @@ static int bypass_code_around(struct dl_phdr_info *object, size_t size, void *fu
 
 /* From now on the layer takes every call but the MPI's own, which may hold the MPI's locks. */
 static void turn_on(bool threaded) {
-    promote_notes();
     layer.threaded |= threaded;
-    last_type = (struct LastType){0};
+    if (layer.bypassed_length == UINTPTR_MAX) list_predefined_types();
     load_driver();
     dl_iterate_phdr(bypass_code_around, NEXT(Init));
 }

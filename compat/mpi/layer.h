@@ -13,6 +13,7 @@
 #define OMPI_OMIT_MPI1_COMPAT_DECLS 1
 #include <mpi.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -77,7 +78,7 @@ extern struct Layer {
     bool sums_saturate;                        /* see narrow_sums.c */
     atomic_bool devices_in_use;                /* this process has used device memory, or received from it */
     atomic_int attended;                       /* requests that starts, waits and tests must look up */
-    int noted;                                 /* receives that have a Note in place of an operation */
+    atomic_bool has_notes;                     /* it has had some: see notes.h */
     atomic_int pending;                        /* operations that `progress` can advance */
     atomic_int held;                           /* messages that probes have taken out of the MPI's queue */
     atomic_int stream_comms;                   /* communicators that have a CUDA stream on some rank */
@@ -87,10 +88,19 @@ extern struct Layer {
 static inline void adjust(atomic_int *count, int by) { atomic_store_explicit(count, *count + by, memory_order_relaxed); }
 
 /* One lock guards the layer's state. It is recursive, since the MPI's callbacks may call the MPI. Nothing waits
- * for another rank's call while it holds the lock. */
-extern pthread_mutex_t layer_mutex;
-static inline void lock(void) { layer.threaded ? pthread_mutex_lock(&layer_mutex) : 0; }
-static inline void unlock(void) { layer.threaded ? pthread_mutex_unlock(&layer_mutex) : 0; }
+ * for another rank's call while it holds the lock. Every receive takes it, and a recursive pthread mutex would double what the layer
+ * adds to a short one. So it is a flag, for which threads poll as they do for their messages. */
+extern atomic_flag layer_lock;
+extern _Thread_local __attribute__((tls_model("initial-exec"))) unsigned lock_depth;
+
+static inline void lock(void) {
+    if (layer.threaded && lock_depth++ == 0)
+        while (atomic_flag_test_and_set_explicit(&layer_lock, memory_order_acquire)) sched_yield();
+}
+
+static inline void unlock(void) {
+    if (layer.threaded && --lock_depth == 0) atomic_flag_clear_explicit(&layer_lock, memory_order_release);
+}
 
 /* An inner lock, for the tables of datatypes and operations. No call of the MPI is made under it, so the MPI's own calls,
  * which may hold the MPI's locks, can take it. */
@@ -152,6 +162,9 @@ typedef struct {
     Entry **buckets;
     size_t size, count;
 } Table;
+
+/* `buckets` is a power of two. */
+static inline size_t hash(uintptr_t key, size_t buckets) { return key * UINT64_C(0x9e3779b97f4a7c15) >> 32 >> (32 - __builtin_ctzl(buckets)); }
 
 void *table_find(const Table *table, uintptr_t key);
 void table_add(Table *table, Entry *entry, uintptr_t key);

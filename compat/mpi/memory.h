@@ -133,20 +133,28 @@ const Layout *layout_of(Type *type);
 /* Returns commsvc's datatype with the same bytes and extent, or 0 if it cannot have one. */
 commsvc_datatype_t translate_layout(Type *type);
 
-/* In receives.c. Gives each noted receive an operation, which holds on to its datatype. */
-void promote_notes(void);
-
-extern struct LastType {
+/* The sizes of the common predefined datatypes, in a hash table that never changes once the layer is on. */
+enum { PREDEFINED_SLOTS = 256 };
+extern struct Predefined {
     MPI_Datatype handle;
-    MPI_Count size;
-} last_type;
+    size_t size; /* 0 in an empty slot */
+} predefined[PREDEFINED_SLOTS];
 
-MPI_Count query_size(MPI_Datatype handle);
+void list_predefined_types(void);
+
+static inline struct Predefined *slot_of_type(MPI_Datatype handle) {
+    size_t i = hash((uintptr_t)handle, PREDEFINED_SLOTS);
+    while (predefined[i].handle != handle && predefined[i].size) i = (i + 1) % PREDEFINED_SLOTS;
+    return &predefined[i];
+}
+
+/* Returns 0 for any other datatype. */
+static inline size_t predefined_size(MPI_Datatype handle) { return slot_of_type(handle)->size; }
+
+size_t query_size(MPI_Datatype handle);
 
 /* The bytes in `count` elements. Arguments that the MPI will refuse have none. */
-static inline size_t bytes_in(MPI_Count count, MPI_Datatype handle) {
-    return count <= 0 ? 0 : (size_t)count * (handle == last_type.handle ? last_type.size : query_size(handle));
-}
+static inline size_t bytes_in(MPI_Count count, MPI_Datatype handle) { return count <= 0 ? 0 : count * (predefined_size(handle) ?: query_size(handle)); }
 
 /* ---- blocks.c ---- */
 

@@ -9,6 +9,22 @@ static inline bool receives_are_plain(bool blocks) { return sends_are_plain(bloc
 #define MESSAGE(of_verb, at, elements, of_type, rank, with_tag, in_comm, ...) \
     &(Message){.name = __func__, .verb = of_verb, .buf = at, .count = elements, .type = of_type, .peer = rank, .tag = with_tag, .comm = in_comm, __VA_ARGS__}
 
+/* Does what start_receive would, but in fewer steps for host memory. */
+__attribute__((always_inline)) static inline int start_usual_receive(const char *name, void *buf, MPI_Count count, MPI_Datatype type, int source, int tag,
+                                                                    MPI_Comm comm, const void *device, MPI_Request *request) {
+    if (!device && !layer.stream_comms) {
+        lock();
+        if (!layer.held) {
+            const int result = NEXT_WIDE(Irecv)(buf, count, type, source, tag, comm, request);
+            if (!result && may_get_placeholder(count, type) && source != MPI_PROC_NULL && !add_note(*request, buf, count, type, comm))
+                watch_receive(*request, buf, count, type, comm);
+            return unlock(), result;
+        }
+        unlock();
+    }
+    return start_receive(&(Message){name, RECEIVE, buf, count, type, source, tag, comm, .device = device}, request);
+}
+
 #define SEND_PARAMETERS const void *buf, COUNT count, MPI_Datatype type, int dest, int tag, MPI_Comm comm
 
 #define BLOCKING_SEND(call, verb)                                                                                      \

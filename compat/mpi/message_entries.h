@@ -6,6 +6,7 @@ SENDS(Rsend, Irsend, READY)
 SENDS(Bsend, Ibsend, BUFFERED)
 
 #define RECEIVED(...) MESSAGE(RECEIVE, buf, count, type, source, tag, comm, .device = device, __VA_ARGS__)
+#define START_RECEIVE(request) start_usual_receive(__func__, buf, count, type, source, tag, comm, device, request)
 #define MATCHED MESSAGE(RECEIVE, buf, count, type, 0, 0, MPI_COMM_NULL, .device = device, .matched = message)
 
 ENTRY(COUNTED(Recv), void *buf, COUNT count, MPI_Datatype type, int source, int tag, MPI_Comm comm, MPI_Status *status) {
@@ -13,7 +14,7 @@ ENTRY(COUNTED(Recv), void *buf, COUNT count, MPI_Datatype type, int source, int 
     if (BYPASSED) return CALL;
     const void *device = on_device(buf, count, type);
     MPI_Request request;
-    return !device && receives_are_plain(true) ? ON_HOST(RECEIVED(), CALL) : wait_for_one(start_receive(RECEIVED(), &request), &request, status);
+    return !device && receives_are_plain(true) ? ON_HOST(RECEIVED(), CALL) : wait_for_one(START_RECEIVE(&request), &request, status);
 #undef CALL
 }
 
@@ -28,15 +29,10 @@ ENTRY(COUNTED(Mrecv), void *buf, COUNT count, MPI_Datatype type, MPI_Message *me
 }
 
 ENTRY(COUNTED(Irecv), void *buf, COUNT count, MPI_Datatype type, int source, int tag, MPI_Comm comm, MPI_Request *request) {
-#define CALL NEXT(COUNTED(Irecv))(buf, count, type, source, tag, comm, request)
-    if (BYPASSED) return CALL;
-    const void *device = on_device(buf, count, type);
-    if (device || !receives_are_plain(false)) return start_receive(RECEIVED(), request);
-    if (!may_get_placeholder(count, type) || source == MPI_PROC_NULL) return CALL;
-    const int result = CALL;
-    if (result || !may_note()) return result ?: watch_receive(&(Note){*request, buf, count, type, comm});
-    return notes[layer.noted++] = (Note){*request, buf, count, type, comm}, MPI_SUCCESS;
-#undef CALL
+    const void *device;
+    if (BYPASSED || (!(device = on_device(buf, count, type)) && receives_are_plain(false) && !may_get_placeholder(count, type)))
+        return NEXT(COUNTED(Irecv))(buf, count, type, source, tag, comm, request);
+    return START_RECEIVE(request);
 }
 
 ENTRY(COUNTED(Imrecv), void *buf, COUNT count, MPI_Datatype type, MPI_Message *message, MPI_Request *request) {
@@ -62,7 +58,14 @@ ENTRY(COUNTED(Sendrecv), EXCHANGE_PARAMETERS, MPI_Status *status) {
 #define CALL NEXT(COUNTED(Sendrecv))(send, scount, stype, dest, stag, buf, count, type, source, tag, comm, status)
     if (BYPASSED) return CALL;
     const void *from_device = on_device(send, scount, stype), *device = on_device(buf, count, type);
-    return !from_device && !device && receives_are_plain(true) ? ON_HOST(RECEIVED(), CALL) : exchange(SENT, RECEIVED(), status);
+    if (from_device || device || !sends_are_plain(true)) return exchange(SENT, RECEIVED(), status);
+    if (receives_are_plain(true)) return ON_HOST(RECEIVED(), CALL);
+    MPI_Request sent, received;
+    int result = NEXT(COUNTED(Isend))(send, scount, stype, dest, stag, comm, &sent);
+    if (result) return result;
+    if ((result = START_RECEIVE(&received))) return NEXT(Cancel)(&sent), NEXT(Request_free)(&sent), result;
+    result = wait_for_one(MPI_SUCCESS, &received, status);
+    return NEXT(Wait)(&sent, MPI_STATUS_IGNORE) ?: result;
 #undef CALL
 }
 

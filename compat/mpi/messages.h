@@ -12,7 +12,7 @@
  * matched, its sender waits only a moment, and then finishes by moving the data to a host buffer from which it can be fetched later. */
 #ifndef MESSAGES_H
 #define MESSAGES_H
-#include "requests.h"
+#include "notes.h"
 #pragma GCC visibility push(hidden)
 
 typedef enum { STANDARD, SYNCHRONOUS, READY, BUFFERED, RECEIVE } Verb;
@@ -124,8 +124,8 @@ int start_receive(const Message *receive, MPI_Request *request);
 int exchange(const Message *send, const Message *receive, MPI_Status *status);
 int start_exchange(const Message *send, const Message *receive, MPI_Request *request);
 
-/* Follows a receive on the host that the MPI has started, and that may get a placeholder. It returns MPI_SUCCESS. */
-int watch_receive(const Note *receive);
+/* Follows a receive on the host that the MPI has started, and that may get a placeholder. It needs the lock. */
+void watch_receive(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm);
 
 /* Follows a blocking receive that the MPI has made into the program's own buffer, in case it has got a placeholder. */
 int after_host_receive(const Message *receive, MPI_Status *status);

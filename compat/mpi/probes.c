@@ -78,12 +78,36 @@ static int hold_through(MPI_Comm comm, const MPI_Status *found) {
 }
 
 /* A probe's arguments. `message` is NULL unless it is a matched probe. */
-typedef struct {
+typedef struct Probe {
     const char *name;
     int source, tag;
     MPI_Comm comm;
     MPI_Message *message;
+    struct Probe *next;
 } Probe;
+
+/* The threads that are in the MPI's own MPI_Probe, without the lock. They would miss a message that another thread holds. */
+static Probe *blocked;
+
+/* Says whether a message has come for one of them, which is then about to return. */
+static bool may_rob_blocked(MPI_Comm comm) {
+    int found = 0;
+    for (const Probe *p = blocked; p && !found; p = p->next)
+        if (p->comm == comm) NEXT(Iprobe)(p->source, p->tag, comm, &found, MPI_STATUS_IGNORE);
+    return found;
+}
+
+/* The MPI's MPI_Probe is quicker than any loop of tests. This needs the lock, and gives it up meanwhile. */
+static int block_in_mpi(Probe *p, MPI_Status *status) {
+    p->next = blocked, blocked = p;
+    unlock();
+    const int result = NEXT(Probe)(p->source, p->tag, p->comm, status);
+    lock();
+    Probe **link = &blocked;
+    while (*link != p) link = &(*link)->next;
+    *link = p->next;
+    return result;
+}
 
 static int probe_mpi(const Probe *p, bool blocks, int *found, MPI_Status *status) {
     if (blocks) return *found = 1, p->message ? NEXT(Mprobe)(p->source, p->tag, p->comm, p->message, status) : NEXT(Probe)(p->source, p->tag, p->comm, status);
@@ -97,6 +121,7 @@ static int look(const Probe *p, bool blocks, int *found, MPI_Status *status) {
         int result = probe_mpi(p, blocks, found, status);
         if (result || !*found || !may_be_placeholder(status)) return result;
         if (p->message) *link = hold(p->comm, *p->message, status);
+        else if (may_rob_blocked(p->comm)) return *found = 0, MPI_SUCCESS;
         else if ((result = hold_through(p->comm, status))) return result;
         link = find_held(p->comm, p->source, p->tag);
     }
@@ -132,35 +157,34 @@ static int probe(const Probe *p, int *flag, MPI_Status *given) {
 
 static bool probes_need_layer(void) { return layer.direct || layer.stream_comms; }
 
-/* Says whether the MPI's own answer stands, unless it has a placeholder's length. */
-static inline bool may_ask_mpi(const MPI_Status *status) {
-    return status != MPI_STATUS_IGNORE && !layer.held && !layer.stream_comms && !layer.threaded && !must_poll();
-}
+/* Says whether the MPI's own answer stands, unless it has a placeholder's length. It needs the lock. */
+static inline bool may_ask_mpi(const MPI_Status *status) { return status != MPI_STATUS_IGNORE && !layer.held && !layer.stream_comms && !must_poll(); }
 
 ENTRY(Probe, int source, int tag, MPI_Comm comm, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer()) return NEXT(Probe)(source, tag, comm, status);
-    if (may_ask_mpi(status)) {
-        int result = NEXT(Probe)(source, tag, comm, status);
-        if (result || !may_be_placeholder(status)) return result;
-    }
-    return probe(&(Probe){__func__, source, tag, comm, NULL}, NULL, status);
+    Probe p = {__func__, source, tag, comm, NULL, NULL};
+    int result = MPI_SUCCESS;
+    lock();
+    const bool answered = may_ask_mpi(status) && ((result = block_in_mpi(&p, status)) || !(layer.held || may_be_placeholder(status)));
+    unlock();
+    return answered ? result : probe(&p, NULL, status);
 }
 
 ENTRY(Iprobe, int source, int tag, MPI_Comm comm, int *flag, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !flag) return NEXT(Iprobe)(source, tag, comm, flag, status);
-    if (may_ask_mpi(status)) {
+    if (!layer.threaded && may_ask_mpi(status)) {
         int result = NEXT(Iprobe)(source, tag, comm, flag, status);
         if (result || !*flag || !may_be_placeholder(status)) return result;
     }
-    return probe(&(Probe){__func__, source, tag, comm, NULL}, flag, status);
+    return probe(&(Probe){__func__, source, tag, comm, NULL, NULL}, flag, status);
 }
 
 ENTRY(Mprobe, int source, int tag, MPI_Comm comm, MPI_Message *message, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !message) return NEXT(Mprobe)(source, tag, comm, message, status);
-    return probe(&(Probe){__func__, source, tag, comm, message}, NULL, status);
+    return probe(&(Probe){__func__, source, tag, comm, message, NULL}, NULL, status);
 }
 
 ENTRY(Improbe, int source, int tag, MPI_Comm comm, int *flag, MPI_Message *message, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !flag || !message) return NEXT(Improbe)(source, tag, comm, flag, message, status);
-    return probe(&(Probe){__func__, source, tag, comm, message}, flag, status);
+    return probe(&(Probe){__func__, source, tag, comm, message, NULL}, flag, status);
 }

@@ -1,7 +1,7 @@
 /* Receives that the layer must finish: on a device, long enough for a placeholder, or of a held message. */
 #include "streams.h"
 
-typedef struct Receive {
+typedef struct {
     Operation op;
     Message message;
     Block block;
@@ -9,7 +9,6 @@ typedef struct Receive {
     Held *held;
     bool examined;
     Transfer transfer;
-    struct Receive *next_spare;
 } Receive;
 
 /* Gives the MPI a receive into the program's buffer or the landing buffer. */
@@ -80,38 +79,28 @@ static void release(Operation *op) {
     return_staging(r->landing);
 }
 
-/* ---- The quick way for a plain MPI_Irecv on the host, which every program pays for ---- */
+/* ---- A plain MPI_Irecv on the host ---- */
 
-/* Receives that have been dismissed. Nothing in them has changed but what `watch` sets. */
-static Receive *spare;
-
-static bool dismiss_watched(Operation *op, const MPI_Status *status) {
-    Receive *r = (Receive *)op;
-    if (bytes_in_status(status) == PLACEHOLDER_BYTES) return false;
-    release_type(r->block.type);
-    r->next_spare = spare, spare = r;
-    return true;
-}
-
-static void watch(const Note *note, bool eager) {
-    static const Methods methods = {.advance = advance, .dismiss = dismiss_watched, .release = release};
-    lock();
-    Receive *r = spare;
-    if (r) spare = r->next_spare;
-    else r = new_operation(sizeof *r, &methods, "MPI_Irecv", note->comm);
-    r->block = (Block){note->buf, note->count, retain_type(note->type), NULL};
-    r->op.comm = note->comm, r->op.eager = eager && bytes_of(&r->block) > SHORT_BYTES;
-    add_operation(&r->op, note->request);
+static Operation *watch(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm, bool eager) {
+    static const Methods methods = {.advance = advance, .release = release};
+    Receive *r = new_operation(sizeof *r, &methods, "MPI_Irecv", comm);
+    r->block = open_block(buf, count, type, NULL);
+    r->op.eager = eager && bytes_of(&r->block) > SHORT_BYTES;
+    add_operation(&r->op, request);
     if (r->op.eager) step(&r->op);
-    unlock();
+    return &r->op;
 }
 
-int watch_receive(const Note *note) { return watch(note, layer.devices_in_use), MPI_SUCCESS; }
+void watch_receive(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm) {
+    watch(request, buf, count, type, comm, layer.devices_in_use);
+}
 
-Note notes[MOST_NOTES];
+Note notes[NOTE_BUCKETS][NOTES_IN_A_BUCKET];
 
-void promote_notes(void) {
-    while (layer.noted) watch(&notes[--layer.noted], false);
+Operation *promote_note(Note *note) {
+    Operation *op = watch(note->request, note->buf, note->count, note->type, note->comm, false);
+    set_key(note, NOTE_FREE);
+    return op;
 }
 
 /* ---- Any other ---- */
@@ -137,8 +126,6 @@ int start_receive(const Message *m, MPI_Request *request) {
     int result;
     if (!watched && !held && !(m->persistent && layer.direct)) {
         result = post(m, NULL, m->matched, request);
-    } else if (!m->device && !held && !m->persistent && !m->matched) {
-        result = post(m, NULL, NULL, request) ?: watch_receive(&(Note){*request, (void *)m->buf, m->count, m->type, m->comm});
     } else {
         Receive *r = new_receive(m);
         r->op.dormant = !watched && m->persistent;

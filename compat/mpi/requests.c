@@ -1,7 +1,5 @@
 /* The life of an operation, from its request's creation to its completion. */
-#include "requests.h"
-
-#include <sched.h>
+#include "notes.h"
 
 static Table operations; /* changed under both locks, so either is enough to read it */
 
@@ -21,15 +19,17 @@ static void delist(Operation *op) {
     adjust(&layer.pending, -1);
 }
 
+static Operation *find_in_table(MPI_Request request) { return table_find(&operations, (uintptr_t)request); }
+
 Operation *find_operation(MPI_Request request) {
-    if (layer.noted) promote_notes();
-    return table_find(&operations, (uintptr_t)request);
+    Note *note = find_note(request);
+    return note ? promote_note(note) : find_in_table(request);
 }
 
 bool have_operations(int count, const MPI_Request requests[]) {
     bool found = false;
     lock_handles();
-    for (int i = 0; i < count && !found; i++) found = find_operation(requests[i]);
+    for (int i = 0; i < count && !found; i++) found = find_note(requests[i]) || find_in_table(requests[i]);
     unlock_handles();
     return found;
 }
@@ -87,12 +87,6 @@ void add_operation(Operation *op, MPI_Request request) {
     lock_handles(), table_add(&operations, &op->entry, (uintptr_t)(op->handle = op->current = request)), unlock_handles();
     if (!op->dormant) adjust(&layer.attended, 1);
     if (!op->persistent) note_start(op);
-}
-
-bool dismiss(Operation *op, const MPI_Status *status) {
-    if (!op->methods->dismiss || !op->methods->dismiss(op, status)) return false;
-    unregister(op), delist(op);
-    return true;
 }
 
 int finish_at_once(Operation *op, MPI_Status *status) {
@@ -257,9 +251,10 @@ void pause_polling(unsigned *rounds) {
 
 /* ---- Cancelling and freeing ---- */
 
+/* It leaves a note alone, which another thread's wait may be claiming. */
 int cancel_request(MPI_Request *request) {
     lock();
-    Operation *op = find_operation(*request);
+    Operation *op = find_in_table(*request);
     int result = MPI_SUCCESS;
     if (!op || !op->generalized) result = NEXT(Cancel)(op ? &op->current : request);
     else if (!op->finished) result = raise_on_comm("MPI_Cancel", op->comm, op->methods->cancel(op));
@@ -287,8 +282,10 @@ ENTRY(Cancel, MPI_Request *request) { return !request || BYPASSED_FOR(1, request
 ENTRY(Request_free, MPI_Request *request) { return !request || BYPASSED_FOR(1, request) ? NEXT(Request_free)(request) : free_request(request); }
 
 void forget_comm_in_operations(MPI_Comm comm) {
-    promote_notes();
     lock();
+    for (int i = 0; layer.has_notes && i < NOTE_BUCKETS; i++)
+        for (Note *note = notes[i]; note < notes[i] + NOTES_IN_A_BUCKET; note++)
+            if (note->comm == comm) note->comm = MPI_COMM_NULL;
     for (size_t i = 0; i < operations.size && operations.count; i++)
         for (Entry *entry = operations.buckets[i]; entry; entry = entry->next)
             if (((Operation *)entry)->comm == comm) ((Operation *)entry)->comm = MPI_COMM_NULL;

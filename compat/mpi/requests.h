@@ -21,9 +21,6 @@ typedef struct {
     int (*start)(Operation *);
     /* Does what it can of the layer's part, and returns true when that is over. It may change `status`. */
     bool (*advance)(Operation *);
-    /* A quick end for an operation whose request is gone. If `status` leaves it nothing to do, it keeps the operation's
-     * memory for another, and returns true. */
-    bool (*dismiss)(Operation *, const MPI_Status *status);
     /* Cancels the work behind a generalized request. */
     int (*cancel)(Operation *);
     /* Frees what the operation holds, but not the operation. */
@@ -111,6 +108,7 @@ void give_status(MPI_Status *to, const MPI_Status *from);
 
 /* The rest need the lock. */
 
+/* A receive that has only a note gets its operation here. */
 Operation *find_operation(MPI_Request request);
 
 /* Advances an operation as far as it can go now, and returns whether it has finished. */
@@ -123,39 +121,11 @@ void note_completion(Operation *op, const MPI_Status *status, bool handle_is_gon
 /* The part of `attach` for a request that is known to be unique. */
 void add_operation(Operation *op, MPI_Request request);
 
-/* Tries the quick end of an operation that has not arrived, and whose request is gone. */
-bool dismiss(Operation *op, const MPI_Status *status);
-
 /* Hands a finished operation's error to its handler, and returns it. */
 int raise_error_of(Operation *op);
 
 /* Ends the run of a finished operation. Unless it is still attached to a persistent request, this frees it. */
 void retire(Operation *op);
-
-/* ---- receives.c ---- */
-
-/* A host-only program's receives that are long enough for a placeholder. Nearly all get none, and an operation for each would be a good
- * part of a short message's time. So they are only noted, until anything else needs to know of them. There are none with threads. */
-typedef struct {
-    MPI_Request request;
-    void *buf;
-    MPI_Count count;
-    MPI_Datatype type;
-    MPI_Comm comm;
-} Note;
-
-enum { MOST_NOTES = 64 };
-extern Note notes[MOST_NOTES];
-
-static inline bool may_note(void) { return layer.noted < MOST_NOTES && !layer.threaded && !layer.devices_in_use; }
-
-static inline Note *find_note(MPI_Request request) {
-    for (int i = 0; i < layer.noted; i++)
-        if (notes[i].request == request) return &notes[i];
-    return NULL;
-}
-
-static inline void drop_note(Note *note) { *note = notes[--layer.noted]; }
 
 /* ---- completion.c ---- */
 

@@ -1,9 +1,7 @@
 /* A hash table with chaining, keyed by MPI handles. */
 #include "layer.h"
 
-static Entry **bucket_of(const Table *table, uintptr_t key) {
-    return &table->buckets[(key * UINT64_C(0x9e3779b97f4a7c15)) >> 32 & (table->size - 1)];
-}
+static Entry **bucket_of(const Table *table, uintptr_t key) { return &table->buckets[hash(key, table->size)]; }
 
 void *table_find(const Table *table, uintptr_t key) {
     Entry *entry = table->count ? *bucket_of(table, key) : NULL;
