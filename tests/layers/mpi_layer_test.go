@@ -37,8 +37,19 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 		run("first placeholder", func(s harness.MPISandbox, layer string) {
 			program := s.Program("first_placeholder")
 			s.Ranks = 2
-			for way := range 11 {
+			for way := range 12 {
 				s.MustPass(layer, program, strconv.Itoa(way))
+			}
+			for _, way := range []string{"0", "3", "6"} {
+				s.MustPass(layer, program, way, "threads")
+			}
+		})
+		run("races", func(s harness.MPISandbox, layer string) {
+			hooks := s.Dir + "/hooks.so"
+			s.MustRun("mv", s.Build(s.Compiler(), []string{"tests/programs/mpi/hooks.c"}, []string{"-shared", "-fPIC", "-ldl"}), hooks)
+			s.Ranks = 2
+			if output := s.MustPass(layer+":"+hooks, s.Program("races")); name == "Open MPI" {
+				assert.Contains(s.T, output, "the handle was used again")
 			}
 		})
 		run("datatypes", func(s harness.MPISandbox, layer string) {

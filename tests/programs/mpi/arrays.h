@@ -3,6 +3,8 @@
 #define ARRAYS_H
 #include "common.h"
 
+#define OK(call) EXPECT((call) == MPI_SUCCESS)
+
 enum { HOST, DEVICE };
 enum { UNWRITTEN = -1, GUARD_INTS = 16 };
 /* Lengths in ints: below a placeholder's, exactly that, staged, and direct. */

@@ -3,8 +3,6 @@
 #define COMPLETION_H
 #include "arrays.h"
 
-#define OK(call) EXPECT((call) == MPI_SUCCESS)
-
 /* One call of a family, which gives the indices that it has completed. */
 static int complete_some(int family, int count, MPI_Request requests[], int indices[], MPI_Status statuses[]) {
     int done = 1;

@@ -1,12 +1,12 @@
 /* A host-only rank meets its first placeholder, until which the layer only notes its receives. That happens once in a
- * process, so the argument numbers the way. Rank 0 sends, and rank 1 receives. */
+ * process, so the first argument numbers the way. A second asks for threads. Rank 0 sends, and rank 1 receives. */
 #include "completion.h"
 
 /* The ways are the wait families, and then those of this list. */
-enum { BY_WAIT = 5, BY_WAITALL, AFTER_FREEING_HANDLES, AFTER_A_CANCEL, AMONG_MANY, IN_A_CALLBACK };
+enum { BY_WAIT = 5, BY_WAITALL, AFTER_FREEING_HANDLES, AFTER_A_CANCEL, AMONG_MANY, IN_A_CALLBACK, OF_A_DERIVED_TYPE };
 
 static void first_placeholder(int way) {
-    enum { MOST = 70 };
+    enum { MOST = 130 };
     const int count = way == AMONG_MANY ? MOST : 4;
     MPI_Request requests[MOST];
     MPI_Status statuses[MOST];
@@ -21,12 +21,15 @@ static void first_placeholder(int way) {
         MPI_Comm_dup(WORLD, &comm);
         MPI_Type_contiguous(LONG, MPI_INT, &type);
         MPI_Type_commit(&type);
-        for (int i = 0; i < count && rank == 1; i++) OK(MPI_Irecv((arrays[i] = new_room(HOST, LONG)).at, 1, type, 0, i, comm, &requests[i]));
+        for (int i = 0; i < count && rank == 1; i++) {
+            const bool derived = way == OF_A_DERIVED_TYPE && i > 1;
+            OK(MPI_Irecv((arrays[i] = new_room(HOST, LONG)).at, derived ? 1 : LONG, derived ? type : MPI_INT, 0, i, comm, &requests[i]));
+        }
         for (int i = 0, n; i < count && rank == 0; i++) {
             n = i == 2 ? odd_one[round] : TINY;
             OK(MPI_Isend(new_array(n == LONG ? DEVICE : HOST, n, round + i).at, n, MPI_INT, 1, i, comm, &requests[i]));
         }
-        if (way == AFTER_FREEING_HANDLES) MPI_Type_free(&type), MPI_Type_vector(2, 1, 5, MPI_INT, &type), MPI_Comm_free(&comm);
+        if (way == AFTER_FREEING_HANDLES || way == OF_A_DERIVED_TYPE) MPI_Type_free(&type), MPI_Type_vector(2, 1, 5, MPI_INT, &type), MPI_Comm_free(&comm);
         if (way == AFTER_A_CANCEL) {
             MPI_Request other;
             OK(MPI_Irecv(new_room(HOST, LONG).at, LONG, MPI_INT, !rank, MOST, comm, &other) ?: MPI_Cancel(&other) ?: MPI_Wait(&other, MPI_STATUS_IGNORE));
@@ -44,8 +47,8 @@ static void first_placeholder(int way) {
 }
 
 int main(int argc, char **argv) {
-    start(MPI_THREAD_SINGLE);
-    EXPECT(argc == 2 && size == 2);
+    start(argc > 2 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE);
+    EXPECT(argc >= 2 && size == 2);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     first_placeholder(atoi(argv[1]));
     return end();
