@@ -44,6 +44,19 @@ static void halo(int room) {
     mpi->Waitall(2, requests, statuses);
 }
 
+/* Every second float, as in a column of a grid. */
+static void run_strided(int steps) {
+    MPI_Datatype column;
+    MPI_Type_vector(n, 1, 2, F, &column);
+    MPI_Type_commit(&column);
+    while (steps--) {
+        mpi->Irecv(out, 1, column, rank ^ 1, 0, W, &requests[0]);
+        mpi->Isend(in, 1, column, rank ^ 1, 0, W, &requests[1]);
+        mpi->Waitall(2, requests, statuses);
+    }
+    MPI_Type_free(&column);
+}
+
 static void run_persistent(int steps) {
     mpi->Recv_init(out, n, F, rank ^ 1, 0, W, &requests[0]);
     mpi->Send_init(in, n, F, rank ^ 1, 0, W, &requests[1]);
@@ -88,7 +101,7 @@ WORKLOADS(DEFINE)
 static const struct {
     const char *name;
     void (*run)(int steps);
-} workloads[] = {{"persistent", run_persistent}, WORKLOADS(ROW)};
+} workloads[] = {{"strided", run_strided}, {"persistent", run_persistent}, WORKLOADS(ROW)};
 
 /* Returns the slowest rank's seconds a step. */
 static double time_of(void (*run)(int), int side, int steps) {

@@ -1,123 +1,124 @@
-/* Bounce buffers: direct messages that need neither the sidecar nor a mapping of the program's memory.
+/* Bounce buffers: messages from a device that need neither the sidecar nor a mapping of the program's memory.
  *
- * A rank has one buffer of device memory, which its peers map once and for good. The sender copies a message into some of its
- * units, and is done. The placeholder names the place, and the receiver copies from there. Two such copies take less time than
- * the way through the sidecar, unless the message is very long, or the two ranks take turns on a GPU and each copy costs a turn.
+ * The sender copies a message into some units of a buffer of its own, and is done. The placeholder names the place. The receiver
+ * copies from there, and frees the units. A rank has two buffers:
  *
- * Receivers answer placeholders with *notices*: empty messages whose tag says it all. After a pair's first message the receiver
- * asks for the buffer, and with the second it maps that. Only then is it used, since a sender cannot take a message back. */
+ * - Short messages go through host memory that the node's ranks share, which spares them the MPI's copy from one rank to the other.
+ * - Long ones go through device memory, which its peers map once and for good. Two copies there take less time than the way through
+ *   the sidecar, unless the message is very long, or the two ranks take turns on a GPU and each copy costs a turn. After a pair's
+ *   first message the receiver asks for the buffer, and with the second it maps that. Only then is it used, since a sender cannot
+ *   take a message back.
+ *
+ * The memory stays until its context or the process ends, because freeing, unmapping and unpinning block while any stream waits. */
 #include "messages.h"
 
-enum { UNITS = 64, UNIT_BYTES = 512 << 10, MOST_BYTES = 8 << 20 };
+enum { UNITS = 64, HOST_UNIT_BYTES = 32 << 10, DEVICE_UNIT_BYTES = 512 << 10, MOST_BYTES = 8 << 20, MOST_RANKS = 1024 };
 
-/* The tag of a notice is the first unit of a message that has been taken, or one of these. */
-enum { ASKS = UNITS, HAS_MAPPED };
+typedef enum { HOST_BUFFER, DEVICE_BUFFER, BUFFERS } Kind;
 
+static const size_t unit_bytes[BUFFERS] = {HOST_UNIT_BYTES, DEVICE_UNIT_BYTES};
+
+/* A rank's part of the node's segment. It is whole pages of any size, since pages are what is pinned. */
+typedef union {
+    struct {
+        char host_buffer[UNITS * HOST_UNIT_BYTES];
+        _Atomic uint64_t busy[BUFFERS]; /* sets of units, to which only the owner adds */
+        _Alignas(64) atomic_bool gets_placeholders;
+        atomic_bool wanted, mapped_by[MOST_RANKS]; /* of the device buffer */
+    };
+    char pages[UNITS * HOST_UNIT_BYTES + (64 << 10)];
+} Shared;
+
+/* What this process has of a rank, itself included. */
 typedef struct {
-    SharedMemory buffer; /* the peer's, as mapped here */
-    bool asked, tried;   /* for that, and to map it */
-    bool has_mapped;     /* this rank's buffer */
+    SharedMemory device_buffer;
+    bool asked, tried; /* for that, and to map it */
+    bool pinned;       /* the host buffer, or at least that was tried */
 } Peer;
 
-/* The lock guards all of these. */
-static MPI_Comm node;
+static Shared *shared, *own; /* NULL if the ranks cannot share memory */
+
+/* The lock guards these. */
 static Peer *peers;
-static uint64_t *notices_sent; /* by peer */
-static uint64_t notices_received;
 static struct {
     SharedMemory memory;
     IpcHandle handle;
-    bool wanted, tried;
-    uint64_t busy, taken_from[UNITS]; /* sets of units: all that are in use, and those of the message that begins at each */
-} own;
+    bool tried;
+} device_buffer;
 
-void start_bounce_buffers(MPI_Comm of_node, int size) {
-    node = of_node, peers = allocate(size * sizeof *peers), notices_sent = allocate(size * sizeof *notices_sent);
-}
-
-static int send_notice(int peer, int tag) {
-    MPI_Request request;
-    notices_sent[peer]++;
-    return NEXT(Isend)(NULL, 0, MPI_BYTE, peer, tag, node, &request) ?: NEXT(Request_free)(&request);
-}
-
-static int receive_notice(int source, int tag) {
-    MPI_Status status;
-    int result = NEXT(Recv)(NULL, 0, MPI_BYTE, source, tag, node, &status);
-    if (result) return result;
-    if (notices_received++, status.MPI_TAG == HAS_MAPPED) peers[status.MPI_SOURCE].has_mapped = true;
-    else if (status.MPI_TAG == ASKS) own.wanted = true;
-    else own.busy &= ~own.taken_from[status.MPI_TAG];
-    return MPI_SUCCESS;
-}
-
-static int receive_arrived_notices(void) {
-    MPI_Status status;
-    int found, result;
-    while (!(result = NEXT(Iprobe)(MPI_ANY_SOURCE, MPI_ANY_TAG, node, &found, &status)) && found)
-        if ((result = receive_notice(status.MPI_SOURCE, status.MPI_TAG))) break;
+int start_bounce_buffers(MPI_Comm node, int rank, int size) {
+    const int result = size > MOST_RANKS ? MPI_SUCCESS : share_segment(node, size * sizeof *shared, (void **)&shared);
+    if (shared) own = &shared[rank], peers = allocate(size * sizeof *peers);
     return result;
 }
 
-/* The memory stays until its context ends, because freeing and unmapping block while any stream waits. */
-int stop_bounce_buffers(void) {
-    uint64_t due = 0;
-    int result = NEXT(Reduce_scatter_block)(notices_sent, &due, 1, MPI_UINT64_T, MPI_SUM, node);
-    while (!result && notices_received < due) result = receive_notice(MPI_ANY_SOURCE, MPI_ANY_TAG);
-    free(peers), free(notices_sent);
-    return result;
+bool may_have_got_placeholder(void) { return !own || own->gets_placeholders; }
+
+static Kind kind_of(const Placeholder *placeholder) { return placeholder->bytes > SHORT_BYTES ? DEVICE_BUFFER : HOST_BUFFER; }
+
+static uint64_t units_of(const Placeholder *placeholder, int first) {
+    const size_t each = unit_bytes[kind_of(placeholder)], count = (placeholder->bytes + each - 1) / each;
+    return first + count > UNITS ? 0 : ((UINT64_C(1) << count) - 1) << first;
 }
 
-/* Returns the first of enough free units in a row, or NOT_BOUNCED. */
-static int take_units(size_t bytes) {
-    const int count = (bytes + UNIT_BYTES - 1) / UNIT_BYTES;
-    for (int first = 0; first + count <= UNITS; first++) {
-        const uint64_t units = ((UINT64_C(1) << count) - 1) << first;
-        if (!(own.busy & units)) return own.busy |= own.taken_from[first] = units, first;
-    }
-    return NOT_BOUNCED;
+static char *place_in(char *buffer, const Placeholder *placeholder) { return buffer + placeholder->unit * unit_bytes[kind_of(placeholder)]; }
+
+/* Takes the first of enough free units in a row, if there are any. It needs the lock. */
+static void take_units(Placeholder *placeholder) {
+    _Atomic uint64_t *busy = &own->busy[kind_of(placeholder)];
+    const uint64_t before = *busy;
+    for (uint64_t first = 0, units; (units = units_of(placeholder, first)); first++)
+        if (!(before & units)) {
+            *busy |= units, placeholder->unit = first;
+            return;
+        }
 }
 
-void take_back_bounced(const Placeholder *placeholder) {
-    lock();
-    own.busy &= ~own.taken_from[placeholder->unit];
-    unlock();
+/* Every copy from the units has ended by now, so their owner may write them as soon as it sees this. */
+void free_units(const Placeholder *placeholder) { shared[placeholder->sender].busy[kind_of(placeholder)] &= ~units_of(placeholder, placeholder->unit); }
+
+/* It needs the lock. */
+static char *host_buffer_of(int rank, const Copies *copies) {
+    if (!peers[rank].pinned && copies->stream && !copies->error) peers[rank].pinned = true, pin(shared[rank].host_buffer, sizeof shared->host_buffer);
+    return shared[rank].host_buffer;
 }
 
-/* Fills in the placeholder as far as the notices so far allow. */
-static void choose_place(const Copies *copies, int receiver, Placeholder *placeholder) {
-    if (own.wanted && !own.tried) own.tried = true, share_new_memory(copies, &own.memory, UNITS * UNIT_BYTES, &own.handle);
-    if (!(placeholder->has_buffer = reaches(copies, &own.memory))) return;
-    placeholder->buffer = own.handle;
-    if (peers[receiver].has_mapped) placeholder->unit = take_units(placeholder->bytes);
+/* Fills in the placeholder, and returns the buffer if the receiver can read that. It needs the lock. */
+static char *offer_device_buffer(const Copies *copies, int receiver, Placeholder *placeholder) {
+    if (own->wanted && !device_buffer.tried)
+        device_buffer.tried = true, share_new_memory(copies, &device_buffer.memory, UNITS * DEVICE_UNIT_BYTES, &device_buffer.handle);
+    placeholder->gpu = gpu_of(copies), placeholder->buffer = device_buffer.handle, placeholder->has_buffer = reaches(copies, &device_buffer.memory);
+    return placeholder->has_buffer && own->mapped_by[receiver] ? device_buffer.memory.at : NULL;
 }
 
-/* To look for notices takes a microsecond, so that is done during the copy if it can be. */
 int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
+    if (!shared) return MPI_SUCCESS;
+    /* The MPI's delivery of the placeholder makes this visible. */
+    if (!shared[receiver].gets_placeholders) shared[receiver].gets_placeholders = true;
     if (placeholder->bytes > MOST_BYTES) return MPI_SUCCESS;
     Copies copies = begin_copies(block->device);
     if (copies.error) return end_copies(&copies);
-    placeholder->gpu = gpu_of(&copies);
-    int result = MPI_SUCCESS;
     lock();
-    choose_place(&copies, receiver, placeholder);
-    if (placeholder->unit == NOT_BOUNCED && !(result = receive_arrived_notices())) choose_place(&copies, receiver, placeholder);
+    char *buffer = kind_of(placeholder) == HOST_BUFFER ? host_buffer_of(placeholder->sender, &copies) : offer_device_buffer(&copies, receiver, placeholder);
+    if (buffer) take_units(placeholder);
     unlock();
-    if (placeholder->unit == NOT_BOUNCED) return end_copies(&copies) ?: result;
-    copy_packed(&copies, block, own.memory.at + placeholder->unit * UNIT_BYTES, placeholder->bytes, FROM_BLOCK);
-    lock(), result = receive_arrived_notices(), unlock();
-    if ((result = end_copies(&copies) ?: result)) take_back_bounced(placeholder);
+    if (placeholder->unit != NOT_BOUNCED) copy_packed(&copies, block, place_in(buffer, placeholder), placeholder->bytes, FROM_BLOCK);
+    const int result = end_copies(&copies);
+    if (result && placeholder->unit != NOT_BOUNCED) free_units(placeholder);
     return result;
 }
 
 int prepare_for_bounces(const Placeholder *placeholder, const Block *block) {
+    if (!shared || placeholder->bytes > MOST_BYTES || !block->device) return MPI_SUCCESS;
     Peer *sender = &peers[placeholder->sender];
-    if (placeholder->bytes > MOST_BYTES || !block->device || (placeholder->has_buffer ? sender->tried : sender->asked)) return MPI_SUCCESS;
-    *(placeholder->has_buffer ? &sender->tried : &sender->asked) = true;
+    bool *done = placeholder->has_buffer ? &sender->tried : &sender->asked;
+    if (*done) return MPI_SUCCESS;
+    *done = true;
     Copies copies = begin_copies(block->device);
-    const bool answers = !copies.error && !takes_turns_with(&copies, placeholder->gpu) &&
-                         (!placeholder->has_buffer || !map_shared_memory(&copies, &sender->buffer, placeholder->buffer));
-    return end_copies(&copies) ?: answers ? send_notice(placeholder->sender, placeholder->has_buffer ? HAS_MAPPED : ASKS) : MPI_SUCCESS;
+    if (copies.error || takes_turns_with(&copies, placeholder->gpu)) return end_copies(&copies);
+    if (!placeholder->has_buffer) shared[placeholder->sender].wanted = true;
+    else if (!map_shared_memory(&copies, &sender->device_buffer, placeholder->buffer)) shared[placeholder->sender].mapped_by[own - shared] = true;
+    return end_copies(&copies);
 }
 
 /* This serves a block that the context of the mapping cannot write, and maps the buffer again if that context has gone. */
@@ -128,18 +129,21 @@ static int receive_through_host(const Placeholder *placeholder, SharedMemory *bu
     Copies copies = begin_copies_near(buffer);
     if (!copies.error && !reaches(&copies, buffer) && map_shared_memory(&copies, buffer, placeholder->buffer))
         copies.result = fail(MPI_ERR_OTHER, "the message is lost, because both its sender and its receiver have reset their GPUs");
-    else copy_rows(&copies, staging->at, 0, buffer->at + placeholder->unit * UNIT_BYTES, 0, bytes, 1);
+    else copy_rows(&copies, staging->at, 0, place_in(buffer->at, placeholder), 0, bytes, 1);
     result = end_copies(&copies) ?: copy_staged(block, staging, bytes, TO_BLOCK);
     return_staging(staging);
     return result;
 }
 
 int receive_bounced(const Placeholder *placeholder, const Block *block) {
-    SharedMemory *buffer = &peers[placeholder->sender].buffer;
+    SharedMemory *mapped = &peers[placeholder->sender].device_buffer;
     const size_t bytes = LESSER(placeholder->bytes, bytes_of(block));
     Copies copies = begin_copies(block->device);
-    const bool straight = reaches(&copies, buffer) && is_describable(block);
-    if (straight) copy_packed(&copies, block, buffer->at + placeholder->unit * UNIT_BYTES, bytes, TO_BLOCK);
-    const int result = end_copies(&copies) ?: straight ? MPI_SUCCESS : receive_through_host(placeholder, buffer, block, bytes);
-    return send_notice(placeholder->sender, placeholder->unit) ?: result;
+    char *buffer = kind_of(placeholder) == HOST_BUFFER                 ? host_buffer_of(placeholder->sender, &copies)
+                   : reaches(&copies, mapped) && is_describable(block) ? mapped->at
+                                                                       : NULL;
+    if (buffer) copy_packed(&copies, block, place_in(buffer, placeholder), bytes, TO_BLOCK);
+    const int result = end_copies(&copies) ?: buffer ? MPI_SUCCESS : receive_through_host(placeholder, mapped, block, bytes);
+    free_units(placeholder);
+    return result;
 }

@@ -186,7 +186,7 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
     if (c.family == SOME) *c.flag = MPI_UNDEFINED;
     int result = call_mpi(&c, c.mode);
     bool plain = !result;
-    for (int k = reported(&c, result) - 1; k >= 0 && plain; k--) plain = !claimed[index_of(&c, k)] || bytes_in_status(&c.statuses[k]) != PLACEHOLDER_BYTES;
+    for (int k = reported(&c, result) - 1; k >= 0 && plain; k--) plain = !claimed[index_of(&c, k)] || !may_be_placeholder(&c.statuses[k]);
     if (plain) {
         for (int i = 0; i < c.count; i++)
             if (claimed[i]) release_note(claimed[i], c.requests[i]);

@@ -150,6 +150,11 @@ _Noreturn void abort_job(const char *text);
 /* Zeroed memory for bookkeeping. Without any, the job ends. */
 void *allocate(size_t bytes);
 
+/* ---- segment.c ---- */
+
+/* Collective. Gives the same zeroed memory to every rank, or else NULL to all. Pages take no memory until they are touched. */
+int share_segment(MPI_Comm node, size_t bytes, void **segment);
+
 /* ---- table.c ---- */
 
 /* A hash table of MPI handles, which are integers or pointers. An Entry is the first member of what it stands for. */

@@ -3,8 +3,9 @@
  * The MPI matches every message, so its order, wildcards and errors hold whatever the memory. A send from the host goes
  * to the MPI untouched. A receive on a device gives the MPI a host buffer, and copies what lands there.
  *
- * A send from a device is copied to the host too, unless it is long and stays on the node. Then it is *direct*: the data goes
- * to the sender's bounce buffer, or else becomes a send of commsvc's, and the MPI carries a *placeholder* that says where it is.
+ * A send from a device is *staged*: it is copied to the host too. But within a node, unless it is very short, the MPI carries only a
+ * *placeholder* that says where the data is. That is in one of the sender's bounce buffers, or else in a send of commsvc's. A send of
+ * over SHORT_BYTES that has a placeholder is *direct*, since its data never leaves the GPUs.
  * Whichever receive gets the placeholder fetches the data over it. A placeholder is long enough for a short receive to fail
  * by truncation as it should, so the layer need not watch short receives, which is where its cost would show.
  *
@@ -70,14 +71,14 @@ int withdraw_transfer(Transfer *transfer, const Block *block);
 
 /* ---- placeholders.c ---- */
 
-/* It fits the MPIs' eager limits within a node, of which Open MPI 5 has the lowest at 4,016, and is a multiple of most elements' sizes. */
-enum { PLACEHOLDER_BYTES = 3840 };
+/* It is a multiple of most elements' sizes. To deliver 4 KiB would take the MPI 2 us longer. */
+enum { PLACEHOLDER_BYTES = 480 };
 
 /* A placeholder's first bytes. A host message of the same length is told apart by the job's random key. */
 typedef struct {
     uint64_t key[2], bytes;
     int32_t sender, tag; /* of commsvc's send */
-    int32_t unit;        /* where the data begins in the sender's bounce buffer, or NOT_BOUNCED */
+    int32_t unit;        /* where the data begins in the sender's bounce buffer for its length, or NOT_BOUNCED */
     int32_t has_buffer;
     IpcHandle buffer;
     Uuid gpu; /* the sender's */
@@ -91,8 +92,8 @@ int stop_placeholders(void);
 
 bool is_within_node(MPI_Comm comm);
 
-/* Returns the receiver's rank on the node if the send can be direct, or else -1. */
-int direct_receiver(const Message *send, const Block *block);
+/* Returns the receiver's rank on the node if the send can have a placeholder, or else -1. */
+int placeholder_receiver(const Message *send, const Block *block);
 
 Placeholder new_placeholder(size_t bytes);
 bool is_placeholder(const Placeholder *candidate);
@@ -102,15 +103,19 @@ static inline bool may_get_placeholder(MPI_Count count, MPI_Datatype type) { ret
 
 /* ---- bounce.c ---- */
 
-/* The second is collective over the node's communicator, whose messages are theirs alone. */
-void start_bounce_buffers(MPI_Comm node, int size);
-int stop_bounce_buffers(void);
+/* Collective. */
+int start_bounce_buffers(MPI_Comm node, int rank, int size);
 
-/* Copies the data of a direct send to this rank's bounce buffer if it can, and fills in the placeholder. */
+/* It is false until some rank has sent this one a placeholder, so that a job without GPUs never has to read a message. */
+bool may_have_got_placeholder(void);
+
+static inline bool may_be_placeholder(const MPI_Status *status) { return bytes_in_status(status) == PLACEHOLDER_BYTES && layer.direct && may_have_got_placeholder(); }
+
+/* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder. */
 int try_bounce(const Block *block, int receiver, Placeholder *placeholder);
 
 /* Undoes that, for a placeholder that no receive will get. */
-void take_back_bounced(const Placeholder *placeholder);
+void free_units(const Placeholder *placeholder);
 
 /* These need the lock. The first is for a message that has not been bounced, so that the sender's later ones can be. */
 int prepare_for_bounces(const Placeholder *placeholder, const Block *block);

@@ -1,7 +1,7 @@
 /* Notes: what the layer keeps of a host-only program's receives that are long enough for a placeholder.
  *
- * Nearly all of them get none, and an operation for each would be a good part of a short message's time. So a receive of a predefined
- * datatype is only noted, until anything else needs to know of it. Notes are made under the lock, but a wait or a test needs none:
+ * Nearly all of them get none, and an operation for each would be a good part of a short message's time. So a receive is only noted, until
+ * anything else needs to know of it. Notes are made under the lock, but a wait or a test needs none:
  *
  *   free --(MPI_Irecv)--> filed under its request <--(a wait or a test)--> claimed --(the request is complete)--> free
  *
@@ -18,6 +18,7 @@ typedef struct {
     MPI_Count count;
     MPI_Datatype type;
     MPI_Comm comm;
+    Type *retained; /* unless the datatype is predefined */
 } Note;
 
 enum { NOTE_FREE = 0, NOTE_CLAIMED = 2, NOTE_BUCKETS = 256, NOTES_IN_A_BUCKET = 2 };
@@ -39,9 +40,10 @@ static inline Note *find_note(MPI_Request request) { return find_in_bucket(reque
 
 /* Returns false if the receive must have an operation. It needs the lock. */
 static inline bool add_note(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm) {
-    Note *note = layer.devices_in_use || !predefined_size(type) ? NULL : find_in_bucket(request, NOTE_FREE);
+    Note *note = layer.devices_in_use ? NULL : find_in_bucket(request, NOTE_FREE);
     if (!note) return false;
     note->request = request, note->buf = buf, note->count = count, note->type = type, note->comm = comm;
+    note->retained = predefined_size(type) ? NULL : retain_type(type);
     atomic_store_explicit(&layer.has_notes, true, memory_order_relaxed);
     set_key(note, key_of(request));
     return true;
@@ -53,8 +55,14 @@ static inline Note *claim_note(MPI_Request request) {
     return note;
 }
 
+static inline void free_note(Note *note) {
+    Type *retained = note->retained;
+    set_key(note, NOTE_FREE);
+    if (retained) release_type(retained);
+}
+
 /* Ends a claim. `request` is the program's handle after the MPI's call. */
-static inline void release_note(Note *note, MPI_Request request) { set_key(note, request == MPI_REQUEST_NULL ? NOTE_FREE : key_of(request)); }
+static inline void release_note(Note *note, MPI_Request request) { request == MPI_REQUEST_NULL ? free_note(note) : set_key(note, key_of(request)); }
 
 /* In receives.c. Puts an operation in the place of a note. It needs the lock. */
 Operation *promote_note(Note *note);

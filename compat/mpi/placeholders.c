@@ -17,7 +17,7 @@ int start_placeholders(void) {
     if (getrandom(pattern.key, sizeof pattern.key, 0) != sizeof pattern.key) abort_job("the system gives no random bytes");
     result = PMPI_Comm_set_name(node, "MPI's messages within the node") ?: NEXT(Bcast)(pattern.key, sizeof pattern.key, MPI_BYTE, 0, node)
           ?: join_commsvc(node, "device messages go through the host", &on_commsvc);
-    if ((layer.direct = on_commsvc != NULL)) start_bounce_buffers(node, size), result = result ?: start_probes();
+    if ((layer.direct = on_commsvc != NULL)) result = result ?: start_bounce_buffers(node, pattern.sender, size) ?: start_probes();
     return result;
 }
 
@@ -29,7 +29,6 @@ int stop_placeholders(void) {
         for (int i = 0; i < 2 && !result; i++) result = NEXT(Barrier)(node), finish_arrived_operations();
         cancel_pending_operations();
         stop_probes();
-        result = result ?: stop_bounce_buffers();
         result = from_commsvc(library.comm_free(&on_commsvc)) ?: result;
         layer.direct = false;
     }
@@ -57,10 +56,17 @@ static bool fits_signature(MPI_Datatype type) {
     return type != MPI_PACKED && !PMPI_Get_elements(&status, type, &elements) && elements != MPI_UNDEFINED;
 }
 
-int direct_receiver(const Message *send, const Block *block) {
+/* A short send is staged if its bounce buffer is full, but a persistent request cannot change its length. A probe may complete the
+ * synchronous send of a placeholder, which is a price too high for what a short one gains. */
+static bool gains_from_placeholder(const Message *send, const Block *block) {
+    if (bytes_of(block) > SHORT_BYTES) return is_describable(block);
+    return bytes_of(block) > 2 * PLACEHOLDER_BYTES && !send->persistent && send->verb != SYNCHRONOUS;
+}
+
+int placeholder_receiver(const Message *send, const Block *block) {
     int inter, size = 0, receiver = MPI_UNDEFINED;
     MPI_Group group;
-    if (!layer.direct || !send->device || send->copied || send->verb == BUFFERED || bytes_of(block) <= SHORT_BYTES || !is_describable(block) ||
+    if (!layer.direct || !send->device || send->copied || send->verb == BUFFERED || !gains_from_placeholder(send, block) ||
         !fits_signature(send->type) || PMPI_Comm_test_inter(send->comm, &inter) || (inter ? PMPI_Comm_remote_group : PMPI_Comm_group)(send->comm, &group))
         return -1;
     PMPI_Group_size(group, &size);

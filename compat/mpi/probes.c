@@ -51,8 +51,6 @@ void forget_held_of(MPI_Comm comm) {
     unlock();
 }
 
-static bool may_be_placeholder(const MPI_Status *status) { return layer.direct && bytes_in_status(status) == PLACEHOLDER_BYTES; }
-
 /* Makes a held message's status true, if it is a placeholder. */
 static void read_held(Held *held) {
     if (held->contents || !may_be_placeholder(&held->status)) return;

@@ -58,7 +58,7 @@ static int examine(Receive *r) {
     if ((!r->landing && bytes != PLACEHOLDER_BYTES) || is_cancelled(status)) return MPI_SUCCESS;
     if (bytes != PLACEHOLDER_BYTES || room < bytes || !read_placeholder(r, &placeholder))
         return r->landing ? copy_staged(&r->block, r->landing, LESSER(bytes, room), TO_BLOCK) : MPI_SUCCESS;
-    layer.devices_in_use = true;
+    if (placeholder.bytes > SHORT_BYTES) layer.devices_in_use = true;
     PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder.bytes, room));
     if (placeholder.bytes > room) finish_with(&r->op, truncated(status, placeholder.bytes, room));
     if (placeholder.unit != NOT_BOUNCED) return receive_bounced(&placeholder, &r->block);
@@ -99,7 +99,7 @@ Note notes[NOTE_BUCKETS][NOTES_IN_A_BUCKET];
 
 Operation *promote_note(Note *note) {
     Operation *op = watch(note->request, note->buf, note->count, note->type, note->comm, false);
-    set_key(note, NOTE_FREE);
+    free_note(note);
     return op;
 }
 
@@ -141,5 +141,5 @@ int start_receive(const Message *m, MPI_Request *request) {
 }
 
 int after_host_receive(const Message *m, MPI_Status *status) {
-    return bytes_in_status(status) == PLACEHOLDER_BYTES ? finish_at_once(&new_receive(m)->op, status) : MPI_SUCCESS;
+    return may_be_placeholder(status) ? finish_at_once(&new_receive(m)->op, status) : MPI_SUCCESS;
 }

@@ -75,11 +75,13 @@ static int send_from_copy(const Send *send) {
     return attach_generalized(&late->op, result ?: start_transfer(&late->transfer, &late->block, send->route), NULL);
 }
 
-/* ---- Direct ---- */
+/* ---- With a placeholder ---- */
 
 static Placeholder *placeholder_of(const Send *send) { return (Placeholder *)send->staging->at; }
 
 static bool is_bounced(const Send *send) { return placeholder_of(send)->unit != NOT_BOUNCED; }
+
+static bool is_short(const Send *send) { return bytes_of(&send->block) <= SHORT_BYTES; }
 
 static int start_direct(Operation *op) {
     Send *send = (Send *)op;
@@ -87,7 +89,8 @@ static int start_direct(Operation *op) {
     *placeholder = new_placeholder(bytes_of(&send->block));
     send->route.tag = placeholder->tag, send->deadline = 0;
     const int result = try_bounce(&send->block, send->route.peer, placeholder);
-    return result || is_bounced(send) ? result : start_transfer(&send->transfer, &send->block, send->route);
+    if (result || is_bounced(send)) return result;
+    return is_short(send) ? (op->methods = &staged)->start(op) : start_transfer(&send->transfer, &send->block, send->route);
 }
 
 static double now(void) {
@@ -101,7 +104,7 @@ static bool advance_direct(Operation *op) {
     const double patience = 1e-3, patience_for_a_byte = 1e-9;
     Send *send = (Send *)op;
     int result;
-    if (is_bounced(send)) return is_cancelled(&op->status) ? take_back_bounced(placeholder_of(send)) : tally(SENDS_DIRECT), true;
+    if (is_bounced(send)) return is_cancelled(&op->status) ? free_units(placeholder_of(send)) : tally(is_short(send) ? SENDS_STAGED : SENDS_DIRECT), true;
     if (is_cancelled(&op->status)) return finish_with(op, withdraw_transfer(&send->transfer, &send->block));
     if (test_transfer(&send->transfer, &send->block, &result)) return tally(SENDS_DIRECT), finish_with(op, result);
     if (send->deadline == 0) send->deadline = now() + patience + patience_for_a_byte * bytes_of(&send->block);
@@ -120,19 +123,18 @@ int start_send(const Message *m, MPI_Request *request) {
     if (!m->device && !(m->copied && bytes_in(m->count, m->type))) return post(m, m->verb, m->buf, m->count, m->type, request);
 
     Block block = open_block(m->buf, m->count, m->type, m->device);
-    int receiver = direct_receiver(m, &block);
+    int receiver = placeholder_receiver(m, &block);
     Send *send = new_operation(sizeof *send, receiver < 0 ? &staged : &direct, m->name, m->comm);
     send->op.persistent = m->persistent, send->block = block, send->route = direct_route(STANDARD, receiver, 0);
-    size_t length = receiver < 0 ? bytes_of(&block) : PLACEHOLDER_BYTES;
-    int result = take_staging(length, &send->staging);
+    int result = take_staging(receiver < 0 || is_short(send) ? bytes_of(&block) : PLACEHOLDER_BYTES, &send->staging);
     if (!result && !m->persistent) result = send->op.methods->start(&send->op);
     if (!result) {
         /* A synchronous placeholder tells the sender when its receive has been posted. */
-        const bool bounced = receiver >= 0 && !m->persistent && is_bounced(send);
-        Bytes bytes = describe_bytes(length);
-        result = post(m, receiver < 0 || bounced ? m->verb : SYNCHRONOUS, send->staging->at, bytes.count, bytes.type, request);
+        const bool is_staged = send->op.methods == &staged, bounced = !is_staged && !m->persistent && is_bounced(send);
+        Bytes bytes = describe_bytes(is_staged ? bytes_of(&block) : PLACEHOLDER_BYTES);
+        result = post(m, is_staged || bounced ? m->verb : SYNCHRONOUS, send->staging->at, bytes.count, bytes.type, request);
         free_bytes(bytes);
-        if (result && bounced) take_back_bounced(placeholder_of(send));
+        if (result && bounced) free_units(placeholder_of(send));
     }
     return attach(&send->op, raise_on_comm(m->name, m->comm, result), request);
 }

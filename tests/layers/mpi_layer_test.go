@@ -15,6 +15,13 @@ import (
 // onCommsvc gives commsvc the short collectives too.
 const onCommsvc = "COMMSVC_MPI_ALL_COLLECTIVES=1"
 
+// withHooks returns what to preload. It must come before the sandbox's program is built.
+func withHooks(s harness.MPISandbox, layer string) string {
+	hooks := s.Dir + "/hooks.so"
+	s.MustRun("mv", s.Build(s.Compiler(), []string{"tests/programs/mpi/hooks.c"}, []string{"-shared", "-fPIC", "-ldl"}), hooks)
+	return layer + ":" + hooks
+}
+
 func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 	t.Parallel()
 	for name, mpi := range harness.MPIs {
@@ -45,12 +52,16 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 			}
 		})
 		run("races", func(s harness.MPISandbox, layer string) {
-			hooks := s.Dir + "/hooks.so"
-			s.MustRun("mv", s.Build(s.Compiler(), []string{"tests/programs/mpi/hooks.c"}, []string{"-shared", "-fPIC", "-ldl"}), hooks)
 			s.Ranks = 2
-			if output := s.MustPass(layer+":"+hooks, s.Program("races")); name == "Open MPI" {
+			if output := s.MustPass(withHooks(s, layer), s.Program("races")); name == "Open MPI" {
 				assert.Contains(s.T, output, "the handle was used again")
 			}
+		})
+		run("host bounce", func(s harness.MPISandbox, layer string) {
+			s.Ranks = 2
+			hooked, program := withHooks(s, layer), s.Program("host_bounce")
+			s.MustPass(layer, program)
+			s.MustPass(hooked, "env", "UNSHARED=1", program, "unshared")
 		})
 		run("datatypes", func(s harness.MPISandbox, layer string) {
 			assert.Contains(s.T, s.MustPass(layer, s.Program("datatypes"), s.Dir), "commsvc: MPI_Win_create: an MPI window cannot be device memory")

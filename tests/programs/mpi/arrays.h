@@ -8,7 +8,7 @@
 enum { HOST, DEVICE };
 enum { UNWRITTEN = -1, GUARD_INTS = 16 };
 /* Lengths in ints: below a placeholder's, exactly that, staged, and direct. */
-enum { TINY = 5, LIKE_A_PLACEHOLDER = 3840 / sizeof(int), SHORT = 3000, LONG = 20000 };
+enum { TINY = 5, LIKE_A_PLACEHOLDER = 480 / sizeof(int), SHORT = 3000, LONG = 20000 };
 
 typedef struct {
     int *at, length, memory;

@@ -5,13 +5,6 @@
 
 enum { UNIT_INTS = (512 << 10) / sizeof(int), MOST_INTS = (8 << 20) / sizeof(int) };
 
-/* Rank 1 has answered by the time that rank 0 sends again. */
-static void await_answers(void) {
-    MPI_Barrier(WORLD);
-    int found;
-    for (int i = 0; i < 100; i++) OWN(Iprobe)(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, MPI_STATUS_IGNORE);
-}
-
 static void send(const void *buf, int count, MPI_Datatype type, int tag) {
     enum { PATIENCE_SECONDS = 60 };
     MPI_Request request;
@@ -43,7 +36,7 @@ static void lengths_around_units(void) {
         for (int i = 0; i < LENGTH(lengths) && rank == 0; i++) send_and_overwrite(lengths[i], round + i);
         MPI_Barrier(WORLD);
         for (int i = LENGTH(lengths) - 1; i >= 0 && rank == 1; i--) expect_message(round % 2, lengths[i], round + i);
-        await_answers();
+        MPI_Barrier(WORLD);
     }
 }
 
@@ -79,7 +72,7 @@ int main(int argc, char **argv) {
     const int gpu = argc > 1 ? rank : 0;
     void *first = new_context(gpu);
     strcpy(context, "the messages after which the buffer is mapped");
-    for (int i = 0; i < 2; i++, await_answers()) rank ? expect_message(DEVICE, LONG, i) : send_and_overwrite(LONG, i);
+    for (int i = 0; i < 2; i++, MPI_Barrier(WORLD)) rank ? expect_message(DEVICE, LONG, i) : send_and_overwrite(LONG, i);
     lengths_around_units();
     gaps_at_both_ends();
 

@@ -1,9 +1,12 @@
-/* Preloaded after the layer, this lets a test stop a thread between the layer's code and the MPI's. */
+/* Preloaded after the layer, this lets a test stop a thread between the layer's code and the MPI's. It also refuses the layer its
+ * shared memory, if $UNSHARED is set. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <mpi.h>
 #include <stdatomic.h>
-#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 
 void (*_Atomic before_probe)(void), (*_Atomic after_waitall)(void);
 
@@ -25,3 +28,5 @@ int PMPI_Waitall(int count, MPI_Request requests[], MPI_Status *statuses) {
     run(&after_waitall);
     return result;
 }
+
+int memfd_create(const char *name, unsigned flags) { return getenv("UNSHARED") && strcmp(name, "commsvc-mpi") == 0 ? -1 : NEXT(memfd_create)(name, flags); }

@@ -66,6 +66,9 @@ static void handle_is_used_again(void) {
 
 int main(void) {
     start(MPI_THREAD_MULTIPLE);
+    /* Until it has been sent a placeholder, a rank reads no message. */
+    const Array first = new_array(rank ? HOST : DEVICE, SHORT, 0);
+    OK(rank ? MPI_Recv(first.at, SHORT, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE) : MPI_Send(first.at, SHORT, MPI_INT, 1, 0, WORLD));
     probe_overtakes_probe();
     handle_is_used_again();
     return end();
