@@ -57,12 +57,15 @@ static void run_strided(int steps) {
     MPI_Type_free(&column);
 }
 
-static void run_persistent(int steps) {
-    mpi->Recv_init(out, n, F, rank ^ 1, 0, W, &requests[0]);
+static void persistent(int steps, int room) {
+    mpi->Recv_init(out, room, F, rank ^ 1, 0, W, &requests[0]);
     mpi->Send_init(in, n, F, rank ^ 1, 0, W, &requests[1]);
     while (steps--) mpi->Startall(2, requests), mpi->Waitall(2, requests, statuses);
     mpi->Request_free(&requests[0]), mpi->Request_free(&requests[1]);
 }
+
+static void run_persistent(int steps) { persistent(steps, n); }
+static void run_persistent_with_room(int steps) { persistent(steps, MOST_BYTES / sizeof(float)); }
 
 static void window(void) {
     for (int i = 0; i < WINDOW; i++) rank % 2 ? mpi->Irecv(out, n, F, rank ^ 1, 0, W, &requests[i]) : mpi->Isend(in, n, F, rank ^ 1, 0, W, &requests[i]);
@@ -101,7 +104,7 @@ WORKLOADS(DEFINE)
 static const struct {
     const char *name;
     void (*run)(int steps);
-} workloads[] = {{"strided", run_strided}, {"persistent", run_persistent}, WORKLOADS(ROW)};
+} workloads[] = {{"strided", run_strided}, {"persistent", run_persistent}, {"persistent_with_room", run_persistent_with_room}, WORKLOADS(ROW)};
 
 /* Returns the slowest rank's seconds a step. */
 static double time_of(void (*run)(int), int side, int steps) {

@@ -135,15 +135,12 @@ static int receive_through_host(const Placeholder *placeholder, SharedMemory *bu
     return result;
 }
 
-int receive_bounced(const Placeholder *placeholder, const Block *block) {
+Copies receive_bounced(const Placeholder *placeholder, const Block *block) {
     SharedMemory *mapped = &peers[placeholder->sender].device_buffer;
     const size_t bytes = LESSER(placeholder->bytes, bytes_of(block));
     Copies copies = begin_copies(block->device);
-    char *buffer = kind_of(placeholder) == HOST_BUFFER                 ? host_buffer_of(placeholder->sender, &copies)
-                   : reaches(&copies, mapped) && is_describable(block) ? mapped->at
-                                                                       : NULL;
-    if (buffer) copy_packed(&copies, block, place_in(buffer, placeholder), bytes, TO_BLOCK);
-    const int result = end_copies(&copies) ?: buffer ? MPI_SUCCESS : receive_through_host(placeholder, mapped, block, bytes);
-    free_units(placeholder);
-    return result;
+    if (kind_of(placeholder) == HOST_BUFFER) copy_packed(&copies, block, place_in(host_buffer_of(placeholder->sender, &copies), placeholder), bytes, TO_BLOCK);
+    else if (reaches(&copies, mapped) && is_describable(block)) copy_packed(&copies, block, place_in(mapped->at, placeholder), bytes, TO_BLOCK);
+    else return (Copies){.result = end_copies(&copies) ?: receive_through_host(placeholder, mapped, block, bytes)};
+    return copies;
 }

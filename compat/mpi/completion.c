@@ -59,7 +59,8 @@ static void substitute_requests(const Completion *c, Operation *const ops[]) {
 /* Makes the MPI's call, or tests in its place. An operation's request is completed only under the lock, if there are
  * threads, since another thread's `progress` could otherwise test a handle that is gone. */
 static int complete_in_mpi(const Completion *c, Operation *const ops[], bool any, bool generalized) {
-    if (c->mode == WAIT && !generalized && !must_poll() && !(any && layer.threaded)) {
+    const bool awaits_all_pending = c->count == 1 && layer.pending == 1 && ops[0] && ops[0]->next;
+    if (c->mode == WAIT && !generalized && (!must_poll() || awaits_all_pending) && !(any && layer.threaded)) {
         substitute_requests(c, ops);
         unlock();
         int result = call_mpi(c, WAIT);
@@ -186,10 +187,13 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
     if (c.family == SOME) *c.flag = MPI_UNDEFINED;
     int result = call_mpi(&c, c.mode);
     bool plain = !result;
-    for (int k = reported(&c, result) - 1; k >= 0 && plain; k--) plain = !claimed[index_of(&c, k)] || !may_be_placeholder(&c.statuses[k]);
+    const int length = reported(&c, result);
+    for (int k = 0; k < length && plain; k++) plain = !claimed[index_of(&c, k)] || !may_be_placeholder(&c.statuses[k]);
     if (plain) {
-        for (int i = 0; i < c.count; i++)
-            if (claimed[i]) release_note(claimed[i], c.requests[i]);
+        for (int k = 0; k < length; k++)
+            if (claimed[index_of(&c, k)]) free_note(claimed[index_of(&c, k)]), claimed[index_of(&c, k)] = NULL;
+        for (int i = 0; i < c.count && length < c.count; i++)
+            if (claimed[i]) set_key(claimed[i], key_of(c.requests[i]));
         return MPI_SUCCESS;
     }
     Operation *ops[FEW];

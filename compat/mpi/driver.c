@@ -127,13 +127,22 @@ void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MP
     }
 }
 
+void leave_copies(Copies *copies) {
+    if (!copies->stream) return;
+    cuThreadExchangeStreamCaptureMode(&copies->capture_mode);
+    cuCtxPopCurrent_v2(&(Handle){NULL});
+    copies->left = true;
+}
+
 int end_copies(Copies *copies) {
-    if (copies->stream) {
-        int error = copies->enqueued ? cuStreamSynchronize(copies->stream->stream) : 0;
-        copies->error = copies->error ?: error;
-        cuThreadExchangeStreamCaptureMode(&copies->capture_mode);
-        cuCtxPopCurrent_v2(&(Handle){NULL});
+    if (copies->left && copies->enqueued) {
+        Copies again = begin_in_context(copies->stream->context, 0);
+        again.enqueued = !again.error, again.error = copies->error ?: again.error, again.result = copies->result;
+        *copies = again;
     }
+    const int error = copies->enqueued ? cuStreamSynchronize(copies->stream->stream) : 0;
+    copies->error = copies->error ?: error, copies->enqueued = false;
+    if (!copies->left) leave_copies(copies);
     if (!copies->error) return copies->result;
     const char *name = NULL;
     cuGetErrorName(copies->error, &name);

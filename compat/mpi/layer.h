@@ -78,7 +78,7 @@ extern struct Layer {
     bool sums_saturate;                        /* see narrow_sums.c */
     atomic_bool devices_in_use;                /* this process has used device memory, or received from it */
     atomic_int attended;                       /* requests that starts, waits and tests must look up */
-    atomic_bool has_notes;                     /* it has had some: see notes.h */
+    atomic_bool has_notes;                     /* it may have some: see notes.h */
     atomic_int pending;                        /* operations that `progress` can advance */
     atomic_int held;                           /* messages that probes have taken out of the MPI's queue */
     atomic_int stream_comms;                   /* communicators that have a CUDA stream on some rank */

@@ -37,6 +37,7 @@ Allocation allocation_of(const void *address);
 typedef struct {
     struct CopyStream *stream; /* NULL if all the memory is on the host */
     bool enqueued;             /* the stream may have work, which the end waits for */
+    bool left;                 /* see leave_copies */
     int capture_mode;
     int error;  /* CUDA's */
     int result; /* of any other failure */
@@ -46,6 +47,9 @@ typedef struct {
 Copies begin_copies(const void *device);
 void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MPI_Aint from_pitch, size_t width, size_t rows);
 int end_copies(Copies *copies);
+
+/* Gives the thread its context back without that wait, so that the copies can overlap with others. end_copies must still follow. */
+void leave_copies(Copies *copies);
 
 /* These are for a series on a device. The third says whether its work takes turns with that of another process on `gpu`. */
 commsvc_stream_t stream_of(Copies *copies);

@@ -114,12 +114,14 @@ static inline bool may_be_placeholder(const MPI_Status *status) { return bytes_i
 /* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder. */
 int try_bounce(const Block *block, int receiver, Placeholder *placeholder);
 
-/* Undoes that, for a placeholder that no receive will get. */
+/* Undoes that, once the message has been received or if it never will be. */
 void free_units(const Placeholder *placeholder);
 
-/* These need the lock. The first is for a message that has not been bounced, so that the sender's later ones can be. */
+/* These two need the lock. The first is for a message that has not been bounced, so that the sender's later ones can be. */
 int prepare_for_bounces(const Placeholder *placeholder, const Block *block);
-int receive_bounced(const Placeholder *placeholder, const Block *block);
+
+/* Once the copies that this begins have ended, the caller frees the units. */
+Copies receive_bounced(const Placeholder *placeholder, const Block *block);
 
 /* ---- sends.c, receives.c and exchanges.c ---- */
 

@@ -3,7 +3,7 @@
  * Nearly all of them get none, and an operation for each would be a good part of a short message's time. So a receive is only noted, until
  * anything else needs to know of it. Notes are made under the lock, but a wait or a test needs none:
  *
- *   free --(MPI_Irecv)--> filed under its request <--(a wait or a test)--> claimed --(the request is complete)--> free
+ *   free --(a start)--> filed under its request <--(a wait or a test)--> claimed --(the request is complete)--> free
  *
  * A claimed note cannot be found, because the MPI may already have given its request's handle to another thread. */
 #ifndef NOTES_H
@@ -19,6 +19,7 @@ typedef struct {
     MPI_Datatype type;
     MPI_Comm comm;
     Type *retained; /* unless the datatype is predefined */
+    Operation *op;  /* of a persistent receive, which is dormant. The fields above are then unused */
 } Note;
 
 enum { NOTE_FREE = 0, NOTE_CLAIMED = 2, NOTE_BUCKETS = 256, NOTES_IN_A_BUCKET = 2 };
@@ -38,15 +39,24 @@ static inline Note *find_in_bucket(MPI_Request request, uintptr_t key) {
 
 static inline Note *find_note(MPI_Request request) { return find_in_bucket(request, key_of(request)); }
 
-/* Returns false if the receive must have an operation. It needs the lock. */
+static inline void expect_notes(void) { atomic_store_explicit(&layer.has_notes, true, memory_order_relaxed); }
+
+static inline Note *find_free_note(MPI_Request request) { return layer.devices_in_use ? NULL : find_in_bucket(request, NOTE_FREE); }
+
+/* These two need the lock, and return false if the receive cannot have a note. */
 static inline bool add_note(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm) {
-    Note *note = layer.devices_in_use ? NULL : find_in_bucket(request, NOTE_FREE);
+    Note *note = find_free_note(request);
     if (!note) return false;
-    note->request = request, note->buf = buf, note->count = count, note->type = type, note->comm = comm;
+    note->request = request, note->buf = buf, note->count = count, note->type = type, note->comm = comm, note->op = NULL;
     note->retained = predefined_size(type) ? NULL : retain_type(type);
-    atomic_store_explicit(&layer.has_notes, true, memory_order_relaxed);
-    set_key(note, key_of(request));
+    expect_notes(), set_key(note, key_of(request));
     return true;
+}
+
+static inline bool add_persistent_note(Operation *op) {
+    Note *note = find_free_note(op->handle);
+    if (note) note->op = op, note->retained = NULL, set_key(note, key_of(op->handle));
+    return note != NULL;
 }
 
 static inline Note *claim_note(MPI_Request request) {
@@ -60,9 +70,6 @@ static inline void free_note(Note *note) {
     set_key(note, NOTE_FREE);
     if (retained) release_type(retained);
 }
-
-/* Ends a claim. `request` is the program's handle after the MPI's call. */
-static inline void release_note(Note *note, MPI_Request request) { request == MPI_REQUEST_NULL ? free_note(note) : set_key(note, key_of(request)); }
 
 /* In receives.c. Puts an operation in the place of a note. It needs the lock. */
 Operation *promote_note(Note *note);

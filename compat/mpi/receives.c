@@ -8,7 +8,11 @@ typedef struct {
     Staging *landing; /* what the MPI receives into, in place of device memory */
     Held *held;
     bool examined;
+    /* The data is on its way by one of these. */
     Transfer transfer;
+    Copies copies;
+    bool bounced; /* they read the units of `placeholder` */
+    Placeholder placeholder;
 } Receive;
 
 /* Gives the MPI a receive into the program's buffer or the landing buffer. */
@@ -46,34 +50,51 @@ static int truncated(const MPI_Status *status, size_t bytes, size_t room) {
                 status->MPI_SOURCE, status->MPI_TAG, bytes, room);
 }
 
-/* Deals with what the MPI has delivered. For a placeholder, that may start a transfer. */
+/* Deals with what the MPI has delivered, which may begin copies or start a transfer. */
 static int examine(Receive *r) {
     MPI_Status *status = &r->op.status;
     const size_t bytes = bytes_in_status(status), room = bytes_of(&r->block);
-    Placeholder placeholder;
+    Placeholder *placeholder = &r->placeholder;
     if (r->held && r->held->contents) {
         status->MPI_SOURCE = r->held->status.MPI_SOURCE, status->MPI_TAG = r->held->status.MPI_TAG;
         if (room < PLACEHOLDER_BYTES) return truncated(status, bytes_in_status(&r->held->status), room);
     }
-    if ((!r->landing && bytes != PLACEHOLDER_BYTES) || is_cancelled(status)) return MPI_SUCCESS;
-    if (bytes != PLACEHOLDER_BYTES || room < bytes || !read_placeholder(r, &placeholder))
-        return r->landing ? copy_staged(&r->block, r->landing, LESSER(bytes, room), TO_BLOCK) : MPI_SUCCESS;
-    if (placeholder.bytes > SHORT_BYTES) layer.devices_in_use = true;
-    PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder.bytes, room));
-    if (placeholder.bytes > room) finish_with(&r->op, truncated(status, placeholder.bytes, room));
-    if (placeholder.unit != NOT_BOUNCED) return receive_bounced(&placeholder, &r->block);
-    return prepare_for_bounces(&placeholder, &r->block) ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder.sender, placeholder.tag));
+    if (bytes == 0 || (!r->landing && bytes != PLACEHOLDER_BYTES) || is_cancelled(status)) return MPI_SUCCESS;
+    if (bytes != PLACEHOLDER_BYTES || room < bytes || !read_placeholder(r, placeholder)) {
+        if (!r->landing) return MPI_SUCCESS;
+        r->copies = begin_staged_copies(r->landing, r->block.device);
+        return copy_packed(&r->copies, &r->block, r->landing->at, LESSER(bytes, room), TO_BLOCK), MPI_SUCCESS;
+    }
+    if (placeholder->bytes > SHORT_BYTES) layer.devices_in_use = true;
+    PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder->bytes, room));
+    if (placeholder->bytes > room) finish_with(&r->op, truncated(status, placeholder->bytes, room));
+    if ((r->bounced = placeholder->unit != NOT_BOUNCED)) return r->copies = receive_bounced(placeholder, &r->block), MPI_SUCCESS;
+    return prepare_for_bounces(placeholder, &r->block) ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder->sender, placeholder->tag));
 }
 
+static int await_copies(Receive *r) {
+    const int result = end_copies(&r->copies);
+    if (r->bounced) free_units(&r->placeholder);
+    r->copies = (Copies){0}, r->bounced = false;
+    return result;
+}
+
+/* The step that begins copies does not wait for them, so that they overlap with those of a send or of other receives. */
 static bool advance(Operation *op) {
     Receive *r = (Receive *)op;
-    int result = r->examined ? MPI_SUCCESS : examine(r);
-    r->examined = true;
-    return (!r->transfer.request || test_transfer(&r->transfer, &r->block, &result)) && finish_with(op, result);
+    int result = MPI_SUCCESS;
+    if (!r->examined) {
+        result = examine(r), r->examined = true;
+        if (r->copies.enqueued && !r->copies.error && !r->copies.result) return leave_copies(&r->copies), false;
+    }
+    if (r->transfer.request) return test_transfer(&r->transfer, &r->block, &result) && finish_with(op, result);
+    return finish_with(op, await_copies(r) ?: result);
 }
 
 static void release(Operation *op) {
     Receive *r = (Receive *)op;
+    /* Only a receive that has already failed can still have copies. */
+    if (await_copies(r)) free(take_reason());
     let_go_of_held(r);
     close_block(&r->block);
     return_staging(r->landing);
@@ -98,7 +119,8 @@ void watch_receive(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype
 Note notes[NOTE_BUCKETS][NOTES_IN_A_BUCKET];
 
 Operation *promote_note(Note *note) {
-    Operation *op = watch(note->request, note->buf, note->count, note->type, note->comm, false);
+    Operation *op = note->op ?: watch(note->request, note->buf, note->count, note->type, note->comm, false);
+    if (note->op) wake(op);
     free_note(note);
     return op;
 }
@@ -128,7 +150,7 @@ int start_receive(const Message *m, MPI_Request *request) {
         result = post(m, NULL, m->matched, request);
     } else {
         Receive *r = new_receive(m);
-        r->op.dormant = !watched && m->persistent;
+        if ((r->op.dormant = m->persistent && !m->device) && (r->op.watched = watched)) expect_notes();
         if ((r->held = held)) r->op.comm = held->comm;
         const bool starts_early = r->op.eager && !m->persistent && layer.devices_in_use;
         result = m->device ? raise_on_comm(m->name, m->comm, take_staging(bytes_of(&r->block), &r->landing)) : MPI_SUCCESS;

@@ -89,6 +89,8 @@ void add_operation(Operation *op, MPI_Request request) {
     if (!op->persistent) note_start(op);
 }
 
+void wake(Operation *op) { op->dormant = false, adjust(&layer.attended, 1), note_start(op); }
+
 int finish_at_once(Operation *op, MPI_Status *status) {
     lock();
     note_completion(op, status, false);
@@ -145,16 +147,16 @@ static int start(MPI_Request *request) {
     Operation *op = find_operation(*request);
     if (op && (!op->persistent || (op->started && !op->finished))) op = NULL; /* the MPI will refuse it */
     int result = op && op->methods->start ? op->methods->start(op) : MPI_SUCCESS;
-    if (op && op->dormant && op->current != op->handle) op->dormant = false, adjust(&layer.attended, 1);
     if (!result && (!op || op->current == op->handle)) result = op ? start_own_request(op, request) : NEXT(Start)(request);
     if (!result && op && !op->dormant) note_start(op);
+    else if (!result && op && (op->current != op->handle || (op->watched && !add_persistent_note(op)))) wake(op);
     if (op) raise_on_comm("MPI_Start", op->comm, result);
     unlock();
     return result;
 }
 
 /* With threads, a probe could take a message between this check and the start. */
-static bool starts_need_layer(void) { return layer.attended || layer.held || (layer.threaded && layer.direct); }
+static bool starts_need_layer(void) { return layer.attended || layer.held || layer.has_notes || (layer.threaded && layer.direct); }
 
 ENTRY(Start, MPI_Request *request) { return BYPASSED || !request || !starts_need_layer() ? NEXT(Start)(request) : start(request); }
 

@@ -37,7 +37,8 @@ struct Operation {
     bool persistent, generalized;
     bool unique;  /* its handle cannot be one that the MPI gives to every request that is complete at once */
     bool eager;   /* another rank gains if it advances before the program waits for it */
-    bool dormant; /* it needs the layer only if probes hold messages when it starts */
+    bool dormant; /* a persistent receive that has not needed the layer yet. It does if probes hold messages when it starts */
+    bool watched; /* it has a note while it is dormant and runs */
     bool freed;   /* the program has no handle on it */
     bool started, arrived, finished, busy;
     MPI_Status status;
@@ -120,6 +121,9 @@ void note_completion(Operation *op, const MPI_Status *status, bool handle_is_gon
 
 /* The part of `attach` for a request that is known to be unique. */
 void add_operation(Operation *op, MPI_Request request);
+
+/* Makes a dormant operation an ordinary one, whose request has been started. */
+void wake(Operation *op);
 
 /* Hands a finished operation's error to its handler, and returns it. */
 int raise_error_of(Operation *op);

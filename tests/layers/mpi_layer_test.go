@@ -49,6 +49,7 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 			}
 			for _, way := range []string{"0", "3", "6"} {
 				s.MustPass(layer, program, way, "threads")
+				s.MustPass(layer, program, way, "persistent")
 			}
 		})
 		run("races", func(s harness.MPISandbox, layer string) {
