@@ -71,7 +71,8 @@ int withdraw_transfer(Transfer *transfer, const Block *block);
 
 /* ---- placeholders.c ---- */
 
-/* It is a multiple of most elements' sizes. To deliver 4 KiB would take the MPI 2 us longer. */
+/* It is a multiple of most elements' sizes. One of 4 KiB would take the MPI 2 us longer. Up to 256 bytes Open MPI is so quick that
+ * to watch a receive would add over a tenth. */
 enum { PLACEHOLDER_BYTES = 480 };
 
 /* A placeholder's first bytes. A host message of the same length is told apart by the job's random key. */
@@ -83,6 +84,8 @@ typedef struct {
     IpcHandle buffer;
     Uuid gpu; /* the sender's */
 } Placeholder;
+
+_Static_assert(sizeof(Placeholder) <= PLACEHOLDER_BYTES, "a placeholder holds its fields");
 
 enum { NOT_BOUNCED = -1 };
 

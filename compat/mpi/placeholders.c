@@ -59,8 +59,9 @@ static bool fits_signature(MPI_Datatype type) {
 /* A short send is staged if its bounce buffer is full, but a persistent request cannot change its length. A probe may complete the
  * synchronous send of a placeholder, which is a price too high for what a short one gains. */
 static bool gains_from_placeholder(const Message *send, const Block *block) {
+    enum { QUICKER_STAGED_BYTES = 1 << 10 };
     if (bytes_of(block) > SHORT_BYTES) return is_describable(block);
-    return bytes_of(block) > 2 * PLACEHOLDER_BYTES && !send->persistent && send->verb != SYNCHRONOUS;
+    return bytes_of(block) > QUICKER_STAGED_BYTES && !send->persistent && send->verb != SYNCHRONOUS;
 }
 
 int placeholder_receiver(const Message *send, const Block *block) {

@@ -2,7 +2,7 @@
  * rank 1 receives. With an argument, the ranks cannot share memory, and every short message must be staged. */
 #include "arrays.h"
 
-enum { UNITS = 64, UNIT_INTS = (32 << 10) / sizeof(int), LEAST_INTS = 2 * LIKE_A_PLACEHOLDER + 1, MOST_INTS = 2 * UNIT_INTS };
+enum { UNITS = 64, UNIT_INTS = (32 << 10) / sizeof(int), LEAST_INTS = 1024 / sizeof(int) + 1, MOST_INTS = 2 * UNIT_INTS };
 
 static bool unshared;
 
