@@ -139,8 +139,9 @@ Copies receive_bounced(const Placeholder *placeholder, const Block *block) {
     SharedMemory *mapped = &peers[placeholder->sender].device_buffer;
     const size_t bytes = LESSER(placeholder->bytes, bytes_of(block));
     Copies copies = begin_copies(block->device);
-    if (kind_of(placeholder) == HOST_BUFFER) copy_packed(&copies, block, place_in(host_buffer_of(placeholder->sender, &copies), placeholder), bytes, TO_BLOCK);
-    else if (reaches(&copies, mapped) && is_describable(block)) copy_packed(&copies, block, place_in(mapped->at, placeholder), bytes, TO_BLOCK);
-    else return (Copies){.result = end_copies(&copies) ?: receive_through_host(placeholder, mapped, block, bytes)};
+    const bool on_host = kind_of(placeholder) == HOST_BUFFER;
+    if (!on_host && !(reaches(&copies, mapped) && is_describable(block)))
+        return (Copies){.result = end_copies(&copies) ?: receive_through_host(placeholder, mapped, block, bytes)};
+    copy_packed(&copies, block, place_in(on_host ? host_buffer_of(placeholder->sender, &copies) : mapped->at, placeholder), bytes, TO_BLOCK);
     return copies;
 }

@@ -178,7 +178,8 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
     MPI_Status own_statuses[FEW];
     bool any = false;
     int flag = 0;
-    if (layer.attended || layer.pending || c.mode == GET_STATUS || c.count > FEW) return complete((Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses});
+    if (layer.attended || layer.pending || c.mode == GET_STATUS || c.count > FEW)
+        return complete((Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses});
     for (int i = 0; i < c.count; i++) any |= (claimed[i] = claim_note(c.requests[i])) != NULL;
     c.flag = c.flag ?: &flag;
     if (!any) return call_mpi(&c, c.mode);

@@ -2,6 +2,7 @@
  *
  *   memory.h       finds device memory, and copies any datatype to and from the host
  *   requests.h     attaches the layer's work to the MPI's requests
+ *   notes.h        the cheap stand-in for that work, for host-only programs
  *   messages.h     sends, receives and probes
  *   collectives.h  collectives, and the commsvc communicators behind MPI's
  *   streams.h      MPICH's stream extension

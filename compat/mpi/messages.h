@@ -112,7 +112,9 @@ int start_bounce_buffers(MPI_Comm node, int rank, int size);
 /* It is false until some rank has sent this one a placeholder, so that a job without GPUs never has to read a message. */
 bool may_have_got_placeholder(void);
 
-static inline bool may_be_placeholder(const MPI_Status *status) { return bytes_in_status(status) == PLACEHOLDER_BYTES && layer.direct && may_have_got_placeholder(); }
+static inline bool may_be_placeholder(const MPI_Status *status) {
+    return bytes_in_status(status) == PLACEHOLDER_BYTES && layer.direct && may_have_got_placeholder();
+}
 
 /* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder. */
 int try_bounce(const Block *block, int receiver, Placeholder *placeholder);

@@ -88,7 +88,7 @@ typedef struct Probe {
 static Probe *blocked;
 
 /* Says whether a message has come for one of them, which is then about to return. */
-static bool may_rob_blocked(MPI_Comm comm) {
+static bool has_message_for_blocked(MPI_Comm comm) {
     int found = 0;
     for (const Probe *p = blocked; p && !found; p = p->next)
         if (p->comm == comm) NEXT(Iprobe)(p->source, p->tag, comm, &found, MPI_STATUS_IGNORE);
@@ -119,7 +119,7 @@ static int look(const Probe *p, bool blocks, int *found, MPI_Status *status) {
         int result = probe_mpi(p, blocks, found, status);
         if (result || !*found || !may_be_placeholder(status)) return result;
         if (p->message) *link = hold(p->comm, *p->message, status);
-        else if (may_rob_blocked(p->comm)) return *found = 0, MPI_SUCCESS;
+        else if (has_message_for_blocked(p->comm)) return *found = 0, MPI_SUCCESS;
         else if ((result = hold_through(p->comm, status))) return result;
         link = find_held(p->comm, p->source, p->tag);
     }

@@ -69,7 +69,8 @@ static int examine(Receive *r) {
     PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder->bytes, room));
     if (placeholder->bytes > room) finish_with(&r->op, truncated(status, placeholder->bytes, room));
     if ((r->bounced = placeholder->unit != NOT_BOUNCED)) return r->copies = receive_bounced(placeholder, &r->block), MPI_SUCCESS;
-    return prepare_for_bounces(placeholder, &r->block) ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder->sender, placeholder->tag));
+    return prepare_for_bounces(placeholder, &r->block)
+        ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder->sender, placeholder->tag));
 }
 
 static int await_copies(Receive *r) {
@@ -150,7 +151,8 @@ int start_receive(const Message *m, MPI_Request *request) {
         result = post(m, NULL, m->matched, request);
     } else {
         Receive *r = new_receive(m);
-        if ((r->op.dormant = m->persistent && !m->device) && (r->op.watched = watched)) expect_notes();
+        r->op.dormant = m->persistent && !m->device, r->op.watched = watched;
+        if (r->op.dormant && watched) expect_notes();
         if ((r->held = held)) r->op.comm = held->comm;
         const bool starts_early = r->op.eager && !m->persistent && layer.devices_in_use;
         result = m->device ? raise_on_comm(m->name, m->comm, take_staging(bytes_of(&r->block), &r->landing)) : MPI_SUCCESS;
