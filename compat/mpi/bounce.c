@@ -69,7 +69,8 @@ static void take_units(Placeholder *placeholder) {
     const uint64_t before = *busy;
     for (uint64_t first = 0, units; (units = units_of(placeholder, first)); first++)
         if (!(before & units)) {
-            *busy |= units, placeholder->unit = first;
+            *busy |= units;
+            placeholder->unit = first;
             return;
         }
 }
