@@ -171,6 +171,16 @@ static int complete(Completion c) {
 
 int test_one(MPI_Request *request, MPI_Status *status) { return complete((Completion){ONE, TEST, 1, request, NULL, NULL, status}); }
 
+/* Follows the MPI's call, if that has failed or a noted receive may have got a placeholder. */
+__attribute__((noinline)) static int conclude_claimed(const Completion *c, Note *const claimed[], int result) {
+    Operation *ops[FEW];
+    lock();
+    for (int i = 0; i < c->count; i++) ops[i] = claimed[i] ? promote_note(claimed[i]) : NULL;
+    result = conclude(c, ops, result);
+    unlock();
+    return result;
+}
+
 /* Does what `complete` would, but in fewer steps for a host-only program, whose requests have at most notes. To pass its
  * argument in memory would cost as much as all the rest. */
 __attribute__((always_inline)) static inline int complete_noted(Completion c) {
@@ -197,24 +207,20 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
             if (claimed[i]) set_key(claimed[i], key_of(c.requests[i]));
         return MPI_SUCCESS;
     }
-    Operation *ops[FEW];
-    lock();
-    for (int i = 0; i < c.count; i++) ops[i] = claimed[i] ? promote_note(claimed[i]) : NULL;
-    result = conclude(&(Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses}, ops, result);
-    unlock();
-    return result;
+    return conclude_claimed(&(Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses}, claimed, result);
 }
 
 int wait_for_one(int result, MPI_Request *request, MPI_Status *status) {
     return result ?: complete_noted((Completion){ONE, WAIT, 1, request, NULL, NULL, status});
 }
 
-/* `usable` says that no pointer is NULL, which the MPI must be left to report. */
-#define COMPLETION(name, parameters, arguments, usable, ...)                                                          \
-    ENTRY(name, UNPACK parameters) {                                                                                  \
-        if ((!layer.attended && !layer.pending && !layer.has_notes) || !(usable)) return NEXT(name) arguments;        \
-        const Completion c = {__VA_ARGS__};                                                                           \
-        return BYPASSED_FOR(c.count, c.requests) ? NEXT(name) arguments : complete_noted(c);                          \
+/* `usable` says that no pointer is NULL, which the MPI must be left to report. The first function keeps its large frame out of the second. */
+#define COMPLETION(name, parameters, arguments, usable, ...)                                                             \
+    __attribute__((noinline)) static int complete_##name parameters { return complete_noted((Completion){__VA_ARGS__}); } \
+    ENTRY(name, UNPACK parameters) {                                                                                     \
+        if ((!layer.attended && !layer.pending && !layer.noted) || !(usable)) return NEXT(name) arguments;               \
+        const Completion c = {__VA_ARGS__};                                                                              \
+        return BYPASSED_FOR(c.count, c.requests) ? NEXT(name) arguments : complete_##name arguments;                     \
     }
 
 COMPLETION(Wait, (MPI_Request *r, MPI_Status *s), (r, s), r, ONE, WAIT, 1, r, NULL, NULL, s)

@@ -7,6 +7,7 @@
 DRIVER_FUNCTIONS(DECLARE)
 
 int (*driver_current_context)(void **context);
+THREAD_LOCAL void *ignored_context;
 
 bool load_driver(void) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);

@@ -10,7 +10,7 @@
 
 struct Layer layer = {.bypassed_length = UINTPTR_MAX};
 atomic_flag layer_lock = ATOMIC_FLAG_INIT;
-_Thread_local unsigned lock_depth;
+THREAD_LOCAL unsigned lock_depth;
 pthread_mutex_t handles_mutex = PTHREAD_MUTEX_INITIALIZER;
 _Atomic uint64_t statistics[STATISTICS];
 static bool reports;

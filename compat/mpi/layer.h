@@ -36,6 +36,7 @@
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec"))) /* needs no call */
 #define UNPACK(...) __VA_ARGS__
 #define JOIN(a, b) JOIN_(a, b)
 #define JOIN_(a, b) a##b
@@ -79,7 +80,8 @@ extern struct Layer {
     bool sums_saturate;                        /* see narrow_sums.c */
     atomic_bool devices_in_use;                /* this process has used device memory, or received from it */
     atomic_int attended;                       /* requests that starts, waits and tests must look up */
-    atomic_bool has_notes;                     /* it may have some: see notes.h */
+    atomic_int noted;                          /* receives that have a note; with threads, 1 once any has had one */
+    atomic_bool starts_make_notes;             /* some persistent receive has been watched */
     atomic_int pending;                        /* operations that `progress` can advance */
     atomic_int held;                           /* messages that probes have taken out of the MPI's queue */
     atomic_int stream_comms;                   /* communicators that have a CUDA stream on some rank */
@@ -92,7 +94,7 @@ static inline void adjust(atomic_int *count, int by) { atomic_store_explicit(cou
  * for another rank's call while it holds the lock. Every receive takes it, and a recursive pthread mutex would double what the layer
  * adds to a short one. So it is a flag, for which threads poll as they do for their messages. */
 extern atomic_flag layer_lock;
-extern _Thread_local __attribute__((tls_model("initial-exec"))) unsigned lock_depth;
+extern THREAD_LOCAL unsigned lock_depth;
 
 static inline void lock(void) {
     if (layer.threaded && lock_depth++ == 0)
@@ -111,7 +113,7 @@ static inline void unlock_handles(void) { layer.threaded ? pthread_mutex_unlock(
 
 /* ---- init.c ---- */
 
-void *next_symbol(const char *name);
+void *next_symbol(const char *name) __attribute__((cold));
 
 typedef enum { COLLECTIVES_ON_COMMSVC, COLLECTIVES_ON_MPI, SENDS_DIRECT, SENDS_STAGED, STATISTICS } Statistic;
 extern _Atomic uint64_t statistics[STATISTICS];

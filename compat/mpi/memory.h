@@ -16,11 +16,11 @@ bool load_driver(void);
 
 extern int (*driver_current_context)(void **context);
 
+/* Where the driver puts an answer that nobody reads. On the stack it would bring a compiler's stack protector into every entry point. */
+extern THREAD_LOCAL void *ignored_context;
+
 /* Says whether the process can have device memory at all. This is all that a host-only program pays to find out. */
-static inline bool cuda_is_initialized(void) {
-    void *context;
-    return driver_current_context && driver_current_context(&context) == 0;
-}
+static inline bool cuda_is_initialized(void) { return driver_current_context && driver_current_context(&ignored_context) == 0; }
 
 /* Managed memory counts as device memory. */
 bool is_device_address(const void *address);

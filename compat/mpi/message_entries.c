@@ -9,6 +9,12 @@ static inline bool receives_are_plain(bool blocks) { return sends_are_plain(bloc
 #define MESSAGE(of_verb, at, elements, of_type, rank, with_tag, in_comm, ...) \
     &(Message){.name = __func__, .verb = of_verb, .buf = at, .count = elements, .type = of_type, .peer = rank, .tag = with_tag, .comm = in_comm, __VA_ARGS__}
 
+/* It is a function of its own so that the entry points of requests have nothing on their stacks. */
+__attribute__((noinline)) static int start_message(const char *name, Verb verb, const void *buf, MPI_Count count, MPI_Datatype type, int peer, int tag,
+                                                   MPI_Comm comm, const void *device, bool persistent, MPI_Request *request) {
+    return (verb == RECEIVE ? start_receive : start_send)(&(Message){name, verb, buf, count, type, peer, tag, comm, device, .persistent = persistent}, request);
+}
+
 /* Does what start_receive would, but in fewer steps for host memory. */
 __attribute__((always_inline)) static inline int start_usual_receive(const char *name, void *buf, MPI_Count count, MPI_Datatype type, int source, int tag,
                                                                     MPI_Comm comm, const void *device, MPI_Request *request) {
@@ -22,7 +28,7 @@ __attribute__((always_inline)) static inline int start_usual_receive(const char 
         }
         unlock();
     }
-    return start_receive(&(Message){name, RECEIVE, buf, count, type, source, tag, comm, .device = device}, request);
+    return start_message(name, RECEIVE, buf, count, type, source, tag, comm, device, false, request);
 }
 
 #define SEND_PARAMETERS const void *buf, COUNT count, MPI_Datatype type, int dest, int tag, MPI_Comm comm
@@ -41,7 +47,7 @@ __attribute__((always_inline)) static inline int start_usual_receive(const char 
         const void *device;                                                                                            \
         if (BYPASSED || (!(device = on_device(buf, count, type)) && sends_are_plain(false)))                           \
             return NEXT(COUNTED(call))(buf, count, type, dest, tag, comm, request);                                    \
-        return start_send(MESSAGE(verb, buf, count, type, dest, tag, comm, .device = device, .persistent = is_persistent), request); \
+        return start_message(__func__, verb, buf, count, type, dest, tag, comm, device, is_persistent, request);       \
     }
 
 #define SENDS(blocking, immediate, verb) BLOCKING_SEND(blocking, verb) REQUESTED_SEND(immediate, verb, false) REQUESTED_SEND(blocking##_init, verb, true)

@@ -39,7 +39,10 @@ static inline Note *find_in_bucket(MPI_Request request, uintptr_t key) {
 
 static inline Note *find_note(MPI_Request request) { return find_in_bucket(request, key_of(request)); }
 
-static inline void expect_notes(void) { atomic_store_explicit(&layer.has_notes, true, memory_order_relaxed); }
+static inline void file_note(Note *note, MPI_Request request) {
+    if (!layer.threaded || !layer.noted) adjust(&layer.noted, 1);
+    set_key(note, key_of(request));
+}
 
 static inline Note *find_free_note(MPI_Request request) { return layer.devices_in_use ? NULL : find_in_bucket(request, NOTE_FREE); }
 
@@ -49,13 +52,13 @@ static inline bool add_note(MPI_Request request, void *buf, MPI_Count count, MPI
     if (!note) return false;
     note->request = request, note->buf = buf, note->count = count, note->type = type, note->comm = comm, note->op = NULL;
     note->retained = predefined_size(type) ? NULL : retain_type(type);
-    expect_notes(), set_key(note, key_of(request));
+    file_note(note, request);
     return true;
 }
 
 static inline bool add_persistent_note(Operation *op) {
     Note *note = find_free_note(op->handle);
-    if (note) note->op = op, note->retained = NULL, set_key(note, key_of(op->handle));
+    if (note) note->op = op, note->retained = NULL, file_note(note, op->handle);
     return note != NULL;
 }
 
@@ -68,6 +71,7 @@ static inline Note *claim_note(MPI_Request request) {
 static inline void free_note(Note *note) {
     Type *retained = note->retained;
     set_key(note, NOTE_FREE);
+    if (!layer.threaded) adjust(&layer.noted, -1);
     if (retained) release_type(retained);
 }
 

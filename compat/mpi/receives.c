@@ -152,7 +152,7 @@ int start_receive(const Message *m, MPI_Request *request) {
     } else {
         Receive *r = new_receive(m);
         r->op.dormant = m->persistent && !m->device, r->op.watched = watched;
-        if (r->op.dormant && watched) expect_notes();
+        if (r->op.dormant && watched) layer.starts_make_notes = true;
         if ((r->held = held)) r->op.comm = held->comm;
         const bool starts_early = r->op.eager && !m->persistent && layer.devices_in_use;
         result = m->device ? raise_on_comm(m->name, m->comm, take_staging(bytes_of(&r->block), &r->landing)) : MPI_SUCCESS;

@@ -156,7 +156,7 @@ static int start(MPI_Request *request) {
 }
 
 /* With threads, a probe could take a message between this check and the start. */
-static bool starts_need_layer(void) { return layer.attended || layer.held || layer.has_notes || (layer.threaded && layer.direct); }
+static bool starts_need_layer(void) { return layer.attended || layer.held || layer.starts_make_notes || (layer.threaded && layer.direct); }
 
 ENTRY(Start, MPI_Request *request) { return BYPASSED || !request || !starts_need_layer() ? NEXT(Start)(request) : start(request); }
 
@@ -285,7 +285,7 @@ ENTRY(Request_free, MPI_Request *request) { return !request || BYPASSED_FOR(1, r
 
 void forget_comm_in_operations(MPI_Comm comm) {
     lock();
-    for (int i = 0; layer.has_notes && i < NOTE_BUCKETS; i++)
+    for (int i = 0; layer.noted && i < NOTE_BUCKETS; i++)
         for (Note *note = notes[i]; note < notes[i] + NOTES_IN_A_BUCKET; note++)
             if (note->comm == comm) note->comm = MPI_COMM_NULL;
     for (size_t i = 0; i < operations.size && operations.count; i++)
