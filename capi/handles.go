@@ -21,8 +21,9 @@ type entry[T any] struct {
 	value  *T
 }
 
+// cacheFor also spreads handles whose step is 16.
 func (h *handles[T]) cacheFor(handle uintptr) *atomic.Pointer[entry[T]] {
-	return &h.cache[handle%uintptr(len(h.cache))]
+	return &h.cache[(handle^handle>>4)%uintptr(len(h.cache))]
 }
 
 func newHandles[T any](first, step uintptr) *handles[T] {

@@ -4,7 +4,7 @@
 static _Thread_local struct {
     uintptr_t handle;
     unsigned depth;
-} group;
+} group __attribute__((tls_model("initial-exec")));
 
 static int open_group(void) {
     if (group.depth++ == 0) group.handle = goGroupOpen();
