@@ -95,32 +95,28 @@ func Spoil(addr uintptr, bytes uint64) {
 func Touch(addr uintptr, bytes uint64, write bool) {
 	const page = 4096
 	for at, end := addr, addr+uintptr(bytes); at < end; at = (at + page) &^ (page - 1) {
-		if b := &foreign(at, 1)[0]; write {
-			put(b, get(b))
+		if b := byteAt(at); write {
+			copyByte(b, b)
 		} else {
-			get(b)
+			readBytes(b, b)
 		}
 	}
 }
 
-// The compiler would drop these accesses if it saw them together.
+func byteAt(addr uintptr) *byte { return *(**byte)(unsafe.Pointer(&addr)) }
+
+// The compiler would drop the accesses of these two functions if it inlined them.
 //
 //go:norace
 //go:noinline
-func get(b *byte) byte { return *b }
+func readBytes(a, b *byte) byte { return *a | *b } //nolint:unparam // the result keeps the loads
 
 //go:norace
 //go:noinline
-func put(b *byte, value byte) { *b = value }
+func copyByte(to, from *byte) { *to = *from }
 
 // Probe returns an error if either end of a range of the application's memory cannot be read.
 func Probe(addr uintptr, bytes uint64) error {
-	return Guard(func() { TouchEnds(addr, bytes) })
-}
-
-// TouchEnds is Probe within a Guard.
-func TouchEnds(addr uintptr, bytes uint64) {
 	// Earlier work on a stream may still be writing the bytes. Their values do not matter here.
-	get(&foreign(addr, bytes)[0])
-	get(&foreign(addr, bytes)[bytes-1])
+	return Guard(func() { readBytes(&foreign(addr, bytes)[0], &foreign(addr, bytes)[bytes-1]) })
 }

@@ -28,6 +28,21 @@ line:
 	SFENCE
 	RET
 
+// func Publish(word *atomic.Uint64, value uint64)
+TEXT ·Publish(SB), NOSPLIT, $0-16
+	MOVQ  word+0(FP), AX
+	MOVQ  value+8(FP), BX
+	MOVQ  BX, (AX)
+	XCHGQ BX, value+8(FP) // a full fence
+	LFENCE
+	RET
+
+// func Prefetch(addr uintptr)
+TEXT ·Prefetch(SB), NOSPLIT, $0-8
+	MOVQ       addr+0(FP), AX
+	PREFETCHT0 (AX)
+	RET
+
 // func PrefetchForWrite(addr uintptr)
 TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-8
 	MOVQ addr+0(FP), AX
@@ -39,4 +54,9 @@ TEXT ·vendor(SB), NOSPLIT, $0-4
 	XORL AX, AX
 	CPUID
 	MOVL BX, ret+0(FP)
+	RET
+
+// func Relax()
+TEXT ·Relax(SB), NOSPLIT, $0-0
+	PAUSE
 	RET

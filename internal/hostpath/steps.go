@@ -40,7 +40,7 @@ func (s *steps) lastChunk(rank int, inline bool) uintptr {
 // the last two to store their states, at least one sees the other's.
 func (s *steps) publish(number, phase uint64) {
 	p, state := s.path, number*layout.Phases+phase
-	if s.nextHeader(p.rank).State.Store(state); !p.stepDoorbell.HasSleepers() {
+	if shm.Publish(&s.nextHeader(p.rank).State, state); !p.stepDoorbell.HasSleepers() {
 		return
 	}
 	for rank := range p.size {

@@ -131,9 +131,14 @@ func (r *EagerRing) At(position uint64) (*Envelope, EnvelopeState) {
 	return e, Unwritten
 }
 
+// AddressAt returns an address in the cache line of the envelope at a position.
+func (r *EagerRing) AddressAt(position uint64) uintptr {
+	return shm.AddressOf(r.Envelopes[position%RingEnvelopes].Inline[:])
+}
+
 // Stamp publishes the envelope at a position.
 func (r *EagerRing) Stamp(position uint64, state EnvelopeState) {
-	r.Envelopes[position%RingEnvelopes].stamp.Store(position*envelopeStates + uint64(state))
+	shm.Publish(&r.Envelopes[position%RingEnvelopes].stamp, position*envelopeStates+uint64(state))
 }
 
 // Decide changes an envelope's state, and reports whether that still was `from`.
