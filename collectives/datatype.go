@@ -83,11 +83,14 @@ func Datatypes() []Datatype { return span(Int8, Float8E5M2Satfinite) }
 
 // Check returns an error unless t is a datatype.
 func (t Datatype) Check() error {
-	if t < Int8 || int(t) >= len(datatypes) {
+	if !t.Known() {
 		return fmt.Errorf("%d is not a datatype: pass a constant such as COMMSVC_FLOAT32", int32(t))
 	}
 	return nil
 }
+
+// Known reports whether t passes Check.
+func (t Datatype) Known() bool { return t >= Int8 && int(t) < len(datatypes) }
 
 // Size returns the bytes of one element, padding included. t must pass Check.
 func (t Datatype) Size() uint64 { return datatypes[t].size }

@@ -119,15 +119,15 @@ func (m Message) ResolveAnyTag(addr uintptr, count uint64, t *Type, size int) (M
 }
 
 // Eager reports whether m is a send that can finish without a receiver.
-func (m Message) Eager() bool { return m.Verb == Sends && m.Bytes <= EagerBytes }
+func (m *Message) Eager() bool { return m.Verb == Sends && m.Bytes <= EagerBytes }
 
 // Selects reports whether a receive asks for a message with this tag.
-func (m Message) Selects(tag int32) bool {
+func (m *Message) Selects(tag int32) bool {
 	return m.Tag == tag || m.Tag == AnyTag && tag != NeighborTag
 }
 
 // Takes reports whether a receive has the right type for a send, and in a neighborhood collective the right length.
-func (m Message) Takes(send Message) bool {
+func (m *Message) Takes(send *Message) bool {
 	return (m.Type == send.Type || m.Type == Byte || send.Type == Byte || send.Bytes == 0) &&
 		(m.Tag != NeighborTag || m.Bytes == send.Bytes)
 }

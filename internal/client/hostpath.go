@@ -91,7 +91,7 @@ func (e *PlainEnd) check(size int) (elementBytes uint64) {
 	if e.Verb == collectives.Receives {
 		least = min(collectives.AnySource, collectives.AnyTag)
 	}
-	if e.Verb > collectives.Receives || e.Count >= plausible || e.Peer < least || int(e.Peer) >= size || e.Tag < least || e.Type.Check() != nil {
+	if e.Verb > collectives.Receives || e.Count >= plausible || e.Peer < least || int(e.Peer) >= size || e.Tag < least || !e.Type.Known() {
 		return 0
 	}
 	return e.Type.Size()
@@ -114,13 +114,22 @@ func (c *Comm) PassPlain(e *PlainEnd, status *Status) (done bool) {
 	return true
 }
 
-// StartPlain starts a request in memory that is new or has been recycled, and reports whether it has.
+// StartPlain starts a request in memory that is new or has been recycled, and reports whether it has. A send that is done
+// at once leaves that memory as it is.
 func (c *Comm) StartPlain(e *PlainEnd, request *Request) (started bool, _ error) {
-	if elementBytes := e.check(c.size); elementBytes != 0 {
-		e.describe(c.submit.BlankEnd(request, elementBytes), elementBytes)
-		return c.submit.StartOnHost(request)
+	elementBytes := e.check(c.size)
+	if elementBytes == 0 {
+		return false, nil
 	}
-	return false, nil
+	if e.Verb == collectives.Sends {
+		var end hostpath.End
+		e.describe(&end, elementBytes)
+		if done, err := c.host.SendAtOnce(&end); done {
+			return true, err
+		}
+	}
+	e.describe(c.submit.BlankEnd(request, elementBytes), elementBytes)
+	return c.submit.StartOnHost(request)
 }
 
 // Pass is Messages and Run for one blocking end, and is quicker. The status may be nil.

@@ -1,6 +1,8 @@
 package hostpath
 
 import (
+	"math/bits"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -13,20 +15,30 @@ type hostBuffers struct {
 
 const hostBufferBits = 8
 
-func (b *hostBuffers) onHost(owner Owner, addr uintptr, bytes uint64) bool {
+// entry counts the address in units of about the buffer's length, so that neighboring buffers do not collide.
+func (b *hostBuffers) entry(e *End) *collectives.Span {
+	const goldenRatio = 0x9e3779b97f4a7c15 // spreads consecutive numbers evenly
+	return &b.known[uint64(e.Addr)>>(bits.Len64(e.Bytes>>1)&63)*goldenRatio>>(64-hostBufferBits)]
+}
+
+// knows reports whether an end's buffer was host memory. It may have been freed since, and its address given to a GPU. An
+// access then faults.
+func (b *hostBuffers) knows(e *End) bool {
+	return b.known != nil && *b.entry(e) == collectives.Span{Offset: uint64(e.Addr), Bytes: e.Bytes}
+}
+
+// onHost reports whether an end's buffer is host memory.
+func (b *hostBuffers) onHost(owner Owner, e *End) bool {
+	if b.knows(e) && shm.Probe(e.Addr, e.Bytes) == nil {
+		return true
+	}
 	if b.known == nil {
 		b.known = new([1 << hostBufferBits]collectives.Span)
 	}
-	const goldenRatio = 0x9e3779b97f4a7c15 // spreads evenly spaced addresses evenly
-	buffer := collectives.Span{Offset: uint64(addr), Bytes: bytes}
-	entry := &b.known[uint64(addr)*goldenRatio>>(64-hostBufferBits)]
-	// The memory may have been freed since, and its address given to a GPU. It then faults.
-	if *entry == buffer && shm.Probe(addr, bytes) == nil {
-		return true
-	}
-	if *entry = (collectives.Span{}); !owner.OnHost(addr, bytes) {
+	entry := b.entry(e)
+	if *entry = (collectives.Span{}); !owner.OnHost(e.Addr, e.Bytes) {
 		return false
 	}
-	*entry = buffer
+	*entry = collectives.Span{Offset: uint64(e.Addr), Bytes: e.Bytes}
 	return true
 }

@@ -81,8 +81,9 @@ func (o *outbound) publish(e *End, state layout.EnvelopeState) {
 	h.Start, h.Bytes, h.After, h.Pairing, h.Tag, h.Type = o.written, e.Bytes, uint32(o.ring.Diverted.Load()), e.Pairing, e.Tag, e.Type
 	o.ring.Stamp(o.tail, state)
 	o.tail++
-	// The receiver polls only the next envelope, so the one after that can be had early.
-	shm.PrefetchForWrite(shm.AddressOf(o.ring.Envelopes[(o.tail+1)%layout.RingEnvelopes].Inline[:]))
+	// The receiver reads an envelope only when it awaits one, so the next two can mostly be had early.
+	shm.PrefetchForWrite(o.ring.AddressAt(o.tail))
+	shm.PrefetchForWrite(o.ring.AddressAt(o.tail + 1))
 }
 
 // notify follows a change to an envelope, which the receiver or the sidecar may be asleep waiting for.
@@ -145,7 +146,7 @@ func (p *Path) ReceiveAtOnce(e *End, found *collectives.Message) (done bool, _ e
 	p.mu.Lock()
 	var err error
 	if e.Eligible = e.Eligible || p.admitsLocked(e); e.Eligible && p.Usable() && p.idle() && !p.ReceivesAtSidecar() {
-		err = shm.Guard(func() { p.receiveNextLocked(e, found, &done) })
+		err = shm.Guard(func() { p.inbound[e.Peer].receiveNext(e, found, p.pace == shm.Roomy, &done) })
 	}
 	if done {
 		p.numberLocked(e)
@@ -158,21 +159,46 @@ func (p *Path) ReceiveAtOnce(e *End, found *collectives.Message) (done bool, _ e
 	return done, nil
 }
 
-// receiveNextLocked sets `claimed` before it writes the buffer, which may fault.
-func (p *Path) receiveNextLocked(e *End, found *collectives.Message, claimed *bool) {
-	const spins = 2048
-	in := &p.inbound[e.Peer]
-	position := in.ring.SkipClaimed(in.head)
-	for i := 0; i < spins && p.pace == shm.Roomy; i++ {
-		if _, state := in.ring.At(position); state != layout.Unwritten {
-			break
+// receiveInOrderLocked finishes the oldest posted receives, as long as the next message from each one's source is for it.
+// Unlike a search, it reads no envelope that no receive awaits, whose cache line the sender would then have to take back.
+func (p *Path) receiveInOrderLocked() {
+	err := shm.Guard(func() {
+		spins := p.pace == shm.Roomy && p.incoming.length+p.outgoing.length == 0
+		for r := p.posted.first; r != nil && r.Peer != collectives.AnySource; r, spins = p.posted.first, false {
+			var claimed bool
+			if p.inbound[r.Peer].receiveNext(&r.End, &r.Found, spins, &claimed); !claimed {
+				return
+			}
+			r.moved = r.Found.Bytes
+			p.unpostLocked(r)
+			p.finishLocked(r, Done)
+			p.activity++
 		}
+	})
+	if err != nil {
+		p.owner.Fail(copyFailure(err))
+		p.failAllLocked()
 	}
-	if _, state := in.ring.At(position); state != layout.Whole {
+}
+
+// receiveNext gives the rank's oldest receive the ring's oldest message, if that is Whole and plainly fits. It sets `claimed`
+// before it writes the buffer, which may fault.
+func (in *inbound) receiveNext(e *End, found *collectives.Message, spins bool, claimed *bool) {
+	position := in.ring.SkipClaimed(in.head)
+	if in.receives > 1 {
+		shm.Prefetch(in.ring.AddressAt(position + 1)) // so that the two cache misses overlap
+	}
+	envelope, state := in.ring.At(position)
+	for i := 0; state == layout.Unwritten && spins && i < shm.ShortSpin; i++ {
+		shm.Relax()
+		_, state = in.ring.At(position)
+	}
+	// As in read, Backlogged covers the envelopes that have been skipped. All that is read here is valid if the claim succeeds.
+	if state != layout.Whole || in.ring.Backlogged() {
 		return
 	}
-	envelope, _, result := in.read(int(e.Peer), position, found)
-	if result != taken || envelope.Pairing != 0 || !e.Selects(found.Tag) || found.Bytes > e.Bytes || e.Type != found.Type {
+	found.Verb, found.Bytes, found.Type, found.Peer, found.Tag = collectives.Sends, envelope.Bytes, envelope.Type, e.Peer, envelope.Tag
+	if envelope.Pairing != e.Pairing || !e.Selects(found.Tag) || found.Bytes > e.Bytes || !e.Takes(found) {
 		return
 	}
 	if data := envelope.Inline; found.Bytes <= uint64(len(data)) {

@@ -2,7 +2,8 @@ package hostpath
 
 // Matching follows the rule of collectives.Matcher: a receive and a send match when the receive is the first that fits the
 // send, and the send is the first of its source that fits the receive. Sources take turns at a receive from any source.
-// Unmatched sends stay in their rings, so the sidecar can take over at any moment, with the same result.
+// Unmatched sends stay in their rings, so the sidecar can take over at any moment, with the same result. A wait first tries
+// the plainest case of that rule, in eager.go: the oldest receive, and the oldest send of its source.
 //
 // Cost: each receive is held against each unmatched envelope of its sources at most once.
 
@@ -230,7 +231,7 @@ func (p *Path) takeLocked(r *Request, source int, position uint64) attempt {
 			return onlySidecar
 		case result != taken:
 			return result
-		case r.Found.Bytes > r.Bytes || !r.Takes(r.Found):
+		case r.Found.Bytes > r.Bytes || !r.Takes(&r.Found):
 			return onlySidecar
 		case state == layout.Proposed && p.acceptLocked(r, in), state != layout.Proposed && p.takeEagerLocked(r, in, envelope, state):
 			return taken

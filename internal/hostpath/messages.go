@@ -47,14 +47,20 @@ func (p *Path) isLocal(peer int32) bool { return p.allLocal || peer >= 0 && p.lo
 // ReceivesAtSidecar reports whether receives must go to the sidecar, because an earlier one there has not Retired.
 func (p *Path) ReceivesAtSidecar() bool { return p.sidecarReceives.Load() != 0 }
 
-// SendAtOnce does a send that is eager and finds room. Otherwise it has no effect. It is Start without a Request.
+// SendAtOnce does a send that is eager and finds room. Unless the end Blocks or is Eligible, it must also be short, and from a
+// buffer that the path has seen. Otherwise it has no effect. It is Start without a Request.
 func (p *Path) SendAtOnce(e *End) (done bool, err error) {
 	if !e.Eager() {
 		return false, nil
 	}
 	p.mu.Lock()
+	if !e.Blocks {
+		p.activity++
+	}
 	result := declined
-	if e.Eligible = e.Eligible || p.admitsLocked(e); e.Eligible && p.Usable() {
+	// A short message is copied before it is published, so a buffer that has gone faults in time, and needs no probe.
+	known := e.Bytes <= eagerStretch && p.isLocal(e.Peer) && p.buffers.knows(e)
+	if p.Usable() && (known || e.Eligible || e.Blocks && p.admitsLocked(e)) {
 		result = p.sendEagerLocked(e)
 	}
 	if p.mu.Unlock(); result == torn {
@@ -130,7 +136,7 @@ func (p *Path) startLocked(r *Request) (result outcome) {
 
 // admitsLocked reports whether an end is eligible.
 func (p *Path) admitsLocked(e *End) bool {
-	return p.Usable() && p.isLocal(e.Peer) && (e.Bytes == 0 || p.buffers.onHost(p.owner, e.Addr, e.Bytes))
+	return p.Usable() && p.isLocal(e.Peer) && (e.Bytes == 0 || p.buffers.onHost(p.owner, e))
 }
 
 // Wait returns when the request's state is final.
@@ -146,7 +152,9 @@ func (p *Path) Wait(r *Request) {
 		return
 	}
 	// Mostly the message is there, or a moment away.
-	p.mu.Lock()
+	if p.mu.Lock(); p.posted.first == r {
+		p.receiveInOrderLocked()
+	}
 	for tries := p.triesPerLock(); tries > 0 && !r.Over(); tries-- {
 		p.pollLocked(1)
 	}

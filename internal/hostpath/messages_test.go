@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
@@ -317,6 +319,42 @@ func TestReceiveAtOnceTakesOnlyTheNextMessageAndOnlyAlone(t *testing.T) {
 	require.Nil(t, atOnce(2))
 	require.EqualValues(t, 2, earlier.wait().Tag)
 	require.Nil(t, atOnce(3))
+}
+
+func TestSendAtOnceDeclinesAKnownBufferThatHasGone(t *testing.T) {
+	w := newWorld(t, 2)
+	sender, page := w.ranks[0], w.alloc(os.Getpagesize())
+	for tag, length := range []int{8, 100} {
+		sender.start(sends, 1, tag, page[:length])
+		for _, protection := range []int{unix.PROT_NONE, unix.PROT_READ} {
+			require.NoError(t, unix.Mprotect(page, protection))
+			done, err := sender.SendAtOnce(&sender.newCall(sends, 1, 10*protection+tag, page[:length]).End)
+			require.NoError(t, err)
+			require.Equal(t, protection == unix.PROT_READ, done)
+		}
+		for _, want := range []int{tag, 10*unix.PROT_READ + tag} {
+			require.EqualValues(t, want, w.ranks[1].start(receives, 0, anyTag, make([]byte, length)).wait().Tag)
+		}
+	}
+}
+
+func TestReceiveInOrderFailsFromABufferThatCannotBeWritten(t *testing.T) {
+	for _, length := range []int{8, 100} {
+		w := newWorld(t, 2)
+		page := w.alloc(os.Getpagesize())
+		require.NoError(t, unix.Mprotect(page, unix.PROT_READ))
+		var calls []*call
+		for _, buffer := range [][]byte{make([]byte, length), page, make([]byte, length)} {
+			w.ranks[0].start(sends, 1, 0, pattern(length, 0))
+			calls = append(calls, w.ranks[1].start(receives, 0, 0, buffer))
+		}
+		for i, want := range []State{Done, Failed, Failed} {
+			calls[i].wait()
+			require.Equal(t, want, calls[i].State())
+		}
+		require.Equal(t, pattern(length, 0), calls[0].data)
+		require.ErrorContains(t, w.ranks[1].Report("recv"), "cannot be accessed")
+	}
 }
 
 func TestExchangeAllocatesNothing(t *testing.T) {

@@ -59,11 +59,11 @@ func (r *Rank) StartOnHost(request *Request) (started bool, _ error) {
 	return started, nil
 }
 
-// Recycle readies a request that has been completed, or never started, for BlankEnd.
+// Recycle makes a request that has been completed, or never started, as good as new.
 func (r *Request) Recycle() {
 	parts := r.parts
 	*r = Request{}
-	if r.parts = parts; len(parts) > 0 {
+	if r.parts = parts[:0]; len(parts) > 0 {
 		parts[0].Submission = nil
 	}
 }
@@ -89,7 +89,7 @@ func (r *Request) hostErr() error {
 // Eligible must go to the sidecar. The status must be zero or empty.
 func (r *Rank) PassOnHost(e *hostpath.End, elementBytes uint64, status *operation.Status) (done bool) {
 	var err error
-	if status.Source, status.Tag = collectives.AnySource, collectives.AnyTag; e.Verb == collectives.Receives {
+	if e.Blocks, status.Source, status.Tag = true, collectives.AnySource, collectives.AnyTag; e.Verb == collectives.Receives {
 		var found collectives.Message
 		if done, err = r.Host.ReceiveAtOnce(e, &found); done && err == nil {
 			setFound(status, &found, elementBytes)
@@ -101,7 +101,6 @@ func (r *Rank) PassOnHost(e *hostpath.End, elementBytes uint64, status *operatio
 		return true
 	}
 	request := spareRequests.Get().(*Request)
-	e.Blocks = true
 	*r.BlankEnd(request, elementBytes) = *e
 	if done, _ = r.StartOnHost(request); done {
 		request.block(status)
@@ -142,7 +141,7 @@ func (r *Request) awaitHost() (succeeded bool) {
 	if r == nil {
 		return true
 	}
-	succeeded = len(r.parts) > 0
+	succeeded = r.onHost()
 	for i := range r.parts {
 		p := &r.parts[i]
 		if !p.Over() {

@@ -12,7 +12,8 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// Request stands for work that holds back neither its stream nor its caller.
+// Request stands for work that holds back neither its stream nor its caller. The zero Request is a send that the host path
+// has done at once.
 type Request struct {
 	// work is nil if the request has started on the host path at once.
 	work *Work
@@ -24,6 +25,8 @@ type Request struct {
 	// taken is set while a call waits for the request or tests it, and for good once that call has completed it.
 	taken atomic.Bool
 }
+
+func (r *Request) onHost() bool { return r.work == nil || len(r.parts) > 0 }
 
 // Detach makes the work an `i` form. The request can be used once the work has started.
 func (w *Work) Detach() *Request {
@@ -46,7 +49,7 @@ func take(requests []*Request, capture uint64) error {
 		case r == nil:
 		case r.unstarted.Load():
 			err = errUnstarted
-		case len(r.parts) > 0 && capture != 0, r.posted() != nil && r.work.On.Capture.ID != capture:
+		case capture != 0 && r.onHost(), r.posted() != nil && r.work.On.Capture.ID != capture:
 			err = errOtherCapture
 		case !r.taken.CompareAndSwap(false, true):
 			err = errTaken

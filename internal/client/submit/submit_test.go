@@ -87,6 +87,15 @@ func TestRequestsAreTakenAllOrNone(t *testing.T) {
 	assert.NoError(t, take([]*Request{first}, 0))
 }
 
+func TestZeroRequestIsAFinishedSend(t *testing.T) {
+	var r Request
+	assert.ErrorIs(t, take([]*Request{&r}, 1), errOtherCapture)
+	assert.NoError(t, r.Cancel())
+	done, status, err := Test(&r)
+	assert.True(t, done && status == operation.EmptyStatus() && err == nil)
+	assert.ErrorIs(t, take([]*Request{&r}, 0), errTaken)
+}
+
 func TestDiscardedRequestCountsAsCancelled(t *testing.T) {
 	var g Group
 	w := &Work{Ops: []*operation.Operation{{Description: layout.Description{}}}}

@@ -225,7 +225,7 @@ func (ms *Messages) match(to *Member, pairing uint32) *fault.Error {
 // pair gives a message the receive that it has matched.
 func (ms *Messages) pair(msg *Message, p *Part) *fault.Error {
 	from, to := msg.From.Rank, msg.To.Rank
-	if !p.Message.Takes(msg.Sent) {
+	if !p.Message.Takes(&msg.Sent) {
 		return fault.New(fault.Mismatch, "%s", p.Message.Disagreement(msg.Sent, from, to))
 	}
 	if p.Pairing != 0 && msg.Sent.Bytes > p.Message.Bytes {
