@@ -63,6 +63,7 @@ type collective struct {
 	widest uint64     // the most blocks in any rank's input
 
 	inline      bool // all data fits the headers
+	oneStep     bool // a one-shot all-reduce whose inputs are all in the first step
 	twoShot     bool
 	chained     bool // in place of the two-shot
 	nonTemporal bool // the output is written past the caches
@@ -190,6 +191,7 @@ func (s *collectiveState) prepare(resolved *Collective) *collective {
 	if c.twoShot = c.call.Kind == collectives.Allreduce && p.twoShotPays(c.length); c.twoShot {
 		c.chunk, c.chained = evenChunk(c.length), p.chainPays(c)
 	}
+	c.oneStep = c.call.Kind == collectives.Allreduce && !c.twoShot && c.length > 0 && c.length < leastZeroCopy
 	c.nonTemporal = p.outgrowsCaches(c)
 	// A repeat skips the check of the buffers. That is safe where the offer touches all of them that are not ours.
 	if c.peerBuffers, c.shared = p.share(c, buffers); c.length == c.chunk || c.shared {
@@ -230,6 +232,9 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 		}
 		switch offered = true; {
 		case !s.agree(c, t):
+		case c.oneStep:
+			done = true
+			s.allreduceInOneStep(c)
 		case !c.call.Kind.Varies():
 			done, route.Direct = true, s.run(c)
 		case s.runVarying(c):
@@ -253,6 +258,12 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 // offer fills in the rank's header and chunk for the first step.
 func (s *collectiveState) offer(c *collective) {
 	header := s.nextHeader(s.path.rank)
+	if c.inline { // all blocks in one copy, and the stores to the header's cache line back to back
+		c.touchOutput(0, c.length)
+		shm.Move(shm.AddressOf(header.Inline[:]), c.addrs[collectives.Send], c.length*c.blocks[collectives.Send])
+		header.Shape, header.Length = c.shape, c.length
+		return
+	}
 	if header.Shape, header.Length = c.shape, c.length; c.length >= leastZeroCopy {
 		header.Shared, header.Buffers = c.shared, c.peerBuffers
 		// Only an all-reduce shares its output. One that has gone since the call was prepared must fault before the offer.
@@ -299,7 +310,7 @@ func (s *collectiveState) run(c *collective) (direct bool) {
 // what the reduction will use, since that is C code, in which a bad address could not be caught.
 func (s *collectiveState) showInput(c *collective, offset uint64) {
 	p, bytes := s.path, min(c.chunk, c.length-offset)
-	chunk := s.nextChunk(c.inline)
+	chunk := s.nextChunk(false)
 	for i := range c.blocks[collectives.Send] {
 		to, from := chunk+uintptr(i*bytes), c.addrs[collectives.Send]+uintptr(i*c.length+offset)
 		// No other rank needs this part.

@@ -31,3 +31,12 @@ func (s *collectiveState) oneShot(c *collective, offset, bytes uint64, input fun
 		}
 	}
 }
+
+// allreduceInOneStep is oneShot for the commonest call, whose plan is to combine the inputs in rank order.
+func (s *collectiveState) allreduceInOneStep(c *collective) {
+	for rank := range s.from {
+		s.from[rank] = s.lastChunk(rank, c.inline)
+	}
+	s.from[s.path.rank], s.to[0] = c.addrs[collectives.Send], c.addrs[collectives.Recv]
+	c.combiner.Combine(s.from, s.to[:1], c.length)
+}
