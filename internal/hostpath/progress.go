@@ -15,7 +15,8 @@ import (
 const (
 	// A wait alerts the peers that it depends on after firstAlert without progress, and then at doubling intervals.
 	firstAlert = 50 * time.Microsecond
-	// The progress thread's naps grow from the shortest to the longest while the rank is away.
+	// The progress thread's naps grow from the shortest to the longest, since each look interrupts a rank that has the core. They
+	// start over when it finds that the rank has just left requests unattended.
 	shortestNap, longestNap = 4 * time.Millisecond, 16 * time.Millisecond
 	// linger is how long the progress thread keeps polling for a transfer that is under way.
 	linger = 200 * time.Microsecond
@@ -158,7 +159,7 @@ func (p *Path) runProgressThread() {
 			case <-p.wakeups:
 			}
 		}
-		needed = doorbell.Load() != rung
+		needed, nap = doorbell.Load() != rung, min(2*nap, longestNap)
 		if p.deferring.Load() {
 			p.runInBackground()
 		}
@@ -167,11 +168,14 @@ func (p *Path) runProgressThread() {
 		} else if !p.mu.TryLock() {
 			continue // a thread of the program is polling
 		}
+		unattended := p.pending && p.self.Pollers.Load() == 0
 		p.handOverSmallSendsLocked()
 		p.serveLocked()
 		if needed = needed || p.activity == activity; p.activity != activity {
-			activity, away, nap = p.activity, shm.Stopwatch{}, shortestNap
-		} else if ended, nap = p.idle() && p.deferred.length == 0, min(2*nap, longestNap); away.Elapsed() >= p.patience {
+			if activity, away = p.activity, (shm.Stopwatch{}); unattended {
+				nap = shortestNap
+			}
+		} else if ended = p.idle() && p.deferred.length == 0; away.Elapsed() >= p.patience {
 			p.handOverAllLocked()
 		}
 		if !p.Usable() {
