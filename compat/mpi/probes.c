@@ -76,35 +76,38 @@ static int hold_through(MPI_Comm comm, const MPI_Status *found) {
 }
 
 /* A probe's arguments. `message` is NULL unless it is a matched probe. */
-typedef struct Probe {
+typedef struct {
     const char *name;
     int source, tag;
     MPI_Comm comm;
     MPI_Message *message;
-    struct Probe *next;
 } Probe;
 
-/* The threads that are in the MPI's own MPI_Probe, without the lock. They would miss a message that another thread holds. */
-static Probe *blocked;
+/* The threads that are in the MPI's own MPI_Probe, without the lock. They would miss a message that another thread holds. Only `used` changes
+ * without the lock, and only to false. */
+static struct Blocked {
+    atomic_bool used;
+    int source, tag;
+    MPI_Comm comm;
+} blocked[8];
 
 /* Says whether a message has come for one of them, which is then about to return. */
 static bool has_message_for_blocked(MPI_Comm comm) {
     int found = 0;
-    for (const Probe *p = blocked; p && !found; p = p->next)
-        if (p->comm == comm) NEXT(Iprobe)(p->source, p->tag, comm, &found, MPI_STATUS_IGNORE);
+    for (const struct Blocked *b = blocked; b < blocked + LENGTH(blocked) && !found; b++)
+        if (b->used && b->comm == comm) NEXT(Iprobe)(b->source, b->tag, comm, &found, MPI_STATUS_IGNORE);
     return found;
 }
 
-/* The MPI's MPI_Probe is quicker than any loop of tests. This needs the lock, and gives it up meanwhile. */
-static int block_in_mpi(Probe *p, MPI_Status *status) {
-    p->next = blocked, blocked = p;
-    unlock();
-    const int result = NEXT(Probe)(p->source, p->tag, p->comm, status);
-    lock();
-    Probe **link = &blocked;
-    while (*link != p) link = &(*link)->next;
-    *link = p->next;
-    return result;
+/* Returns NULL if there are too many. It needs the lock. */
+static struct Blocked *add_blocked(int source, int tag, MPI_Comm comm) {
+    for (struct Blocked *b = blocked; b < blocked + LENGTH(blocked); b++) {
+        if (b->used) continue;
+        b->source = source, b->tag = tag, b->comm = comm;
+        atomic_store_explicit(&b->used, true, memory_order_relaxed);
+        return b;
+    }
+    return NULL;
 }
 
 static int probe_mpi(const Probe *p, bool blocks, int *found, MPI_Status *status) {
@@ -160,12 +163,16 @@ static inline bool may_ask_mpi(const MPI_Status *status) { return status != MPI_
 
 ENTRY(Probe, int source, int tag, MPI_Comm comm, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer()) return NEXT(Probe)(source, tag, comm, status);
-    Probe p = {__func__, source, tag, comm, NULL, NULL};
-    int result = MPI_SUCCESS;
+    /* The MPI's MPI_Probe is quicker than any loop of tests. */
     lock();
-    const bool answered = may_ask_mpi(status) && ((result = block_in_mpi(&p, status)) || !(layer.held || may_be_placeholder(status)));
+    struct Blocked *own = may_ask_mpi(status) ? add_blocked(source, tag, comm) : NULL;
     unlock();
-    return answered ? result : probe(&p, NULL, status);
+    if (own) {
+        const int result = NEXT(Probe)(source, tag, comm, status);
+        atomic_store_explicit(&own->used, false, memory_order_release);
+        if (result || !may_be_placeholder(status)) return result;
+    }
+    return probe(&(Probe){__func__, source, tag, comm, NULL}, NULL, status);
 }
 
 ENTRY(Iprobe, int source, int tag, MPI_Comm comm, int *flag, MPI_Status *status) {
@@ -174,15 +181,15 @@ ENTRY(Iprobe, int source, int tag, MPI_Comm comm, int *flag, MPI_Status *status)
         int result = NEXT(Iprobe)(source, tag, comm, flag, status);
         if (result || !*flag || !may_be_placeholder(status)) return result;
     }
-    return probe(&(Probe){__func__, source, tag, comm, NULL, NULL}, flag, status);
+    return probe(&(Probe){__func__, source, tag, comm, NULL}, flag, status);
 }
 
 ENTRY(Mprobe, int source, int tag, MPI_Comm comm, MPI_Message *message, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !message) return NEXT(Mprobe)(source, tag, comm, message, status);
-    return probe(&(Probe){__func__, source, tag, comm, message, NULL}, NULL, status);
+    return probe(&(Probe){__func__, source, tag, comm, message}, NULL, status);
 }
 
 ENTRY(Improbe, int source, int tag, MPI_Comm comm, int *flag, MPI_Message *message, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !flag || !message) return NEXT(Improbe)(source, tag, comm, flag, message, status);
-    return probe(&(Probe){__func__, source, tag, comm, message, NULL}, flag, status);
+    return probe(&(Probe){__func__, source, tag, comm, message}, flag, status);
 }
