@@ -19,8 +19,7 @@ func streamLines(to, from, ahead uintptr, lines uint64)
 
 // Publish is word.Store, for a word in a segment that shares its cache line with the data that it publishes. Store's locked
 // instruction starts only once the data has been written, so a polling reader can take the line in between. A plain store
-// leaves with the data, and x86 keeps it behind all earlier stores. A fence then keeps later loads behind it. Not even
-// speculative loads pass, since they would take the line on which a peer is about to publish its own part.
+// leaves with the data, and x86 keeps it behind all earlier stores. A fence then keeps later loads behind it.
 //
 //go:noescape
 func Publish(word *atomic.Uint64, value uint64)

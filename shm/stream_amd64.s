@@ -34,7 +34,6 @@ TEXT ·Publish(SB), NOSPLIT, $0-16
 	MOVQ  value+8(FP), BX
 	MOVQ  BX, (AX)
 	XCHGQ BX, value+8(FP) // a full fence
-	LFENCE
 	RET
 
 // func Prefetch(addr uintptr)
