@@ -9,7 +9,8 @@ import (
 
 // passUnderLimits runs checks of tests/programs/many.c under a shell's limits, which the sidecar inherits.
 func passUnderLimits(t *testing.T, limits string, n int, checks ...string) {
-	s := harness.NewSandbox(t, "CUDA_VISIBLE_DEVICES=")
+	// The C library and Go then take as much address space for threads as on 16 cores.
+	s := harness.NewSandbox(t, "CUDA_VISIBLE_DEVICES=", "MALLOC_ARENA_MAX=128", "GOMAXPROCS=16")
 	s.ServeStatus()
 	job := []string{"-c", limits + ` && exec "$@"`, "sh", harness.Command(), "run", "-n", strconv.Itoa(n), s.Compile(harness.C11, "tests/programs/many.c")}
 	harness.AssertEachRank(t, s.MustRun("sh", append(job, checks...)...), n, "rank %d passed")
