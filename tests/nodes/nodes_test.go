@@ -118,6 +118,9 @@ func TestAbortDoesNotUndoTheCollectiveBeforeIt(t *testing.T) {
 func TestUCXIsHandedDeviceMemory(t *testing.T) {
 	harness.NeedGPU(t)
 	s := harness.NewSandbox(t, "COMMSVC_GPU_DIRECT=on", harness.ViaSidecar).WithNodes(3)
+	if !harness.InRank() && harness.RealGPU && !strings.Contains(s.MustRun(harness.NeedTool(t, "ucx_info"), "-d"), "cuda_copy") {
+		harness.Missing(t, "a UCX with CUDA")
+	}
 	if !harness.InRank() && !harness.RealGPU {
 		standIn := s.Build([]string{"cc", "-shared", "-fPIC", "-D_GNU_SOURCE"}, []string{"tests/programs/ucx_with_cuda.c"},
 			[]string{"-Wl,--no-as-needed", ucxToLink(), "-Wl,-rpath," + filepath.Dir(harness.UCX), "-ldl"})
