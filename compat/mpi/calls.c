@@ -137,6 +137,7 @@ bool taken(Call *call) {
 }
 
 int passed(Call *call, int result, MPI_Request *request) {
+    update_freed_receives();
     if (!call->shadowed) return result;
     if (call->form == IMMEDIATE || call->form == PERSISTENT) return attach(&call->shadowed->op, result, request);
     return raise_on_comm(call->name, call->mpi, conclude_shadowed(call->shadowed, result));

@@ -163,6 +163,7 @@ static int complete(Completion c) {
     int result = complete_in_mpi(&c, ops, any, generalized);
     if (any) result = conclude(&c, ops, result);
     unlock();
+    update_freed_receives();
 
     if (ops != few_ops) free(ops);
     if (own_statuses) free(own_statuses);

@@ -79,6 +79,7 @@ extern struct Layer {
     bool all_collectives;                      /* COMMSVC_MPI_ALL_COLLECTIVES */
     bool sums_saturate;                        /* see narrow_sums.c */
     atomic_bool devices_in_use;                /* this process has used device memory, or received from it */
+    atomic_bool frees_receives;                /* it has freed the request of a watched receive that had yet to finish */
     atomic_int attended;                       /* requests that starts, waits and tests must look up */
     atomic_int noted;                          /* receives that have a note; with threads, 1 once any has had one */
     atomic_bool starts_make_notes;             /* some persistent receive has been watched */

@@ -152,7 +152,7 @@ static int probe(const Probe *p, int *flag, MPI_Status *given) {
         if (flag) break;
     }
     if (flag) *flag = found;
-    if (found) give_status(given, &status);
+    if (found) give_status(given, &status), update_freed_receives();
     return raise_on_comm(p->name, p->comm, result);
 }
 

@@ -92,6 +92,13 @@ static bool advance(Operation *op) {
     return finish_with(op, await_copies(r) ?: result);
 }
 
+static bool needs_only_cpu(Operation *op) {
+    Receive *r = (Receive *)op;
+    Placeholder placeholder;
+    return !r->block.device && !r->examined && bytes_in_status(&op->status) == PLACEHOLDER_BYTES && bytes_of(&r->block) >= PLACEHOLDER_BYTES &&
+           read_placeholder(r, &placeholder) && placeholder.bytes <= SHORT_BYTES;
+}
+
 static void release(Operation *op) {
     Receive *r = (Receive *)op;
     /* Only a receive that has already failed can still have copies. */
@@ -104,7 +111,7 @@ static void release(Operation *op) {
 /* ---- A plain MPI_Irecv on the host ---- */
 
 static Operation *watch(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm, bool eager) {
-    static const Methods methods = {.advance = advance, .release = release};
+    static const Methods methods = {.advance = advance, .needs_only_cpu = needs_only_cpu, .release = release};
     Receive *r = new_operation(sizeof *r, &methods, "MPI_Irecv", comm);
     r->block = open_block(buf, count, type, NULL);
     r->op.eager = eager && bytes_of(&r->block) > SHORT_BYTES;
@@ -129,7 +136,7 @@ Operation *promote_note(Note *note) {
 /* ---- Any other ---- */
 
 static Receive *new_receive(const Message *m) {
-    static const Methods methods = {.start = start, .advance = advance, .release = release};
+    static const Methods methods = {.start = start, .advance = advance, .needs_only_cpu = needs_only_cpu, .release = release};
     Receive *r = new_operation(sizeof *r, &methods, m->name, m->comm);
     r->message = *m, r->block = open_block(m->buf, m->count, m->type, m->device);
     r->op.persistent = m->persistent, r->op.unique = true, r->op.eager = layer.direct && bytes_of(&r->block) > SHORT_BYTES;

@@ -245,6 +245,17 @@ void progress(void) {
     unlock();
 }
 
+void finish_short_freed_receives(void) {
+    lock();
+    for (int left = layer.pending; left > 0 && layer.pending; left--) {
+        Operation *op = pending.next;
+        delist(op), enlist(op);
+        if (!op->freed || op->busy || !op->methods->needs_only_cpu) continue;
+        if ((op->arrived = op->arrived || has_arrived(op)) && op->methods->needs_only_cpu(op) && step(op)) dispose(op);
+    }
+    unlock();
+}
+
 void pause_polling(unsigned *rounds) {
     enum { ROUNDS_BEFORE_YIELDING = 100 };
     if (must_poll()) progress();
@@ -270,8 +281,12 @@ int free_request(MPI_Request *request) {
     if (op) {
         unregister(op);
         op->handle = *request, op->freed = true, *request = MPI_REQUEST_NULL;
-        if (!op->started || step(op)) dispose(op);
-        else if (!op->next) enlist(op);
+        if (!op->started || step(op)) {
+            dispose(op);
+        } else {
+            if (!op->next) enlist(op);
+            if (op->methods->needs_only_cpu) layer.frees_receives = true;
+        }
         /* A program that never waits must not pile up finished operations. */
         progress();
     }

@@ -21,6 +21,8 @@ typedef struct {
     int (*start)(Operation *);
     /* Does what it can of the layer's part, and returns true when that is over. It may change `status`. */
     bool (*advance)(Operation *);
+    /* Of a receive that has arrived. Says whether all that is left is a copy of a short message between host buffers. */
+    bool (*needs_only_cpu)(Operation *);
     /* Cancels the work behind a generalized request. */
     int (*cancel)(Operation *);
     /* Frees what the operation holds, but not the operation. */
@@ -67,8 +69,16 @@ bool finish_with(Operation *op, int result);
 /* Advances a few pending operations. Every call that waits does so between its tests of the MPI, if must_poll. */
 void progress(void);
 
-/* A host-only program never polls. If it turns out to get placeholders, the sender's fallback may serve the first. */
-static inline bool must_poll(void) { return layer.pending && layer.devices_in_use; }
+/* A host-only program rarely polls. If it turns out to get placeholders, the sender's fallback may serve the first. */
+static inline bool must_poll(void) { return layer.pending && (layer.devices_in_use || layer.frees_receives); }
+
+/* A program that has freed the request of a receive may learn from any later message that the data has come, as the MPI delivers
+ * a short one at once. So each call that can tell of a message ends with this. It does not call commsvc. */
+void finish_short_freed_receives(void);
+
+static inline void update_freed_receives(void) {
+    if (layer.frees_receives && layer.pending) finish_short_freed_receives();
+}
 
 /* What a polling loop does in each round, without the lock. */
 void pause_polling(unsigned *rounds);

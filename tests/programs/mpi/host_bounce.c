@@ -38,10 +38,37 @@ static void truncation(void) {
     MPI_Barrier(WORLD);
 }
 
+/* A program may free the request of a receive, and learn from a later call that a short message has come. */
+static void freed_receives(void) {
+    enum { BY_RECV, BY_WAIT, BY_TEST, BY_PROBE, BY_SENDRECV, BY_BARRIER, WAYS };
+    for (int way = 0; way < WAYS; way++, forget_arrays()) {
+        const Array a = rank ? new_room(HOST, LEAST_INTS) : new_array(DEVICE, LEAST_INTS, way);
+        MPI_Request request;
+        int done = 0;
+        snprintf(context, sizeof context, "a freed receive, way %d", way);
+        if (rank == 1) OK(MPI_Irecv(a.at, a.length, MPI_INT, 0, 0, WORLD, &request) ?: MPI_Request_free(&request));
+        OWN(Barrier)(WORLD);
+        if (rank == 0) OK(MPI_Send(a.at, a.length, MPI_INT, 1, 0, WORLD) ?: MPI_Send(NULL, 0, MPI_INT, 1, 1, WORLD));
+        if (way == BY_BARRIER) OK(MPI_Barrier(WORLD));
+        if (rank == 0) continue;
+        OWN(Probe)(0, 1, WORLD, MPI_STATUS_IGNORE);
+        if (way == BY_RECV) OK(MPI_Recv(NULL, 0, MPI_INT, 0, 1, WORLD, MPI_STATUS_IGNORE));
+        if (way == BY_WAIT || way == BY_TEST) OK(MPI_Irecv(NULL, 0, MPI_INT, 0, 1, WORLD, &request));
+        if (way == BY_WAIT) OK(MPI_Wait(&request, MPI_STATUS_IGNORE));
+        while (way == BY_TEST && !done) OK(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+        if (way == BY_PROBE) OK(MPI_Probe(0, 1, WORLD, &(MPI_Status){0}));
+        if (way == BY_SENDRECV) OK(MPI_Sendrecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, NULL, 0, MPI_INT, 0, 1, WORLD, MPI_STATUS_IGNORE));
+        EXPECT(holds(a, way, a.length));
+        if (way == BY_PROBE || way == BY_BARRIER) OK(MPI_Recv(NULL, 0, MPI_INT, 0, 1, WORLD, MPI_STATUS_IGNORE));
+    }
+    MPI_Barrier(WORLD);
+}
+
 int main(int argc, char **argv) {
     (void)argv;
     unshared = argc > 1;
     start(MPI_THREAD_SINGLE);
+    freed_receives();
     send_many(2, LEAST_INTS - 1, 0);
     send_many(UNITS + 2, LEAST_INTS, UNITS);
     send_many(UNITS + 2, UNIT_INTS, UNITS);
