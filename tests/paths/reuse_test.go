@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"regexp"
+	"syscall"
 	"testing"
 	"time"
 
@@ -155,6 +156,37 @@ func TestDeathFailsAReusedDupButNotAFreedOne(t *testing.T) {
 		freed.Call(freed.RecvBuffer(8).From(0, 0))
 		r.Fails(barrierOn(freed), fault.PeerLost, "freed the communicator without calling")
 	})
+}
+
+// The ranks go on reusing a dup without the sidecar, until they notice its death at whatever point they are.
+func TestDupThatIsReusedAsTheSidecarDiesFails(t *testing.T) {
+	for range 5 {
+		t.Run("", func(t *testing.T) {
+			harness.NewSandbox(t, harness.WithFastPaths).RunRanks(2, func(r *harness.Rank) {
+				world, sidecar := r.HostCase("parent", 0), r.Sandbox.SidecarPID()
+				last := reusedDup(world, func(*harness.Case) {}).Comm
+				if r.Barrier("reused"); r.Me == 0 {
+					time.AfterFunc(5*time.Millisecond, func() { _ = syscall.Kill(sidecar, syscall.SIGKILL) })
+				}
+				for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
+					next := last
+					w, err := world.Comm.Dup(func(made []*client.Comm) { next = made[0] })
+					if err == nil {
+						err = w.Run()
+					}
+					if err != nil {
+						r.Fails(err, fault.Sidecar)
+						break
+					}
+					_, last = last.Free(), next
+				}
+				harness.Eventually(r.T, "the last dup has failed", func() bool { return last.Err() != nil })
+				r.Fails(last.Err(), fault.Sidecar)
+				r.Barrier("failed")
+				r.Allreduce(r.Join("again"), scratch.Host, harness.Blocking)
+			})
+		})
+	}
 }
 
 func TestFreedDupsLeaveWithTheirParent(t *testing.T) {
