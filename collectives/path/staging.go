@@ -92,6 +92,7 @@ const (
 	HostInPlace
 	HostPrivate
 	HostPeerPrivate
+	HostUnmapped
 	HostVaryingReduction
 	HostForced
 )
@@ -103,6 +104,7 @@ func (w WhyCopied) String() string {
 		HostInPlace:          "it is host memory, and the result, in place, would replace it while other ranks read it",
 		HostPrivate:          "it is host memory, and a buffer of the call is not from commsvc_alloc",
 		HostPeerPrivate:      "it is host memory, and another rank has had to copy its own",
+		HostUnmapped:         "it is host memory, and a rank could not map another's buffer",
 		HostVaryingReduction: "it is host memory in a reduce_scatterv",
 		HostForced:           whyForced,
 	}[w]

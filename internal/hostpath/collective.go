@@ -34,6 +34,8 @@ type collectiveState struct {
 	from, to []uintptr
 
 	mappings peerMappings
+	// mappedByAll has regions of this rank's that every peer has mapped.
+	mappedByAll map[uint32]bool
 	// buffers has every rank's buffers, by side, during a zero-copy collective.
 	buffers [][2]uintptr
 	// During a v collective, these have each rank's StepHeader.Length, and the place of its block for this rank.
@@ -207,6 +209,7 @@ func (s *collectiveState) planFor(call collectives.Call) *plan {
 	}
 	if s.plans == nil {
 		s.plans, s.buffers, s.longest = map[collectives.Call]*plan{}, make([][2]uintptr, p.size), make([]uint64, p.size)
+		s.mappedByAll = map[uint32]bool{}
 		s.from, s.to, s.places = make([]uintptr, p.size), make([]uintptr, p.size), make([]layout.PeerBuffer, p.size)
 	}
 	own := &plan{steps: shape.PlanFor(p.rank, p.size)}
@@ -265,7 +268,7 @@ func (s *collectiveState) offer(c *collective) {
 		return
 	}
 	if header.Shape, header.Length = c.shape, c.length; c.length >= leastZeroCopy {
-		header.Shared, header.Buffers = c.shared, c.peerBuffers
+		header.Shared, header.Mapped, header.Buffers = c.shared, c.shared && s.isMapped(c), c.peerBuffers
 		// Only an all-reduce shares its output. One that has gone since the call was prepared must fault before the offer.
 		c.touchOutput(0, 1)
 	}
@@ -277,9 +280,11 @@ func (s *collectiveState) offer(c *collective) {
 // run follows the step in which the ranks have agreed. It reports whether the data has moved with no extra copy.
 func (s *collectiveState) run(c *collective) (direct bool) {
 	switch sharers := s.countSharers(c); {
-	case sharers == s.path.size:
+	case sharers == s.path.size && s.mapBuffers(c):
 		s.runZeroCopy(c)
 		return true
+	case s.failure != nil:
+		return false
 	case c.chained:
 		s.runChain(c)
 		return false

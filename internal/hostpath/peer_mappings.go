@@ -13,6 +13,8 @@ const mostMappings = 4 * layout.MostHostRanks
 type peerMappings struct {
 	mappings map[peerRegion]*peerMapping
 	releases uint64
+	// evicted is set whenever a mapping is closed.
+	evicted bool
 }
 
 type peerRegion struct {
@@ -56,6 +58,7 @@ func (m *peerMappings) closeReleased() {
 		if mapping.foundAt != m.releases {
 			mapping.Close()
 			delete(m.mappings, key)
+			m.evicted = true
 		}
 	}
 }

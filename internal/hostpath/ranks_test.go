@@ -38,6 +38,8 @@ type rank struct {
 	timeout time.Duration
 	// onTick, if it is set, is the rank's interrupt check.
 	onTick func()
+	// mapError, if it is set, is what any attempt to map a peer's memory returns.
+	mapError error
 }
 
 func newWorld(t testing.TB, size int) *world {
@@ -134,6 +136,9 @@ func (r *rank) Share(addr uintptr, _ uint64) (layout.PeerBuffer, bool) {
 }
 
 func (r *rank) Map(_ int, region uint32) (*shm.Segment, error) {
+	if r.mapError != nil {
+		return nil, r.mapError
+	}
 	r.world.mu.Lock()
 	defer r.world.mu.Unlock()
 	return r.world.regions[region-1].Map(0, uint64(len(r.world.mapped[region-1].Bytes())))

@@ -3,14 +3,14 @@ package hostpath
 // Zero-copy: if every rank's buffers are from commsvc_alloc, the ranks map and read each other's buffers, and need no
 // chunk buffers. No rank writes another's memory, so a rank that fails can have its buffers back at once.
 //
-// Cost: that of one-shot or two-shot without the copy of the input, plus one step at the end.
+// Cost: that of one-shot or two-shot without the copy of the input, plus one step at the end. A buffer's first use takes
+// one more, in which the ranks learn whether all could map it.
 
 import (
 	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/collectives/path"
-	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/layout"
 	"github.com/commsvc/commsvc/shm"
 )
@@ -60,6 +60,50 @@ func (s *collectiveState) countSharers(c *collective) (count int) {
 	return count
 }
 
+// isMapped gives the rank's StepHeader.Mapped.
+func (s *collectiveState) isMapped(c *collective) bool {
+	for _, place := range c.peerBuffers {
+		if place.Region != 0 && !s.mappedByAll[place.Region] {
+			return false
+		}
+	}
+	return !s.mappings.evicted
+}
+
+// mapBuffers reports whether every rank has mapped its peers' buffers. They must know that before any of them writes its
+// output, which in place is the input that a staged run would need.
+func (s *collectiveState) mapBuffers(c *collective) bool {
+	all := func(holds func(*layout.StepHeader) bool) bool {
+		for rank := range s.path.size {
+			if !holds(s.lastHeader(rank)) {
+				return false
+			}
+		}
+		return true
+	}
+	mapped := func(h *layout.StepHeader) bool { return h.Mapped }
+	err := s.findBuffers(c)
+	if all(mapped) {
+		return true
+	}
+	header := s.nextHeader(s.path.rank)
+	header.Shared, header.Mapped, s.mappings.evicted = err == nil, !s.mappings.evicted, false
+	if !s.barrier() {
+		return false
+	}
+	if !all(mapped) || len(s.mappedByAll) >= mostMappings {
+		clear(s.mappedByAll)
+	}
+	if !all(func(h *layout.StepHeader) bool { return h.Shared }) {
+		c.route.Why, c.given = path.HostUnmapped, Given{}
+		return false
+	}
+	for _, place := range c.peerBuffers {
+		s.mappedByAll[place.Region] = true
+	}
+	return true
+}
+
 // findBuffers fills in s.buffers.
 func (s *collectiveState) findBuffers(c *collective) (err error) {
 	p := s.path
@@ -77,10 +121,6 @@ func (s *collectiveState) findBuffers(c *collective) (err error) {
 
 // runZeroCopy ends with a step that holds every rank until its buffers have been read.
 func (s *collectiveState) runZeroCopy(c *collective) {
-	if err := s.findBuffers(c); err != nil {
-		s.failure = fault.From(err, fault.System)
-		return
-	}
 	if c.call.Kind == collectives.Allreduce && (s.path.size > 2 || c.length > directSlice || slices.ContainsFunc(s.buffers, inPlace)) {
 		s.twoShotZeroCopy(c)
 	} else {

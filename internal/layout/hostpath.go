@@ -138,6 +138,8 @@ type StepHeader struct {
 	Shape Shape
 	// Shared says that the rank shows no chunk, because the others can map its Buffers, which are by side.
 	Shared bool
+	// Mapped says that the others have mapped those before, and that the rank still has every mapping which it had then.
+	Mapped bool
 	// Length is the bytes of a block. Where blocks vary, it is the length of the rank's longest input block, and the Checksums
 	// of all ranks add up to 0 if they agree on every length.
 	Length, Checksum uint64

@@ -66,6 +66,22 @@ func TestLongestSharedMemoryAllreduces(t *testing.T) {
 	}
 }
 
+// To map a peer's buffer takes a descriptor for a moment.
+func TestRankThatCannotMapItsPeersStillGetsTheSum(t *testing.T) {
+	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(2, func(r *harness.Rank) {
+		c := r.Join("no descriptors")
+		x := r.Prepare(harness.SumOf(1<<16), harness.SharedHost, 1)
+		var limit unix.Rlimit
+		if r.OK(unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); r.Me == 1 {
+			r.OK(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 3, Max: limit.Max}))
+		}
+		err := x.Issue(c, harness.Blocking)
+		r.OK(unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
+		r.OK(err)
+		x.Check()
+	})
+}
+
 // A rank remembers which buffers are host memory, but not past their end.
 func TestUnmappedBufferIsRefusedAfterUse(t *testing.T) {
 	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(1, func(r *harness.Rank) {
