@@ -23,7 +23,8 @@ from contestants import BENCH, COMMAND, ROOT, Contestant, Kind, find
 
 NETWORK = str(BENCH / "network")
 NAME = f"commsvc-bench-{os.getpid()}"
-WORKLOADS = ["allreduce", "allreduce_own_memory", "pingpong"]
+WORKLOADS = ["allreduce", "allreduce_own_memory", "pingpong", "halo", "window"]
+BETWEEN_TWO = {"pingpong", "window"}
 
 
 def threads_of(cpu: int) -> tuple[int, bool]:
@@ -144,7 +145,7 @@ def main() -> int:
             nodes = Nodes(Path(folder), cores, options.loopback)
             with nodes.running():
                 for each in options.ranks * options.turns:
-                    workloads = [w for w in options.workloads if w != "pingpong" or each == 1]
+                    workloads = [w for w in options.workloads if w not in BETWEEN_TWO or each == 1]
                     for who in commsvc, mpi:
                         session.run(str(nodes), nodes.place(who, mpi, each), 2 * each, workloads)
     print("Microseconds, and in brackets commsvc's speed over the peer's:")
