@@ -35,7 +35,11 @@ type watchedJob struct {
 
 // watchJob starts `commsvc run` on pipes, or on a terminal of 80 columns.
 func watchJob(s *harness.Sandbox, terminal bool, args ...string) *watchedJob {
-	j := &watchedJob{Cmd: s.Command(harness.Command(), append([]string{"run"}, args...)...), t: s.T, ended: make(chan struct{})}
+	return watch(s, terminal, s.Command(harness.Command(), append([]string{"run"}, args...)...))
+}
+
+func watch(s *harness.Sandbox, terminal bool, cmd *exec.Cmd) *watchedJob {
+	j := &watchedJob{Cmd: cmd, t: s.T, ended: make(chan struct{})}
 	output, end, err := os.Pipe()
 	require.NoError(s.T, err)
 	if terminal {

@@ -22,8 +22,7 @@ const (
 	statusSignalled = 128 // plus the signal
 )
 
-// rank is one of this node's ranks. Each leads its own session and process group, so that the launcher can find the
-// processes that the rank has started, and so that a terminal's signals reach the rank only once, through the launcher.
+// rank is one of this node's ranks. Each leads its own process group.
 type rank struct {
 	number int // in the whole job
 	pid    int
@@ -104,7 +103,7 @@ func statusOfStart(err error) int {
 func (j *job) start(local int, argv, env []string) error {
 	r := &rank{number: j.placement.first + local, tail: &tail{}, signalled: map[int]bool{}}
 	cmd := exec.Command(argv[0], argv[1:]...)
-	cmd.Env, cmd.SysProcAttr = env, &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGKILL}
+	cmd.Env, cmd.SysProcAttr = env, rankAttributes()
 	defer closeStreams(cmd)
 	prompted, err := j.input.attach(cmd, local)
 	if err == nil {

@@ -52,7 +52,7 @@ func (j *job) forward(s syscall.Signal) {
 	case unix.SIGUSR1, unix.SIGUSR2:
 		j.signalPrograms(s)
 	case unix.SIGTSTP:
-		// A process group without a terminal would ignore SIGTSTP.
+		// A rank in a session of its own would ignore SIGTSTP.
 		j.signalGroups(unix.SIGSTOP)
 		_ = unix.Kill(os.Getpid(), unix.SIGSTOP)
 	case unix.SIGWINCH:
