@@ -79,6 +79,11 @@ func (b *Backoff) Ticked() bool {
 	return b.ticks > before
 }
 
+// Nap is a Park that nothing wakes. It lasts for a small part of the time that has been waited.
+func (b *Backoff) Nap(_ uint32, limit time.Duration) {
+	time.Sleep(min(limit, time.Millisecond+b.Waited()/16))
+}
+
 // Pause takes the next step of a Polled wait for something other than a Flag.
 func (b *Backoff) Pause() { b.pause(maxNap) }
 

@@ -55,13 +55,15 @@ type Slot struct {
 	CallersWait atomic.Uint32
 	// Factor is set before Ready if the description has FactorInSlot, as an element of the call's FactorType.
 	Factor [8]byte
-	_      [132]byte // to a power of two, so that no slot spans two pinned chunks
+	_      [68]byte // to a power of two, so that no slot spans two pinned chunks
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag
 	// Done counts the finished pieces, and becomes All at the end. After a failure or a truncation
 	// only the owner sets it, once the program has been told.
 	Done shm.Flag
+	// Delivered takes Done's place for a CUDA stream that waits for a request's staged host memory. Only the owner uses it.
+	Delivered shm.Flag
 	// Passed becomes 1 when the stream that waits for Done has gone on.
 	Passed shm.Flag
 	// Doorbell counts only in the first Slot of each SlotsPerDoorbell. It says that one of those may have become ready.

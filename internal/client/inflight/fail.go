@@ -189,6 +189,15 @@ func (s *Submission) orphanLocked(cause *fault.Error) {
 	s.holds.Tell()
 }
 
+// UnlessOrphaned makes a short copy between host buffers in the place of the submission's stream. The program may have an
+// orphan's buffers back already.
+func (s *Submission) UnlessOrphaned(shortCopy func()) {
+	defer s.lock().mu.Unlock()
+	if !s.orphaned {
+		shortCopy()
+	}
+}
+
 // strikeLocked records that a failure has cost an operation of the submission, for which a stream or a blocking caller waits.
 func (s *Submission) strikeLocked(f *failure.Failure, o *operation.Operation, stream operation.StreamID, by program.Thread) {
 	inKernel := stream == operation.EveryStream && s.recording.graphs == 0

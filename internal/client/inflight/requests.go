@@ -83,7 +83,7 @@ func (s *Submission) endWaitLocked() {
 }
 
 // Await blocks until the request is done, or the caller is interrupted. The caller does not become its waiter.
-func (r Request) Await() error {
+func (r Request) Await(pace shm.Pace) error {
 	s, t := r.s, r.s.lock()
 	defer t.mu.Unlock()
 	if s.doneLocked() {
@@ -93,7 +93,7 @@ func (r Request) Await() error {
 	s.Flags.Awaited.Store(true)
 	s.beginWaitLocked()
 	t.mu.Unlock()
-	err := shm.Wait{Wakes: &s.Flags.Done, OnTick: t.env.CheckInterrupt}.Until(func() bool { return s.Flags.Done.Load() == layout.All })
+	err := shm.Wait{Wakes: &s.Flags.Done, Pace: pace, OnTick: t.env.CheckInterrupt}.Until(func() bool { return s.Flags.Done.Load() == layout.All })
 	t.mu.Lock()
 	s.endWaitLocked()
 	s.watchers--

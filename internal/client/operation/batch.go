@@ -20,6 +20,8 @@ type Batch struct {
 	Alone bool
 	// NeedsStaging says that some operation has a staged buffer, a table of blocks or a factor in memory.
 	NeedsStaging bool
+	// StagesHostOutput says that the batch is a request whose output the waiter copies into host memory, which a CUDA stream cannot.
+	StagesHostOutput bool
 	// Buffered says that the batch has only small sends whose data is copied at once, and so needs no waiter.
 	Buffered bool
 	// Pieces has more than one piece only if the batch's one operation is pipelined.

@@ -14,7 +14,7 @@ import (
 // copiesBackAll reports whether a CUDA stream may copy the batch's outputs. That cannot know a message's length, so
 // the staged copy must start with the buffer's bytes, of which a short message changes few.
 func copiesBackAll(batch *operation.Batch) bool {
-	return batch.On.IsCUDA() || batch.IsRequest || batch.Recorded
+	return batch.On.IsCUDA() || batch.IsRequest && !batch.StagesHostOutput || batch.Recorded
 }
 
 // CopyIn adds the steps that stage piece k of a batch's inputs.

@@ -3,7 +3,6 @@ package staging
 import (
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/client/operation"
@@ -85,8 +84,7 @@ func (t *CopyThread) run() {
 	defer t.rank.Exit()
 	request := &t.mailbox.CopyRequest
 	backoff := shm.Backoff{Pace: t.pace}
-	// Nothing wakes a parked copy thread, so it looks again after a small part of the time that it has waited.
-	backoff.Park = func(_ uint32, limit time.Duration) { time.Sleep(min(limit, time.Millisecond+backoff.Waited()/16)) }
+	backoff.Park = backoff.Nap
 	for {
 		switch asked := request.Asked.Load(); {
 		case t.stopped.Load():

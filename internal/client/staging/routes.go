@@ -89,12 +89,12 @@ func (s *Stager) routeOnce(batch *operation.Batch) {
 	for o, side := range throughHost(batch) {
 		b := &o.Buffers[side]
 		route, bytes, limit := layout.Staged, firstPieceBytes(b, onePiece), uint64(0)
+		isAwaited := batch.IsRequest && side == collectives.Recv
 		switch {
 		case b.Reduction != nil:
 			// The function then runs before any rank has finished, and never on a thread of the program.
 		case b.OnHost():
-			// A request's output must arrive whoever waits for it, and a CUDA stream could not copy it.
-			if !onCUDA && bytes <= collectives.EagerBytes && (!batch.IsRequest || side == collectives.Send) {
+			if !onCUDA && bytes <= collectives.EagerBytes && (!isAwaited || s.mayStageHostOutput(batch)) {
 				limit = hostLimit
 			}
 		case pipelined:
@@ -108,9 +108,21 @@ func (s *Stager) routeOnce(batch *operation.Batch) {
 			route = layout.Bounced
 		} else if route == layout.Pipelined {
 			batch.Pieces = pieces
+		} else if isAwaited && b.OnHost() && !batch.StagesHostOutput {
+			batch.StagesHostOutput = true
+			s.hostOutputs++
 		}
 		o.Places[side].Route, o.Places[side].Offset = route, b.Staging.Copy.Offset
 	}
+}
+
+// mayStageHostOutput reports whether a request's output can stay in the arena until the request is waited for. It cannot retire
+// before that. So it keeps its slots, and a receive keeps the rank's others from the host path, which within a node is the greater loss.
+//
+// In the place of a CUDA stream that waits, a goroutine copies the outputs. Its driver calls could queue behind that wait.
+func (s *Stager) mayStageHostOutput(batch *operation.Batch) bool {
+	const mostHostOutputs = 1024
+	return s.hostOutputs < mostHostOutputs && (s.LeavesNode != nil || !batch.Ops[0].HandedOver) && !batch.StagesDevice()
 }
 
 // routeRecorded is routeOnce for a recorded batch, and reports whether there was room. Device memory is never bounced:
@@ -155,6 +167,9 @@ func (s *Stager) leaseRecorded(batch *operation.Batch, route layout.Route, piece
 func (s *Stager) Return(batch *operation.Batch) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if batch.StagesHostOutput {
+		s.hostOutputs--
+	}
 	for _, o := range batch.Ops {
 		for side := range o.Buffers {
 			s.returnCopy(&o.Buffers[side].Staging)

@@ -51,6 +51,8 @@ type Stager struct {
 	mu         sync.Mutex
 	arena      arena
 	registered []collectives.Span
+	// hostOutputs counts the batches that have StagesHostOutput.
+	hostOutputs int
 }
 
 // New returns a Stager that has leased nothing.

@@ -78,6 +78,28 @@ func TestRoutesThroughTheHost(t *testing.T) {
 	}
 }
 
+func TestOnlySoManyHostOutputsAwaitTheirWaiters(t *testing.T) {
+	s := newStager(t)
+	receive := func(handedOver bool) *operation.Batch {
+		batch := sendOf(operation.Batch{IsRequest: true}, hostMem, 1<<20, 8)
+		o := batch.Ops[0]
+		o.Message.Verb, o.Buffers[0], o.Buffers[1], o.HandedOver = collectives.Receives, o.Buffers[1], o.Buffers[0], handedOver
+		require.NoError(t, s.Share(batch))
+		require.True(t, s.Lease(batch))
+		require.Equal(t, batch.StagesHostOutput, o.Places[collectives.Recv].Route == layout.Staged)
+		return batch
+	}
+	assert.False(t, receive(true).StagesHostOutput, "it would keep later receives from the host path")
+	s.LeavesNode = func(*operation.Operation) bool { return true }
+	first, staged := receive(true), 1
+	for receive(false).StagesHostOutput {
+		staged++
+	}
+	assert.Less(t, staged, layout.Slots/16)
+	s.Return(first)
+	assert.True(t, receive(false).StagesHostOutput)
+}
+
 func TestSmallDeviceBufferIsStagedOnlyIfItLeavesTheNode(t *testing.T) {
 	s := newStager(t)
 	s.LeavesNode = func(o *operation.Operation) bool { return o.Message.Peer == 1 }

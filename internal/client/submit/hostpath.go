@@ -190,7 +190,7 @@ func awaitAnyOnHost(requests []*Request, anyDone func() bool) bool {
 func (r *Request) block(status *operation.Status) {
 	if !r.awaitHost() {
 		for s := range r.submissions {
-			for s.Request().Await() != nil {
+			for s.Request().Await(s.rank.Pace) != nil {
 				r.rank.Queue.Fail(program.ErrInterrupted)
 			}
 		}

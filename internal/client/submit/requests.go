@@ -155,11 +155,16 @@ func Wait(tracker *inflight.Tracker, requests []*Request, statuses []operation.S
 
 // awaitSidecar returns an error if it is interrupted.
 func awaitSidecar(requests []*Request) error {
-	// Requests mostly end in order, so this sleeps once rather than once for each.
-	for _, r := range slices.Backward(requests) {
-		for s := range r.submissions {
-			if err := s.Request().Await(); err != nil {
-				return err
+	// Small sends end first, and other requests mostly in order. So this sleeps once rather than once for each.
+	for _, smallSends := range [...]bool{false, true} {
+		for _, r := range slices.Backward(requests) {
+			for s := range r.submissions {
+				if s.Ops[len(s.Ops)-1].Message.Eager() != smallSends {
+					continue
+				}
+				if err := s.Request().Await(s.rank.Pace); err != nil {
+					return err
+				}
 			}
 		}
 	}

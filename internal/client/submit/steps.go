@@ -52,6 +52,13 @@ func (s *submission) secondHalf(q streams.Queue, showsWait bool) {
 	q.Post(&f.Passed, 1)
 }
 
+// awaitDelivery is the second half on a CUDA stream that cannot stage the outputs itself.
+func (s *submission) awaitDelivery(q streams.Queue) {
+	q.Post(&s.Flags.Waiting, 1)
+	q.Wait(&s.Flags.Delivered, 1)
+	q.Post(&s.Flags.Passed, 1)
+}
+
 func (s *submission) offerPiece(q streams.Queue, k uint32) {
 	s.rank.Stager.CopyIn(q, &s.Batch, k)
 	q.Post(&s.Flags.Ready, s.Through(k))

@@ -130,7 +130,12 @@ func (s *submission) await() {
 	}
 	switch waiter := s.Waiter(); {
 	case waiter.IsCUDA():
-		if err := s.enqueueOnCUDA(waiter, secondHalf, func(q streams.Queue) { s.secondHalf(q, s.IsRequest) }); err != nil {
+		steps := func(q streams.Queue) { s.secondHalf(q, s.IsRequest) }
+		if s.StagesHostOutput {
+			s.deliverInBackground()
+			steps = s.awaitDelivery
+		}
+		if err := s.enqueueOnCUDA(waiter, secondHalf, steps); err != nil {
 			s.Orphan(err)
 		} else {
 			s.rank.Stager.PassOn(&s.Batch, waiter)
@@ -141,6 +146,30 @@ func (s *submission) await() {
 	default:
 		s.finishInline(s.rank.Queue.FailOnInterrupt)
 	}
+}
+
+// deliverInBackground copies a request's outputs into host memory once it is done, and then sets Delivered.
+func (s *submission) deliverInBackground() {
+	queue := s.rank.Queue
+	queue.Retain()
+	s.Retain()
+	s.Flags.Delivered.Store(0)
+	go func() {
+		defer queue.Exit()
+		defer s.Release()
+		// A program may have a thousand such waits at once.
+		var backoff shm.Backoff
+		for backoff.Park = backoff.Nap; s.Flags.Done.Load() != layout.All; {
+			s.Flags.Done.Pause(0, &backoff, shm.Tick)
+		}
+		q := s.inline(shm.Wait{})
+		s.UnlessOrphaned(func() { s.takePieces(q) })
+		if err := q.Flush(); err != nil {
+			s.Fail(staging.CopyFailure(err))
+			s.AwaitTelling()
+		}
+		s.Flags.Delivered.Store(1)
+	}()
 }
 
 // enqueueOnCUDA puts steps on a CUDA stream. All are enqueued on the caller's thread: while a stream waits, the driver can
