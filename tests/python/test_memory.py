@@ -20,8 +20,9 @@ MIB = 1 << 20
 
 
 def mapped_sizes(pid="self"):
+    """Lists only shared memory, since a heap's mappings may have any size."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    spans = (line.split()[0].split("-") for line in lines)
+    spans = (line.split()[0].split("-") for line in lines if "/memfd:" in line)
     return [int(end, 16) - int(start, 16) for start, end in spans]
 
 
