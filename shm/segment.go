@@ -62,6 +62,9 @@ func (s *Segment) FD() int { return s.extent.FD() }
 // Offset returns where in that file the segment starts.
 func (s *Segment) Offset() uint64 { return s.extent.Offset }
 
+// Extent returns what the segment maps, for the caller to Close. It outlasts the segment.
+func (s *Segment) Extent() Extent { return s.extent.part(0, s.extent.Bytes) }
+
 // Bytes returns the segment's memory.
 func (s *Segment) Bytes() []byte { return s.data }
 

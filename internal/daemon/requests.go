@@ -139,15 +139,12 @@ func (c *client) lend(request uint64, borrow *wire.Borrow) bool {
 	if comm == nil || uint(borrow.GetRank()) >= uint(len(comm.Members)) || comm.Members[borrow.GetRank()].Session == nil {
 		return false
 	}
-	region, err := comm.Members[borrow.GetRank()].Session.Regions.Hold(borrow.GetRegion(), 0, 0)
-	if err != nil {
-		return false
+	extent, ok := comm.Members[borrow.GetRank()].Session.Regions.Lend(borrow.GetRegion())
+	if ok {
+		defer extent.Close()
+		c.Send(&wire.Reply{Id: request, BorrowedOffset: extent.Offset, BorrowedBytes: extent.Bytes}, extent.FD())
 	}
-	defer region.Release()
-	if region.Context == 0 {
-		c.Send(&wire.Reply{Id: request, BorrowedOffset: region.Segment.Offset(), BorrowedBytes: region.Size}, region.Segment.FD())
-	}
-	return region.Context == 0
+	return ok
 }
 
 func (c *client) observe(request uint64, trace bool) {

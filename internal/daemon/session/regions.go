@@ -6,6 +6,7 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/wire"
 	"github.com/commsvc/commsvc/ipc"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // GPUs opens the GPU that a region is on.
@@ -14,7 +15,7 @@ type GPUs interface {
 }
 
 // Regions is the memory that a process has shared, by the numbers that the process gave it. Share and Withdraw belong
-// to the tasks of Session.AnswerLater, and they are the only ways in and out. Any goroutine may call Hold.
+// to the tasks of Session.AnswerLater, and they are the only ways in and out. Any goroutine may call Hold and Lend.
 type Regions struct {
 	// Device has the process's tables of work lists, and its mappings of its peers' memory.
 	Device *planner.Process
@@ -33,6 +34,20 @@ type assembly struct {
 // Hold returns a region for the caller to Release, after checking that a range lies within it.
 func (r *Regions) Hold(region uint32, offset, bytes uint64) (*ipc.Region, error) {
 	return r.imports.Hold(region, offset, bytes)
+}
+
+// Lend returns the file's range behind a region of host memory, for the caller to Close. That does not hold the region: a peer
+// may be done with it, and its owner may have freed and trimmed it, before the thread that answered the peer runs again.
+func (r *Regions) Lend(region uint32) (_ shm.Extent, ok bool) {
+	held, err := r.Hold(region, 0, 0)
+	if err != nil {
+		return shm.Extent{}, false
+	}
+	defer held.Release()
+	if held.Segment == nil {
+		return shm.Extent{}, false
+	}
+	return held.Segment.Extent(), true
 }
 
 // Share imports a region, or a piece of one. After an error, nothing of the region is left.

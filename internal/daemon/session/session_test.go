@@ -2,6 +2,7 @@ package session
 
 import (
 	"io"
+	"os"
 	"testing"
 	"time"
 
@@ -92,6 +93,30 @@ func TestRegionLastsUntilItIsWithdrawn(t *testing.T) {
 	r.close()
 	_, err = r.Hold(1, 0, 0)
 	assert.ErrorIs(t, err, ipc.ErrWithdrawn)
+}
+
+func TestLentRegionIsUnmappedOnceWithdrawn(t *testing.T) {
+	memory, err := shm.Create("lent", 4096)
+	require.NoError(t, err)
+	memory.Bytes()[0] = 7
+	r := Regions{Device: planner.NewNode().NewProcess(nil)}
+	require.Nil(t, r.Share(&wire.Share{Region: 1, Size: 4096}, memory.FD()))
+	memory.Close()
+	extent, ok := r.Lend(1)
+	require.True(t, ok)
+	defer extent.Close()
+
+	r.Withdraw(1)
+	maps, err := os.ReadFile("/proc/self/maps")
+	require.NoError(t, err)
+	assert.NotContains(t, string(maps), "commsvc-lent")
+	_, ok = r.Lend(1)
+	assert.False(t, ok)
+
+	borrowed, err := shm.Map(extent.FD(), extent.Offset, extent.Bytes)
+	require.NoError(t, err)
+	defer borrowed.Close()
+	assert.EqualValues(t, 7, borrowed.Bytes()[0])
 }
 
 func TestRegionsAreCounted(t *testing.T) {
