@@ -75,6 +75,27 @@ static void halo_steps(size_t count, int steps) {
     }
 }
 
+/* The same with persistent messages. The first steps with a count record them, and those are not timed. */
+static void halo_persistent_steps(size_t count, int steps) {
+    static recording faces;
+    static size_t recorded;
+    if (count != recorded) {
+        if (recorded) free_recording(&faces);
+        record_begin(&faces);
+        record_receive(&faces, left(), 0, out, count);
+        record_receive(&faces, right(), 1, out + count, count);
+        record_send(&faces, right(), 0, in, count);
+        record_send(&faces, left(), 1, in + count, count);
+        record_end(&faces);
+        recorded = count;
+    }
+    while (steps--) {
+        next_step();
+        start_and_wait(&faces);
+        allreduce(in, out + 2 * count, 2);
+    }
+}
+
 static void halo_check(size_t count) {
     expect(0, count, 0, left(), left());
     expect(count, count, count, right(), right());
@@ -176,6 +197,7 @@ static const struct {
     {"allreduce_cpu", allreduce_steps, allreduce_check, {16 * MIB}, 1, 1, 1},
     {"pingpong", pingpong_steps, pingpong_check, BLOCKING_SIZES, 1, 2, 0},
     {"halo", halo_steps, halo_check, SIZES_FROM(8), 3, 1, 0},
+    {"halo_persistent", halo_persistent_steps, halo_check, SIZES_FROM(8), 3, 1, 0},
     {"window", window_steps, window_check, SIZES_FROM(8), WINDOW, WINDOW, 0},
     {"dup", dup_steps, no_check, {4}, 1, 1, 0},
     V_WORKLOAD(gatherv),

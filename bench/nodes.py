@@ -23,7 +23,7 @@ from contestants import BENCH, COMMAND, ROOT, Contestant, Kind, find
 
 NETWORK = str(BENCH / "network")
 NAME = f"commsvc-bench-{os.getpid()}"
-WORKLOADS = ["allreduce", "allreduce_own_memory", "pingpong", "halo", "window"]
+WORKLOADS = ["allreduce", "allreduce_own_memory", "pingpong", "halo", "halo_persistent", "window"]
 BETWEEN_TWO = {"pingpong", "window"}
 
 

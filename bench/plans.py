@@ -9,7 +9,8 @@ from typing import NamedTuple
 from contestants import Contestant
 
 HOST_ROWS = [
-    *("allreduce", "pingpong", "allreduce_own_memory", "halo", "halo_own_memory", "window", "dup"),
+    *("allreduce", "pingpong", "allreduce_own_memory", "window", "dup"),
+    *("halo", "halo_own_memory", "halo_persistent"),
     *("gatherv", "scatterv", "allgatherv", "alltoallv", "reduce_scatterv"),
 ]
 

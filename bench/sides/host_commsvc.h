@@ -14,6 +14,17 @@ static inline void isend(int peer, int tag, float *buf, size_t count, request *r
 static inline void irecv(int peer, int tag, float *buf, size_t count, request *r) { ok(commsvc_irecv(buf, count, FLOAT, peer, tag, world, NOW, r)); }
 static inline void waitall(int count, request *r) { ok(commsvc_waitall(count, r, NULL, NOW)); }
 
+/* Between record_begin and record_end, messages are only recorded. */
+typedef commsvc_persistent_t recording;
+static inline void record_begin(recording *r) { (void)r, ok(commsvc_group_start()); }
+static inline void record_send(recording *r, int peer, int tag, float *buf, size_t count) { (void)r, ok(commsvc_send(buf, count, FLOAT, peer, tag, world, NOW)); }
+static inline void record_receive(recording *r, int peer, int tag, float *buf, size_t count) {
+    (void)r, ok(commsvc_recv(buf, count, FLOAT, peer, tag, world, NULL, NOW));
+}
+static inline void record_end(recording *r) { ok(commsvc_group_record(r)); }
+static inline void start_and_wait(recording *r) { ok(commsvc_persistent_start(*r, NOW)), ok(commsvc_persistent_wait(*r, NOW)); }
+static inline void free_recording(recording *r) { ok(commsvc_persistent_free(r)); }
+
 static inline void allreduce(float *in, float *out, size_t count) { ok(commsvc_allreduce(in, out, count, FLOAT, COMMSVC_SUM, world, NOW)); }
 static inline void gatherv(float *in, float *out, table counts, table displs) {
     ok(commsvc_gatherv(in, counts[rank], out, counts, displs, FLOAT, 0, world, NOW));

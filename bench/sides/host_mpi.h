@@ -13,6 +13,23 @@ static inline void isend(int peer, int tag, float *buf, size_t count, request *r
 static inline void irecv(int peer, int tag, float *buf, size_t count, request *r) { MPI_Irecv(buf, (int)count, MPI_FLOAT, peer, tag, WORLD, r); }
 static inline void waitall(int count, request *r) { MPI_Waitall(count, r, MPI_STATUSES_IGNORE); }
 
+typedef struct {
+    int count;
+    MPI_Request requests[4];
+} recording;
+static inline void record_begin(recording *r) { r->count = 0; }
+static inline void record_send(recording *r, int peer, int tag, float *buf, size_t count) {
+    MPI_Send_init(buf, (int)count, MPI_FLOAT, peer, tag, WORLD, &r->requests[r->count++]);
+}
+static inline void record_receive(recording *r, int peer, int tag, float *buf, size_t count) {
+    MPI_Recv_init(buf, (int)count, MPI_FLOAT, peer, tag, WORLD, &r->requests[r->count++]);
+}
+static inline void record_end(recording *r) { (void)r; }
+static inline void start_and_wait(recording *r) { MPI_Startall(r->count, r->requests), waitall(r->count, r->requests); }
+static inline void free_recording(recording *r) {
+    while (r->count) MPI_Request_free(&r->requests[--r->count]);
+}
+
 static inline void allreduce(float *in, float *out, size_t count) { MPI_Allreduce(in, out, (int)count, MPI_FLOAT, MPI_SUM, WORLD); }
 static inline void gatherv(float *in, float *out, table counts, table displs) {
     MPI_Gatherv(in, counts[rank], MPI_FLOAT, out, counts, displs, MPI_FLOAT, 0, WORLD);
