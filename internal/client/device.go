@@ -106,7 +106,7 @@ func giveToKernels(r *submit.Recording, call string, prepare func(ctx cuda.Conte
 	if ctx == 0 {
 		return rank.History.Refuse(call, errors.New("this thread has no CUDA context: call cudaSetDevice first"))
 	}
-	shift, err := rank.Stager.Mailbox.Pin(ctx, 0, r.Flags.Ready.Addr(), 1)
+	shift, err := r.PinFlags(ctx, 0)
 	if err == nil {
 		err = ctx.Do(func() error { return prepare(ctx, shift) })
 	}

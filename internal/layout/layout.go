@@ -26,7 +26,10 @@ type Control struct {
 	// that time.
 	Heartbeat atomic.Uint32
 	// Truncated says that the sidecar has sent news of truncated receives, which the rank has yet to look for.
-	Truncated      atomic.Bool
+	Truncated atomic.Bool
+	// GPUStarts says that a GPU may start the rank's recorded submissions. That wakes nobody, so the sidecar must poll for it.
+	// The rank rings after it has set this.
+	GPUStarts      atomic.Bool
 	DeviceAdvice   DeviceAdvice
 	FlightRecorder FlightRecorder
 }

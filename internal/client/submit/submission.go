@@ -7,6 +7,7 @@ import (
 	"github.com/commsvc/commsvc/internal/client/inflight"
 	"github.com/commsvc/commsvc/internal/client/operation"
 	"github.com/commsvc/commsvc/internal/client/staging"
+	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/internal/devicepath"
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/layout"
@@ -176,7 +177,7 @@ func (s *submission) deliverInBackground() {
 // block any other thread's call behind the application's.
 func (s *submission) enqueueOnCUDA(on *operation.Stream, which halves, steps func(streams.Queue)) *fault.Error {
 	s.rank.Tracker.AdmitWait()
-	shift, err := s.rank.Stager.Mailbox.Pin(on.Context, on.ContextID, s.Flags.Ready.Addr(), 1)
+	shift, err := s.PinFlags(on.Context, on.ContextID)
 	if err == nil {
 		var kernel *devicepath.Queue
 		stream := on.CUDA.Enqueue(on.Context, shift)
@@ -192,6 +193,19 @@ func (s *submission) enqueueOnCUDA(on *operation.Stream, which halves, steps fun
 		return fault.New(fault.CUDA, "cannot enqueue on its stream: %v", err)
 	}
 	return nil
+}
+
+// PinFlags comes before a GPU takes any step of the submission. It returns what turns the address of a flag into the GPU's.
+func (s *submission) PinFlags(ctx cuda.Context, contextID uint64) (shift uintptr, _ error) {
+	s.askForPolling()
+	return s.rank.Stager.Mailbox.Pin(ctx, contextID, s.Flags.Ready.Addr(), 1)
+}
+
+// askForPolling has the sidecar watch for a GPU's starts of recorded submissions. It watches any other from its posting.
+func (s *submission) askForPolling() {
+	if s.Recorded && !s.rank.Stager.Mailbox.GPUStarts.Swap(true) {
+		s.rank.Doorbell.Ring()
+	}
 }
 
 // enqueueOnHost runs f on a host stream, and keeps the submission and its mailbox until then.

@@ -57,6 +57,19 @@ func TestOneShotOmitsTheStepsOfARecording(t *testing.T) {
 	}
 }
 
+func TestFirstRecordingForAGPUWakesTheSidecar(t *testing.T) {
+	mailbox, err := staging.NewMailboxes().Get()
+	require.NoError(t, err)
+	defer mailbox.Close()
+	var doorbell shm.Flag
+	s := &submission{rank: &Rank{Stager: staging.New(staging.Config{Mailbox: mailbox}), Doorbell: &doorbell}}
+	for _, s.Recorded = range []bool{false, true, true} {
+		s.askForPolling()
+		assert.Equal(t, s.Recorded, mailbox.GPUStarts.Load())
+	}
+	assert.EqualValues(t, 1, doorbell.Load())
+}
+
 func TestPlainCallsInARowShareASubmission(t *testing.T) {
 	env := program.GoEnv("")
 	a, b, stream := &Rank{Env: &env}, &Rank{Env: &env}, &streams.Host{}

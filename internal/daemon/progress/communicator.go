@@ -123,7 +123,7 @@ func (c *Communicator) idleness() (polled bool, limit time.Duration) {
 	polled = len(c.Runner.active)+len(c.Runner.offers.watched)+len(c.Messages.postponed)+len(c.Windows.signalWaits) > 0
 	timed := c.watchdog.stalled || c.present == 0 || c.Watch.Asked() != monitor.Nobody || c.Network.Busy()
 	for _, m := range c.Local {
-		polled = polled || len(m.streams)+len(m.doorbells)+len(m.finishing) > 0
+		polled = polled || len(m.streams)+len(m.finishing) > 0 || len(m.doorbells) > 0 && m.Mailbox.GPUStarts.Load()
 		timed = timed || len(m.parts) > 0
 	}
 	if timed {

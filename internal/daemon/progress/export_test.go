@@ -4,6 +4,12 @@ import (
 	"time"
 )
 
+// Polls reports whether the goroutine would poll while it is idle.
+func (c *Communicator) Polls() bool {
+	polled, _ := c.idleness()
+	return polled
+}
+
 // Age lets the ranks run for a time, and then takes a step in which the watchdog checks.
 func (c *Communicator) Age(d time.Duration) {
 	for _, m := range c.Local {

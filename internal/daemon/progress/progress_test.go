@@ -39,6 +39,15 @@ func TestCollectiveRunsOnceEveryStreamIsReady(t *testing.T) {
 	assert.Equal(t, []byte{7, 7}, []byte{a.Memory[0], b.Memory[0]})
 }
 
+func TestRecordingIsPolledOnlyIfAGPUMayStartIt(t *testing.T) {
+	n, a, _ := newPair(t)
+	a.Record(sum(1))
+	settle(n)
+	assert.False(t, n.Polls())
+	a.Mailbox.GPUStarts.Store(true)
+	assert.True(t, n.Polls())
+}
+
 func TestMismatchFailsEveryRankAndSetsNoDone(t *testing.T) {
 	n, a, b := newPair(t)
 	first, second := a.Call(sum(1)), b.Call(sum(2))
