@@ -14,7 +14,7 @@
 #define ROUND_MICROS 20e3
 #endif
 
-enum { WINDOW = 64, KIB = 1 << 10, MIB = 1 << 20 };
+enum { WINDOW = 64, WIDTH = 16, KIB = 1 << 10, MIB = 1 << 20 };
 
 static float *in, *out;
 static int step;
@@ -100,6 +100,31 @@ static void halo_check(size_t count) {
     expect(0, count, 0, left(), left());
     expect(count, count, count, right(), right());
     expect(2 * count, 2, 0, 0, ranks - 1);
+}
+
+/* The same with faces that are columns of a grid, which has `count` rows of one cache line. */
+static void halo_columns_steps(size_t count, int steps) {
+    request requests[4];
+    column face;
+    make_column(count, WIDTH, &face);
+    while (steps--) {
+        next_step();
+        irecv_column(left(), 0, out, face, &requests[0]);
+        irecv_column(right(), 1, out + WIDTH - 1, face, &requests[1]);
+        isend_column(right(), 0, in, face, &requests[2]);
+        isend_column(left(), 1, in + WIDTH - 1, face, &requests[3]);
+        waitall(4, requests);
+        allreduce(in, out + 1, 2);
+    }
+    free_column(&face);
+}
+
+static void halo_columns_check(size_t count) {
+    for (size_t at = 0; at < count * WIDTH; at += WIDTH) {
+        expect(at, 1, at, left(), left());
+        expect(at + WIDTH - 1, 1, at + WIDTH - 1, right(), right());
+    }
+    expect(1, 2, 0, 0, ranks - 1);
 }
 
 /* Rank 0 has WINDOW messages to rank 1 in flight, each with its own buffers, and then waits for an empty reply. */
@@ -198,6 +223,7 @@ static const struct {
     {"pingpong", pingpong_steps, pingpong_check, BLOCKING_SIZES, 1, 2, 0},
     {"halo", halo_steps, halo_check, SIZES_FROM(8), 3, 1, 0},
     {"halo_persistent", halo_persistent_steps, halo_check, SIZES_FROM(8), 3, 1, 0},
+    {"halo_columns", halo_columns_steps, halo_columns_check, SIZES_FROM(8), WIDTH, 1, 0},
     {"window", window_steps, window_check, SIZES_FROM(8), WINDOW, WINDOW, 0},
     {"dup", dup_steps, no_check, {4}, 1, 1, 0},
     V_WORKLOAD(gatherv),

@@ -10,7 +10,7 @@ from contestants import Contestant
 
 HOST_ROWS = [
     *("allreduce", "pingpong", "allreduce_own_memory", "window", "dup"),
-    *("halo", "halo_own_memory", "halo_persistent"),
+    *("halo", "halo_own_memory", "halo_persistent", "halo_columns"),
     *("gatherv", "scatterv", "allgatherv", "alltoallv", "reduce_scatterv"),
 ]
 

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/collectives/topology"
@@ -17,13 +18,14 @@ import (
 func goNeighborhood(how C.shim_how, name *C.char, send, recv C.shim_neighbor_side) C.int {
 	return submit(how, func(c *client.Comm, stream streams.Stream) (*client.Work, error) {
 		var blocks [2][]topology.Block
+		var room [2][topology.FewNeighbors]topology.Block
 		t, err := c.Topology(), error(nil)
 		if t == nil {
 			err = topology.ErrNone
 		}
 		for side, a := range [2]*C.shim_neighbor_side{&send, &recv} {
 			if err == nil {
-				blocks[side], err = readBlocks(a, collectives.Side(side), t.Peers(collectives.Side(side)))
+				blocks[side], err = readBlocks(a, collectives.Side(side), t.Peers(collectives.Side(side)), room[side][:0])
 			}
 		}
 		if err != nil {
@@ -33,8 +35,8 @@ func goNeighborhood(how C.shim_how, name *C.char, send, recv C.shim_neighbor_sid
 	})
 }
 
-// readBlocks returns a block for each of the peers on one side of a call.
-func readBlocks(a *C.shim_neighbor_side, side collectives.Side, peers []int) ([]topology.Block, error) {
+// readBlocks returns a block for each of the peers on one side of a call. It uses `room`, which is zeroed, if they fit.
+func readBlocks(a *C.shim_neighbor_side, side collectives.Side, peers []int, room []topology.Block) ([]topology.Block, error) {
 	const farthest = 1 << 50
 	n, base := len(peers), uintptr(a.buf)
 	listed, general := a.form >= C.SHIM_BLOCKS_V, a.form == C.SHIM_BLOCKS_W
@@ -49,7 +51,7 @@ func readBlocks(a *C.shim_neighbor_side, side collectives.Side, peers []int) ([]
 	case general && (displs == nil || datatypes == nil):
 		return nil, fmt.Errorf("the displacements or the types of %v are NULL", side)
 	}
-	blocks := make([]topology.Block, n)
+	blocks := slices.Grow(room, n)[:n]
 	next := uint64(0) // the element after the previous block
 	for i := range blocks {
 		b, datatype := &blocks[i], a.datatype

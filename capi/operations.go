@@ -46,21 +46,26 @@ func submitOn[T any](find func(C.uintptr_t) (*T, error), how C.shim_how, check f
 			return err
 		}
 
-		var request *client.Request
-		if how.detached != 0 {
-			request = w.Detach()
+		if how.detached == 0 {
+			return start(w, group)
 		}
-		if group == nil {
-			err = w.Run()
+		entry, handle := requests.add(shm.AddressOf(array(how.request, 1)))
+		w.DetachAs(&entry.Request)
+		if err = start(w, group); err != nil {
+			requests.abandon(handle)
 		} else {
-			err = group.Add(w)
-		}
-		if err == nil && request != nil {
-			entry, handle := requests.add(shm.AddressOf(array(how.request, 1)))
-			entry.Request, *how.request = request, C.uintptr_t(handle)
+			*how.request = C.uintptr_t(handle)
 		}
 		return err
 	})
+}
+
+// start runs work, or adds it to a group unless that is nil.
+func start(w *client.Work, group *client.Group) error {
+	if group == nil {
+		return w.Run()
+	}
+	return group.Add(w)
 }
 
 // aloneWithoutStream returns the communicator if the call names no stream and is outside a group. Otherwise it returns nil.
@@ -135,7 +140,7 @@ func goMessages(how *C.shim_how, first, second *C.shim_end, datatype C.int, stat
 			}
 		} else if how.request != nil {
 			entry, handle := requests.add(shm.AddressOf(array(how.request, 1)))
-			started, err := c.StartPlain(&end, entry.Request)
+			started, err := c.StartPlain(&end, &entry.Request)
 			if !started || err != nil {
 				requests.remove(handle)
 				handle = 0

@@ -9,11 +9,9 @@ import (
 
 // request is what a handle of a request stands for.
 type request struct {
-	*client.Request
+	client.Request
 	// handle is the handle while the entry is in use. While it is free, it is the last handle with the bit `vacant` set.
 	handle atomic.Uintptr
-	// own is the memory of a request that the host path starts at once.
-	own client.Request
 	// pinned says that a thread which has not reserved the request may be using it, so the entry must not be used again.
 	pinned atomic.Bool
 }
@@ -44,7 +42,7 @@ func (t *requestTable) slotOf(handle uintptr) *atomic.Pointer[request] {
 	return &t.slots[(handle-firstRequest)/requestStep%requestSlots]
 }
 
-// add returns a new entry with its handle. The caller must start or replace its request, or remove it. A loop keeps each
+// add returns a new entry with its handle. The caller must start its request, or remove it. A loop keeps each
 // handle in the same place, so that `place` picks an entry that is free and in the cache.
 func (t *requestTable) add(place uintptr) (*request, uintptr) {
 	if r, handle := t.take(place / 8 % requestSlots); r != nil {
@@ -55,7 +53,6 @@ func (t *requestTable) add(place uintptr) (*request, uintptr) {
 		return r, handle
 	}
 	r, handle := &request{}, handleOf(number, requestSlots)
-	r.Request = &r.own
 	r.handle.Store(handle)
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -79,8 +76,7 @@ func (t *requestTable) take(slot uintptr) (*request, uintptr) {
 		t.slots[slot].Store(freeEntry(handle))
 		return nil, 0
 	}
-	r.own.Recycle()
-	r.Request = &r.own
+	r.Recycle()
 	return r, handle
 }
 
@@ -109,7 +105,13 @@ func (t *requestTable) pin(handle uintptr) *request {
 	return t.get(handle)
 }
 
-// remove is for the call that has completed a request, or has failed to start it.
+// abandon is remove for a request whose start has failed, and of which some operations may still be in flight.
+func (t *requestTable) abandon(handle uintptr) {
+	t.pin(handle)
+	t.remove(handle)
+}
+
+// remove is for a request that has been completed, or of which nothing is in flight.
 func (t *requestTable) remove(handle uintptr) {
 	if r := t.slotOf(handle).Load(); r != nil && r.handle.Load() == handle {
 		r.handle.Store(handle | vacant)

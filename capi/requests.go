@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"github.com/commsvc/commsvc/internal/client"
@@ -30,7 +31,7 @@ func requestsOf(first *C.uintptr_t, count C.int, room []*client.Request) ([]C.ui
 		if r == nil {
 			return nil, nil, errNoRequest(handle)
 		}
-		found[i] = r.Request
+		found[i] = &r.Request
 	}
 	return handles, found, nil
 }
@@ -63,7 +64,8 @@ func goWait(count C.int, first *C.uintptr_t, out *C.commsvc_status_t, handle C.u
 	}
 	var statuses []client.Status
 	if out != nil {
-		statuses = make([]client.Status, count)
+		const few = 8
+		statuses = slices.Grow(make([]client.Status, 0, few), int(count))[:count]
 	}
 	done, err := process.WaitInto(found, statuses, stream)
 	for i := 0; done && i < len(handles); i++ {
@@ -90,7 +92,7 @@ func findDone(handles []C.uintptr_t) (index int, found bool) {
 		}
 		if r := requests.get(uintptr(handles[i])); r == nil {
 			break
-		} else if process.IsDone(r.Request) {
+		} else if process.IsDone(&r.Request) {
 			lastDone.Store(int64(i))
 			return i, true
 		}

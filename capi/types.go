@@ -17,13 +17,11 @@ var types = newHandles[collectives.Type](firstMade, 2).within(math.MaxInt32)
 const firstMade = 1 << 16
 
 func typeOf(handle C.int) (collectives.Type, error) {
-	builtIn := collectives.Datatype(handle)
-	err := builtIn.Check()
-	if err == nil {
+	if builtIn := collectives.Datatype(handle); handle < firstMade {
+		if err := builtIn.Check(); err != nil {
+			return collectives.Type{}, fault.From(err, fault.Arg)
+		}
 		return builtIn.Type(), nil
-	}
-	if handle < firstMade {
-		return collectives.Type{}, fault.From(err, fault.Arg)
 	}
 	if t := types.get(uintptr(handle)); t != nil {
 		return *t, nil

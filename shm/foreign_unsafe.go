@@ -32,11 +32,33 @@ func Copy(to, from uintptr, bytes uint64) error { return CopyRows(to, from, byte
 
 // CopyRows is Copy for `rows` rows, which start the given numbers of bytes apart.
 func CopyRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) error {
-	return Guard(func() {
+	return Guard(func() { MoveRows(to, from, bytes, rows, toPitch, fromPitch) })
+}
+
+// MoveRows is CopyRows within a Guard. A row of one number, as in a grid's column, is worth no call.
+func MoveRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) {
+	switch bytes {
+	case 2:
+		moveElements[[2]byte](to, from, rows, toPitch, fromPitch)
+	case 4:
+		moveElements[[4]byte](to, from, rows, toPitch, fromPitch)
+	case 8:
+		moveElements[[8]byte](to, from, rows, toPitch, fromPitch)
+	case 16:
+		moveElements[[16]byte](to, from, rows, toPitch, fromPitch)
+	default:
 		for row := range rows {
 			Move(to+uintptr(row*toPitch), from+uintptr(row*fromPitch), bytes)
 		}
-	})
+	}
+}
+
+//go:norace
+func moveElements[T any](to, from uintptr, count, toPitch, fromPitch uint64) {
+	out, in := unsafe.Pointer(byteAt(to)), unsafe.Pointer(byteAt(from))
+	for i := range count {
+		*(*T)(unsafe.Add(out, i*toPitch)) = *(*T)(unsafe.Add(in, i*fromPitch))
+	}
 }
 
 // Guard runs f, and returns an error if that meets a bad address in Move or Touch.

@@ -14,6 +14,13 @@ static inline void isend(int peer, int tag, float *buf, size_t count, request *r
 static inline void irecv(int peer, int tag, float *buf, size_t count, request *r) { ok(commsvc_irecv(buf, count, FLOAT, peer, tag, world, NOW, r)); }
 static inline void waitall(int count, request *r) { ok(commsvc_waitall(count, r, NULL, NOW)); }
 
+/* A column has one float from each row. */
+typedef commsvc_datatype_t column;
+static inline void make_column(size_t rows, size_t width, column *c) { ok(commsvc_type_vector(rows, 1, width, FLOAT, c)); }
+static inline void free_column(column *c) { ok(commsvc_type_free(c)); }
+static inline void isend_column(int peer, int tag, float *top, column c, request *r) { ok(commsvc_isend(top, 1, c, peer, tag, world, NOW, r)); }
+static inline void irecv_column(int peer, int tag, float *top, column c, request *r) { ok(commsvc_irecv(top, 1, c, peer, tag, world, NOW, r)); }
+
 /* Between record_begin and record_end, messages are only recorded. */
 typedef commsvc_persistent_t recording;
 static inline void record_begin(recording *r) { (void)r, ok(commsvc_group_start()); }

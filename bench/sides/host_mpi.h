@@ -13,6 +13,12 @@ static inline void isend(int peer, int tag, float *buf, size_t count, request *r
 static inline void irecv(int peer, int tag, float *buf, size_t count, request *r) { MPI_Irecv(buf, (int)count, MPI_FLOAT, peer, tag, WORLD, r); }
 static inline void waitall(int count, request *r) { MPI_Waitall(count, r, MPI_STATUSES_IGNORE); }
 
+typedef MPI_Datatype column;
+static inline void make_column(size_t rows, size_t width, column *c) { MPI_Type_vector((int)rows, 1, (int)width, MPI_FLOAT, c), MPI_Type_commit(c); }
+static inline void free_column(column *c) { MPI_Type_free(c); }
+static inline void isend_column(int peer, int tag, float *top, column c, request *r) { MPI_Isend(top, 1, c, peer, tag, WORLD, r); }
+static inline void irecv_column(int peer, int tag, float *top, column c, request *r) { MPI_Irecv(top, 1, c, peer, tag, WORLD, r); }
+
 typedef struct {
     int count;
     MPI_Request requests[4];

@@ -25,7 +25,8 @@ const (
 	FastPathsOn Facts = 1 << iota
 	OneNode
 	NoStream
-	DenseHostMemory
+	HostMemory
+	DenseOrMessage
 	RegularOperation
 	OwnThread
 	HostAreaOpen
@@ -41,7 +42,8 @@ var lacking = [...]string{
 	"COMMSVC_EXECUTOR is sidecar",
 	"its data may go between nodes",
 	"it is on a stream",
-	"a buffer is not dense host memory",
+	"a buffer is not host memory",
+	"it is a collective whose buffer has gaps",
 	"it is one-sided, makes a window, makes a communicator within a group, or is a pre-multiplied sum",
 	"it is an endpoint's collective in a group or a request, so its peers may have no threads of their own",
 	"its communicator has no shared memory for the host path",
@@ -57,7 +59,7 @@ var table = [...]struct {
 	path  Path
 	needs Facts
 }{
-	{Host, FastPathsOn | OneNode | NoStream | DenseHostMemory | RegularOperation | OwnThread | HostAreaOpen},
+	{Host, FastPathsOn | OneNode | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen},
 	{Device, FastPathsOn | OneNode | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation},
 	{Sidecar, 0},
 }

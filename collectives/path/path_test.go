@@ -8,7 +8,7 @@ import (
 )
 
 func TestChoose(t *testing.T) {
-	const host = FastPathsOn | OneNode | NoStream | DenseHostMemory | RegularOperation | OwnThread | HostAreaOpen
+	const host = FastPathsOn | OneNode | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen
 	const device = FastPathsOn | OneNode | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation
 	for _, row := range []struct {
 		facts  Facts
@@ -19,7 +19,8 @@ func TestChoose(t *testing.T) {
 		{host &^ FastPathsOn &^ HostAreaOpen, Sidecar, "COMMSVC_EXECUTOR is sidecar"},
 		{host &^ OneNode, Sidecar, "its data may go between nodes"},
 		{host &^ NoStream, Sidecar, "it is on a stream"},
-		{host &^ DenseHostMemory, Sidecar, "a buffer is not dense host memory"},
+		{host &^ HostMemory, Sidecar, "a buffer is not host memory"},
+		{host &^ DenseOrMessage, Sidecar, "it is a collective whose buffer has gaps"},
 		{host &^ RegularOperation, Sidecar, "it is one-sided, makes a window, makes a communicator within a group, or is a pre-multiplied sum"},
 		{host &^ OwnThread, Sidecar, "it is an endpoint's collective in a group or a request, so its peers may have no threads of their own"},
 		{host &^ HostAreaOpen, Sidecar, "its communicator has no shared memory for the host path"},

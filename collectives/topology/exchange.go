@@ -23,11 +23,14 @@ type Transfer struct {
 	Block   int // its index on its side
 }
 
-// Exchange checks a neighborhood collective, whose blocks are given by collectives.Side, and returns its messages in
+// FewNeighbors is how many a rank has in a grid of three dimensions. Up to that, a call is checked without allocating.
+const FewNeighbors = 6
+
+// Exchange checks a neighborhood collective, whose blocks are given by collectives.Side, and appends its messages in
 // the order in which they must be posted: the sends, and then the receives. An empty block has a message too, so that
 // the two ends of a block are always compared. A block whose neighbor is collectives.ProcNull has none, and is ignored.
-func (t *Topology) Exchange(blocks [2][]Block, size int) ([]Transfer, error) {
-	transfers := make([]Transfer, 0, len(t.Destinations)+len(t.Sources))
+func (t *Topology) Exchange(transfers []Transfer, blocks [2][]Block, size int) ([]Transfer, error) {
+	transfers = slices.Grow(transfers, len(t.Destinations)+len(t.Sources))
 	for _, verb := range [2]collectives.Verb{collectives.Sends, collectives.Receives} {
 		side := verb.Side()
 		peers := t.Peers(side)
@@ -70,15 +73,16 @@ var ErrNoGrid = errors.New("it has no Cartesian topology")
 
 // checkOverlap refuses a block that is written, and that collectives.Overlap finds in another.
 func checkOverlap(transfers []Transfer) error {
-	sorted := make([]*Transfer, 0, len(transfers))
+	sorted := make([]int, 0, 2*FewNeighbors)
 	for i := range transfers {
 		if transfers[i].Buffer.Extent > 0 {
-			sorted = append(sorted, &transfers[i])
+			sorted = append(sorted, i)
 		}
 	}
-	slices.SortFunc(sorted, func(a, b *Transfer) int { return cmp.Compare(a.Buffer.Addr, b.Buffer.Addr) })
-	for i, a := range sorted {
-		for _, b := range sorted[i+1:] {
+	slices.SortFunc(sorted, func(a, b int) int { return cmp.Compare(transfers[a].Buffer.Addr, transfers[b].Buffer.Addr) })
+	for i, first := range sorted {
+		for _, second := range sorted[i+1:] {
+			a, b := &transfers[first], &transfers[second]
 			if b.Buffer.Addr >= a.Buffer.Addr+uintptr(a.Buffer.Extent) {
 				break
 			}

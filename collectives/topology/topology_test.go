@@ -44,7 +44,7 @@ func origins(t *testing.T, ranks []*Topology) [][]reference.Origin {
 	sent, all := map[[2]int][]int{}, make([][]reference.Origin, len(ranks))
 	for _, verb := range []collectives.Verb{collectives.Sends, collectives.Receives} {
 		for rank, own := range ranks {
-			transfers, err := own.Exchange([2][]Block{blocksAt(send, len(own.Destinations)), blocksAt(recv, len(own.Sources))}, len(ranks))
+			transfers, err := own.Exchange(nil, [2][]Block{blocksAt(send, len(own.Destinations)), blocksAt(recv, len(own.Sources))}, len(ranks))
 			require.NoError(t, err)
 			all[rank] = slices.Repeat([]reference.Origin{{Rank: collectives.ProcNull}}, len(own.Sources))
 			for _, x := range transfers {
@@ -123,6 +123,6 @@ func TestCoordinatesShiftsAndSubgrids(t *testing.T) {
 
 func TestOverlappingBlocksAreRefused(t *testing.T) {
 	ring := (&Grid{[]int{1}, []bool{true}}).Of(0)
-	_, err := ring.Exchange([2][]Block{blocksAt(4096, 2), blocksAt(4097, 2)}, 1)
+	_, err := ring.Exchange(nil, [2][]Block{blocksAt(4096, 2), blocksAt(4097, 2)}, 1)
 	require.ErrorContains(t, err, "overlap")
 }

@@ -31,7 +31,7 @@ func (o hostOwner) HandOver(r *hostpath.Request) bool {
 	if op.Sequence, op.Pairing, op.IsRun = r.Sequence, r.Pairing, r.IsRun(); r.Collective != nil {
 		op.Call, op.Buffers[0].Buffer, op.Buffers[1].Buffer = r.Collective.Call, *r.Collective.Buffers[0], *r.Collective.Buffers[1]
 	} else {
-		op.Message, op.Buffers[r.Verb.Side()].Buffer = r.Message, collectives.Buffer{Addr: r.Addr, Extent: r.Bytes, Blocks: collectives.Uniform(1, r.Bytes)}
+		op.Message, op.Buffers[r.Verb.Side()].Buffer = r.Message, r.Buffer()
 	}
 	if err := op.Inspect(&c.p.heap, &w.On); err != nil {
 		c.queue.Fail(fault.From(err, fault.Arg))

@@ -71,9 +71,9 @@ func agreeOnTopology(kind collectives.Kind, requests []splitRequest) error {
 // Neighborhood checks a neighborhood collective, whose blocks are given by side. The communicator must have a topology.
 func (c *Comm) Neighborhood(name string, blocks [2][]topology.Block, stream streams.Stream) (*Work, error) {
 	w, err := c.submit.NewWork(stream)
-	var transfers []topology.Transfer
+	transfers := make([]topology.Transfer, 0, 2*topology.FewNeighbors)
 	if err == nil {
-		transfers, err = c.topology.Exchange(blocks, c.size)
+		transfers, err = c.topology.Exchange(transfers, blocks, c.size)
 	}
 	for i := 0; i < len(transfers) && err == nil; i++ {
 		t, o := &transfers[i], w.Add()

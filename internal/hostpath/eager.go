@@ -14,8 +14,6 @@ import (
 const (
 	// The sender publishes its data in stretches of this length.
 	eagerStretch = 8 << 10
-	// leastSpoiled is the length from which shm.Spoil pays.
-	leastSpoiled = 1 << 10
 	cacheLine    = 64
 )
 
@@ -108,15 +106,15 @@ func (p *Path) sendEagerLocked(e *End) outcome {
 	err := shm.Guard(func() {
 		switch data := out.ring.Data[:]; {
 		case room == 0:
-			shm.Move(shm.AddressOf(envelope.Inline[:]), e.Addr, e.Bytes)
+			e.read(0, e.Bytes, shm.AddressOf(envelope.Inline[:]))
 			out.publish(e, layout.Whole)
 		case e.Bytes <= eagerStretch:
-			copyIn(data, out.written, e.Addr, e.Bytes)
+			e.copyIn(0, e.Bytes, data, out.written)
 			out.publish(e, layout.Whole)
 		default:
 			for moved := uint64(0); moved < e.Bytes; moved += eagerStretch {
 				bytes := min(e.Bytes-moved, eagerStretch)
-				copyIn(data, out.written+moved, e.Addr+uintptr(moved), bytes)
+				e.copyIn(moved, bytes, data, out.written+moved)
 				if out.ring.Written.Store(out.written + moved + bytes); moved == 0 {
 					out.publish(e, layout.Streaming)
 					receiver.Doorbell.Nudge()
@@ -203,10 +201,10 @@ func (in *inbound) receiveNext(e *End, found *collectives.Message, spins bool, c
 	}
 	if data := envelope.Inline; found.Bytes <= uint64(len(data)) {
 		if *claimed = in.ring.ClaimAndRelease(position); *claimed {
-			shm.Put(e.Addr, data[:found.Bytes])
+			e.put(data[:found.Bytes])
 		}
 	} else if *claimed = in.ring.Claim(position); *claimed {
-		copyOut(e.Addr, in.ring.Data[:], envelope.Start, found.Bytes)
+		e.copyOut(0, found.Bytes, in.ring.Data[:], envelope.Start)
 		in.ring.Release(position)
 	}
 	if *claimed {
@@ -222,7 +220,7 @@ func (p *Path) takeEagerLocked(r *Request, in *inbound, envelope *layout.Envelop
 		if !in.ring.ClaimAndRelease(r.position) {
 			return false
 		}
-		shm.Put(r.Addr, data[:r.Found.Bytes])
+		r.put(data[:r.Found.Bytes])
 		r.method, r.moved = eager, r.Found.Bytes
 		p.unpostLocked(r)
 		p.finishLocked(r, Done)
@@ -242,30 +240,10 @@ func (p *Path) takeEagerLocked(r *Request, in *inbound, envelope *layout.Envelop
 func (p *Path) readEagerLocked(r *Request, written uint64) (progress bool) {
 	ring := p.inbound[r.Found.Peer].ring
 	bytes := min(written-r.start, r.Found.Bytes) - r.moved
-	copyOut(r.Addr+uintptr(r.moved), ring.Data[:], r.start+r.moved, bytes)
+	r.copyOut(r.moved, bytes, ring.Data[:], r.start+r.moved)
 	if r.moved += bytes; r.moved == r.Found.Bytes {
 		ring.Release(r.position)
 		p.finishLocked(r, Done)
 	}
 	return bytes > 0
-}
-
-// copyIn copies into a circular buffer, at a position.
-func copyIn(buffer []byte, position uint64, from uintptr, bytes uint64) {
-	for moved := uint64(0); moved < bytes; {
-		to, n := layout.Stretch(buffer, position+moved, bytes-moved)
-		shm.Move(to, from+uintptr(moved), n)
-		moved += n
-	}
-}
-
-// copyOut copies out of a circular buffer, whose contents it may spoil.
-func copyOut(to uintptr, buffer []byte, position, bytes uint64) {
-	for moved := uint64(0); moved < bytes; {
-		from, n := layout.Stretch(buffer, position+moved, min(bytes-moved, pipelineChunk))
-		shm.Move(to+uintptr(moved), from, n)
-		if moved += n; n >= leastSpoiled {
-			shm.Spoil(from, n)
-		}
-	}
 }

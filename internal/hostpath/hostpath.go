@@ -21,6 +21,7 @@
 //	eager.go          short messages, through the ring
 //	rendezvous.go     long and synchronous messages, through the ring's pipeline
 //	single_copy.go    long messages, straight from the sender's buffer
+//	copies.go         between a rank's buffer and a ring
 //	progress.go       waiting, and the progress thread
 //	drain.go          the sidecar's end of a ring
 //

@@ -22,7 +22,7 @@ func (p *Path) proposeLocked(r *Request) outcome {
 	}
 	p.numberLocked(&r.End)
 	rendezvous := layout.Rendezvous{Sequence: uint32(r.Sequence), Addr: uint64(r.Addr)}
-	if p.alwaysStages {
+	if p.stages(&r.End) {
 		rendezvous.Addr = 0
 	} else if r.Bytes >= leastSingleCopy {
 		if place, shared := p.owner.Share(r.Addr, r.Bytes); shared {
@@ -70,7 +70,7 @@ func (p *Path) produceLocked(r *Request, ring *layout.EagerRing) (progress bool)
 		if at+wholeLines(bytes)-ring.Consumed.Load() > layout.PipelineBytes {
 			break
 		}
-		copyIn(ring.Pipeline[:], at, r.Addr+uintptr(r.moved), bytes)
+		r.copyIn(r.moved, bytes, ring.Pipeline[:], at)
 		ring.Produced.Store(at + wholeLines(bytes))
 		p.peer(int(r.Peer)).Doorbell.Nudge()
 		if r.moved, progress = r.moved+bytes, true; r.moved == r.Bytes {
@@ -130,7 +130,7 @@ func (p *Path) requestLocked(r *Request, in *inbound) {
 func (p *Path) consumeLocked(r *Request, ring *layout.EagerRing) (progress bool) {
 	for at, end := r.start+r.moved, ring.Produced.Load(); at < end && at == ring.Consumed.Load(); at = r.start + r.moved {
 		bytes := min(r.Found.Bytes-r.moved, pipelineChunk)
-		copyOut(r.Addr+uintptr(r.moved), ring.Pipeline[:], at, bytes)
+		r.copyOut(r.moved, bytes, ring.Pipeline[:], at)
 		ring.Consumed.Store(at + wholeLines(bytes))
 		p.peer(int(r.Found.Peer)).Doorbell.Nudge()
 		if r.moved, progress = r.moved+bytes, true; r.moved == r.Found.Bytes {

@@ -26,10 +26,12 @@ const (
 	HandedOver // to the sidecar, by Owner.HandOver
 )
 
-// End is a send or a receive of a dense buffer, whose Message has passed Check.
+// End is a send or a receive, whose Message has passed Check.
 type End struct {
 	collectives.Message
 	Addr uintptr
+	// WithGaps is the buffer at Addr, unless that is dense. Such an end must be Eligible.
+	WithGaps *collectives.Buffer
 	// Sequence is the operation's number among the rank's messages or its collectives, which the path sets. A run of a persistent operation
 	// comes with the Sequence and the Pairing that it was recorded with.
 	Sequence uint64
@@ -46,6 +48,14 @@ type End struct {
 
 // Label names the operation, for errors.
 func (e *End) Label() string { return e.Message.Label(e.Sequence) }
+
+// Buffer describes the end's buffer, for the sidecar.
+func (e *End) Buffer() collectives.Buffer {
+	if e.WithGaps != nil {
+		return *e.WithGaps
+	}
+	return collectives.Buffer{Addr: e.Addr, Extent: e.Bytes, Blocks: collectives.Uniform(1, e.Bytes)}
+}
 
 // Request is an End or a Collective in flight. The caller provides its memory, and sets one of those two. The memory can be
 // used again once the state is final.

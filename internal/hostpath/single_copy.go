@@ -56,6 +56,9 @@ func (in *inbound) canAttach(peer *layout.Process) bool {
 	return in.attach == allowed
 }
 
+// stages reports whether an end rules out a single copy.
+func (p *Path) stages(e *End) bool { return p.alwaysStages || e.WithGaps != nil }
+
 func (p *Path) hasOwnCore() bool { return p.pace == shm.Roomy && p.keepsCore }
 
 // pipelinePays reports whether two overlapped copies beat cross-memory attach, although the sender may have other work. They
@@ -80,7 +83,7 @@ func (p *Path) chooseMethodLocked(r *Request, in *inbound) {
 	switch {
 	case bytes == 0:
 		r.method = mappedRead
-	case rendezvous.Addr == 0 || p.alwaysStages:
+	case rendezvous.Addr == 0 || p.stages(&r.End):
 	case sender.Process.Token == token[0]:
 		r.method = mappedRead
 	case rendezvous.Shared.Region != 0:

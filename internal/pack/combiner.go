@@ -112,7 +112,7 @@ func (c *Combiner) fold(from uintptr, stride, index, count uint64) error {
 	whole := collectives.Span{Bytes: array.Bytes}
 	total, next := operands[0], operands[1]
 	for input := range uint64(c.Inputs) {
-		Copy{&array.Shape, next, whole, from + uintptr(input*stride), true}.move()
+		Copy{&array.Shape, next, whole, from + uintptr(input*stride), true}.Move()
 		if input > 0 {
 			if err := c.Function(total-uintptr(array.TrueLower), next-uintptr(array.TrueLower), count); err != nil {
 				return err

@@ -23,18 +23,20 @@ type Copy struct {
 }
 
 // OnHost does the copy between two ranges of host memory. A bad address is an error, not a crash.
-func (c Copy) OnHost() error { return shm.Guard(c.move) }
+func (c Copy) OnHost() error { return shm.Guard(c.Move) }
 
-func (c Copy) move() {
+// Move is OnHost within a shm.Guard.
+func (c Copy) Move() {
 	packed := c.Packed
-	for at, bytes := range c.Shape.Runs(c.Part) {
+	c.Shape.EachRows(c.Part, func(at uint64, rows collectives.Rows) bool {
 		if c.Unpacks {
-			shm.Move(c.Addr+uintptr(at), packed, bytes)
+			shm.MoveRows(c.Addr+uintptr(at), packed, rows.Bytes, rows.Count, rows.Pitch, rows.Bytes)
 		} else {
-			shm.Move(packed, c.Addr+uintptr(at), bytes)
+			shm.MoveRows(packed, c.Addr+uintptr(at), rows.Bytes, rows.Count, rows.Bytes, rows.Pitch)
 		}
-		packed += uintptr(bytes)
-	}
+		packed += uintptr(rows.Bytes * rows.Count)
+		return true
+	})
 }
 
 // AddTo makes the copy a step of a queue. `owner` is the buffer's context, or 0 for host memory.

@@ -66,7 +66,7 @@ var mayImport = map[string]string{
 	"internal/engine/floatmode":  "",
 	"internal/sockauth/clibrary": "",
 
-	"internal/hostpath": "collectives/path shm collectives internal/engine internal/fault internal/layout",
+	"internal/hostpath": "collectives/path shm collectives internal/engine internal/fault internal/layout internal/pack",
 
 	"internal/devicepath/worklist": "shm internal/cuda internal/cuda/kernels",
 	"internal/devicepath/planner":  belowNetwork + "internal/engine internal/devicepath/worklist",

@@ -462,6 +462,9 @@ func TestWarmCallsAllocateNothing(t *testing.T) {
 		longHost := r.Prepare(harness.SumOf(100_000), scratch.Host, 1)
 		var group client.Group
 		var request client.Request
+		strided := tc.RecvBuffer(10 * column.extent)
+		ends := []client.End{column.over(tc, strided.From(0, 0), 10), column.over(tc, note.To(0, 0), 10)}
+		var requests [2]client.Request
 		for name, call := range map[string]func() error{
 			"group": func() error {
 				for _, x := range []*harness.PreparedCall{small, large} {
@@ -482,6 +485,20 @@ func TestWarmCallsAllocateNothing(t *testing.T) {
 					return assert.AnError
 				}
 				request.Recycle()
+				return err
+			},
+			"requests with gaps": func() error {
+				for i := range ends {
+					w, err := tc.Comm.Messages(harness.Blocking, ends[i])
+					if err != nil {
+						return err
+					}
+					requests[i].Recycle()
+					if w.DetachAs(&requests[i]); w.Run() != nil {
+						return assert.AnError
+					}
+				}
+				_, err := r.Process.WaitInto([]*client.Request{&requests[0], &requests[1]}, nil, harness.Blocking)
 				return err
 			},
 			"message": func() (err error) {

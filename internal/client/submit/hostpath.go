@@ -18,6 +18,8 @@ import (
 type hostPart struct {
 	hostpath.Request
 	elementBytes uint64
+	// collective is kept for the part's next Collective.
+	collective *hostpath.Collective
 }
 
 // handedOver returns the request that has taken the part's place, or nil.
@@ -43,7 +45,7 @@ func (r *Request) reset(rank *Rank, parts int) {
 func (r *Rank) BlankEnd(request *Request, elementBytes uint64) *hostpath.End {
 	request.reset(r, 1)
 	p := &request.parts[0]
-	p.Collective, p.elementBytes, p.Pairing, p.Eligible, p.Blocks = nil, elementBytes, 0, false, false
+	p.Collective, p.WithGaps, p.elementBytes, p.Pairing, p.Eligible, p.Blocks = nil, nil, elementBytes, 0, false, false
 	return &p.End
 }
 
@@ -62,10 +64,15 @@ func (r *Rank) StartOnHost(request *Request) (started bool, _ error) {
 // Recycle makes a request that has been completed, or never started, as good as new.
 func (r *Request) Recycle() {
 	parts := r.parts
-	*r = Request{}
-	if r.parts = parts[:0]; len(parts) > 0 {
-		parts[0].Submission = nil
+	// The sidecar has had at most a copy of work that has started on the host path.
+	if r.work != nil && len(parts) > 0 {
+		spareWork.Put(r.work)
 	}
+	for i := range parts {
+		parts[i].Submission = nil
+	}
+	*r = Request{}
+	r.parts = parts[:0]
 }
 
 // retireReceives retires the receives that the sidecar has finished, which would send a new one there too.
@@ -116,7 +123,10 @@ func (r *Request) startOnHost(rank *Rank, ops []*operation.Operation) {
 	for i, o := range ops {
 		p := &r.parts[i]
 		if p.End, p.Collective, p.elementBytes = endOf(o), nil, o.ElementBytes; !o.IsMessage() {
-			p.Collective = &hostpath.Collective{Call: o.Call, Buffers: buffersOf(o), IsRun: o.Sequence != 0}
+			if p.collective == nil {
+				p.collective = &hostpath.Collective{}
+			}
+			p.Collective, *p.collective = p.collective, hostpath.Collective{Call: o.Call, Buffers: buffersOf(o), IsRun: o.Sequence != 0}
 			rank.Host.StartCollective(&p.Request)
 			continue
 		}
@@ -128,7 +138,12 @@ func (r *Request) startOnHost(rank *Rank, ops []*operation.Operation) {
 }
 
 func endOf(o *operation.Operation) hostpath.End {
-	return hostpath.End{Message: o.Message, Addr: o.Buffers[o.Message.Verb.Side()].Addr, Sequence: o.Sequence, Pairing: o.Pairing, Eligible: true}
+	b := &o.Buffers[o.Message.Verb.Side()].Buffer
+	end := hostpath.End{Message: o.Message, Addr: b.Addr, Sequence: o.Sequence, Pairing: o.Pairing, Eligible: true}
+	if !b.Layout.Dense() {
+		end.WithGaps = b
+	}
+	return end
 }
 
 func buffersOf(o *operation.Operation) [2]*collectives.Buffer {

@@ -29,10 +29,13 @@ type Request struct {
 func (r *Request) onHost() bool { return r.work == nil || len(r.parts) > 0 }
 
 // Detach makes the work an `i` form. The request can be used once the work has started.
-func (w *Work) Detach() *Request {
-	w.request = &Request{work: w}
-	w.request.unstarted.Store(true)
-	return w.request
+func (w *Work) Detach() *Request { return w.DetachAs(&Request{}) }
+
+// DetachAs is Detach with a request that is new or has been recycled.
+func (w *Work) DetachAs(r *Request) *Request {
+	w.request, r.work = r, w
+	r.unstarted.Store(true)
+	return r
 }
 
 var (

@@ -16,7 +16,6 @@
 package submit
 
 import (
-	"slices"
 	"sync"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -81,24 +80,28 @@ type Work struct {
 	request    *Request
 	submission *submission // once its group has ended
 
-	// Room for what a call needs, so that all of it can be recycled.
-	first    operation.Operation
-	second   *operation.Operation
-	pointers [2]*operation.Operation
+	// room has the operations that the work has had in any of its uses, so that they are recycled too. Ops is its start.
+	room []*operation.Operation
 	// next is the following work that shares its submission.
 	next *Work
 }
+
+// mostRoom bounds what recycled work keeps. A halo exchange with all 26 neighbors of a cell fits.
+const mostRoom = 64
 
 var spareWork = sync.Pool{New: func() any { return &Work{} }}
 
 // NewWork returns a call on a stream that has no operations yet.
 func (r *Rank) NewWork(stream streams.Stream) (w *Work, err error) {
 	w = spareWork.Get().(*Work)
-	second := w.second
+	room := w.room
+	if len(room) > mostRoom {
+		room = nil
+	}
 	*w = Work{}
-	w.rank, w.Status, w.second = r, operation.EmptyStatus(), second
+	w.rank, w.Status, w.room = r, operation.EmptyStatus(), room
 	if next, inGroup := stream.(*groupStream); inGroup {
-		w.Pending = next.previous.Ops[:min(len(next.previous.Ops), len(w.pointers))]
+		w.Pending = next.previous.Ops[:min(len(next.previous.Ops), 2)]
 		if next.isUnchanged() {
 			w.On = next.previous.On
 			return w, nil
@@ -109,22 +112,16 @@ func (r *Rank) NewWork(stream streams.Stream) (w *Work, err error) {
 	return w, err
 }
 
-// Add gives the work another operation, which is blank. The first two take no allocation.
+// Add gives the work another operation, which is blank.
 func (w *Work) Add() *operation.Operation {
-	if len(w.Ops) >= len(w.pointers) {
-		w.Ops = append(w.Ops, &operation.Operation{})
-		return w.Ops[len(w.Ops)-1]
+	n := len(w.Ops)
+	if n == len(w.room) {
+		w.room = append(w.room, &operation.Operation{})
+	} else {
+		*w.room[n] = operation.Operation{}
 	}
-	o := &w.first
-	if len(w.Ops) > 0 {
-		if w.second == nil {
-			w.second = &operation.Operation{}
-		}
-		o = w.second
-		*o = operation.Operation{}
-	}
-	w.Ops = append(w.pointers[:len(w.Ops)], o)
-	return o
+	w.Ops = w.room[:n+1]
+	return w.room[n]
 }
 
 // Blocks reports whether the caller will wait for the work.
@@ -152,14 +149,14 @@ func (w *Work) facts(alone bool) path.Facts {
 
 // facts returns those that do not depend on how the operations are called.
 func (r *Rank) facts(ops []*operation.Operation) path.Facts {
-	every := func(holds func(*operation.Operation) bool) bool {
-		return len(ops) > 0 && !slices.ContainsFunc(ops, func(o *operation.Operation) bool { return !holds(o) })
+	every := (path.OneNode | path.HostMemory | path.DenseOrMessage | path.RegularOperation).If(len(ops) > 0)
+	for _, o := range ops {
+		every &= path.OneNode.If(r.LeavesNode == nil || !r.LeavesNode(o)) |
+			path.HostMemory.If(o.Buffers[collectives.Send].OnHost() && o.Buffers[collectives.Recv].OnHost()) |
+			path.DenseOrMessage.If(o.IsMessage() || o.IsDenseIn(0)) |
+			path.RegularOperation.If(isRegular(o))
 	}
-	return path.FastPathsOn.If(r.FastPaths) |
-		path.OneNode.If(r.LeavesNode == nil || !slices.ContainsFunc(ops, r.LeavesNode)) |
-		path.DenseHostMemory.If(every(func(o *operation.Operation) bool { return o.IsDenseIn(0) })) |
-		path.RegularOperation.If(every(isRegular)) |
-		path.HostAreaOpen.If(r.Host.Usable())
+	return every | path.FastPathsOn.If(r.FastPaths) | path.HostAreaOpen.If(r.Host.Usable())
 }
 
 func isRegular(o *operation.Operation) bool {
