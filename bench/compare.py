@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import math
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -74,7 +76,9 @@ class Session:
         with contextlib.ExitStack() as stack:
             commands = {run.who.sidecar for run in runs if run.who.sidecar}
             sockets = {command: stack.enter_context(sidecar(command)) for command in commands}
-            for who, ranks, arguments, prefix in runs * self.options.turns:
+            # What ran before can decide which cores a program gets, so the order varies.
+            later = [random.sample(runs, len(runs)) for _ in range(self.options.turns - 1)]
+            for who, ranks, arguments, prefix in itertools.chain(runs, *later):
                 if time.monotonic() > self.deadline:
                     print(f"{mode}: the time is over, so some rows are missing", file=sys.stderr)
                     return

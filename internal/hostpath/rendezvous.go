@@ -22,14 +22,16 @@ func (p *Path) proposeLocked(r *Request) outcome {
 	}
 	p.numberLocked(&r.End)
 	rendezvous := layout.Rendezvous{Sequence: uint32(r.Sequence), Addr: uint64(r.Addr)}
-	if p.stages(&r.End) {
-		rendezvous.Addr = 0
-	} else if r.Bytes >= leastSingleCopy {
-		if place, shared := p.owner.Share(r.Addr, r.Bytes); shared {
+	shared := false
+	if r.Bytes >= leastSingleCopy && !p.stages(&r.End) {
+		var place layout.PeerBuffer
+		if place, shared = p.owner.Share(r.Addr, r.Bytes); shared {
 			rendezvous.Shared = place
-		} else if r.Blocks && p.hasOwnCore() && p.idle() {
-			rendezvous.Addr = 0 // the sender has nothing to do but its half of the pipeline
 		}
+	}
+	// A sender that only blocks has nothing to do but its half of the pipeline.
+	if p.stages(&r.End) || !shared && r.Blocks && p.hasOwnCore() && p.idle() {
+		rendezvous.Addr = 0
 	}
 	out.ring.Envelopes[out.tail%layout.RingEnvelopes].SetRendezvous(rendezvous)
 	r.position = out.tail
