@@ -77,6 +77,29 @@ func (l Layout) Disjoint() bool {
 	return true
 }
 
+// Rows is the same Span of each of Count runs of a Layout. The first starts At this place, and the others follow Pitch bytes apart.
+type Rows struct {
+	Span
+	At, Count, Pitch uint64
+}
+
+// EachRows covers a part of the packed form, in order, for a copy by the CPU.
+func (l *Layout) EachRows(part Span, visit func(Rows)) {
+	if l.Dense() {
+		visit(Rows{Span: part, Count: 1})
+		return
+	}
+	index, skip, inner := part.Offset/l.Run, part.Offset%l.Run, l.Dims[0]
+	for left := part.Bytes; left > 0; skip = 0 {
+		rows := Rows{Span{skip, min(l.Run-skip, left)}, l.Locate(index * l.Run), 1, inner.Stride}
+		if rows.Bytes == l.Run {
+			rows.Count = min(inner.Count-index%inner.Count, left/l.Run)
+		}
+		visit(rows)
+		left, index = left-rows.Count*rows.Bytes, index+rows.Count
+	}
+}
+
 // Box is memory that one three-dimensional copy can move: Planes planes, Slab bytes apart, of Rows
 // rows, Pitch bytes apart, of Run bytes. Rows do not overlap, and Slab is a multiple of Pitch.
 type Box struct{ Run, Rows, Pitch, Planes, Slab uint64 }

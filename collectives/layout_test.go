@@ -72,7 +72,7 @@ func TestTypesLocateEveryByte(t *testing.T) {
 	assert.Len(t, depths, MaxDims+1)
 }
 
-func TestBoxesCoverAnyPartInOrder(t *testing.T) {
+func TestBoxesAndRowsCoverAnyPartInOrder(t *testing.T) {
 	rng := rand.New(rand.NewPCG(2, 0))
 	for range 2000 {
 		array, want := randomArray(t, rng)
@@ -87,6 +87,12 @@ func TestBoxesCoverAnyPartInOrder(t *testing.T) {
 			got = append(got, byteMap{start}.repeat(box.Run, 1).repeat(box.Rows, box.Pitch).repeat(box.Planes, box.Slab)...)
 		}
 		require.Equal(t, want[part.Offset:part.End()], got, "%+v of %+v", part, array)
+
+		got = got[:0]
+		array.Layout.EachRows(part, func(rows Rows) {
+			got = append(got, byteMap{rows.At + rows.Offset}.repeat(rows.Bytes, 1).repeat(rows.Count, rows.Pitch)...)
+		})
+		require.Equal(t, want[part.Offset:part.End()], got, "rows: %+v of %+v", part, array)
 	}
 }
 

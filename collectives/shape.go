@@ -20,54 +20,35 @@ func mapped(m *typemap.Map) Shape {
 	return Shape{Layout{Run: m.Bytes, Dims: [MaxDims]Dim{{Count: 1}}}, m}
 }
 
-// Rows is Count runs of so many adjacent Bytes, which start Pitch bytes apart.
-type Rows struct{ Bytes, Count, Pitch uint64 }
-
-// EachRows covers a part of the packed form, in order, until yield returns false. It gives each Rows with its place in the buffer.
-// It is not an iterator because, within that of Runs, one would move every Shape to the heap.
-func (s *Shape) EachRows(part Span, yield func(at uint64, _ Rows) bool) {
-	l := &s.Layout
-	if l.Dense() {
-		_ = part.Bytes == 0 || yield(part.Offset, Rows{Bytes: part.Bytes, Count: 1})
-		return
-	}
-	index, skip := part.Offset/l.Run, part.Offset%l.Run
-	base, row := l.Locate(index*l.Run), index%l.Dims[0].Count
-	for left := part.Bytes; left > 0; skip = 0 {
-		rows := Rows{min(l.Run-skip, left), 1, l.Dims[0].Stride}
-		if s.Map == nil {
-			if rows.Bytes == l.Run {
-				rows.Count = min(l.Dims[0].Count-row, left/l.Run)
-			}
-			if !yield(base+skip, rows) {
-				return
-			}
-		} else {
-			for at, length := range s.Map.Runs(skip, skip+rows.Bytes) {
-				if !yield(base+at, Rows{Bytes: length, Count: 1}) {
-					return
-				}
-			}
-		}
-		// Locate divides, so it is only for the outer strides.
-		left, index, row, base = left-rows.Count*rows.Bytes, index+rows.Count, row+rows.Count, base+rows.Count*rows.Pitch
-		if row == l.Dims[0].Count {
-			base, row = l.Locate(index*l.Run), 0
-		}
-	}
-}
-
 // Runs yields the place and length of each run of adjacent bytes in a part of the packed form, in order.
 func (s *Shape) Runs(part Span) iter.Seq2[uint64, uint64] {
 	return func(yield func(at, bytes uint64) bool) {
-		s.EachRows(part, func(at uint64, rows Rows) bool {
-			for row := range rows.Count {
-				if !yield(at+row*rows.Pitch, rows.Bytes) {
-					return false
+		l := &s.Layout
+		if l.Dense() {
+			_ = part.Bytes == 0 || yield(part.Offset, part.Bytes)
+			return
+		}
+		index, skip := part.Offset/l.Run, part.Offset%l.Run
+		base, row := l.Locate(index*l.Run), index%l.Dims[0].Count
+		for left := part.Bytes; left > 0; skip = 0 {
+			bytes := min(l.Run-skip, left)
+			if s.Map == nil {
+				if !yield(base+skip, bytes) {
+					return
+				}
+			} else {
+				for at, length := range s.Map.Runs(skip, skip+bytes) {
+					if !yield(base+at, length) {
+						return
+					}
 				}
 			}
-			return true
-		})
+			// Locate divides, so it is only for the outer strides.
+			left, index, row, base = left-bytes, index+1, row+1, base+l.Dims[0].Stride
+			if row == l.Dims[0].Count {
+				base, row = l.Locate(index*l.Run), 0
+			}
+		}
 	}
 }
 

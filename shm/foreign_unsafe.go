@@ -53,6 +53,11 @@ func MoveRows(to, from uintptr, bytes, rows, toPitch, fromPitch uint64) {
 	}
 }
 
+// MoveOne is Move for the bytes of a T, and takes no call.
+//
+//go:norace
+func MoveOne[T any](to, from uintptr) { **(**T)(unsafe.Pointer(&to)) = **(**T)(unsafe.Pointer(&from)) }
+
 //go:norace
 func moveElements[T any](to, from uintptr, count, toPitch, fromPitch uint64) {
 	out, in := unsafe.Pointer(byteAt(to)), unsafe.Pointer(byteAt(from))

@@ -31,18 +31,6 @@ func (e *End) write(offset, bytes uint64, from uintptr) {
 	}
 }
 
-// put is write for a whole message that is on the goroutine's stack, which may move.
-func (e *End) put(data []byte) {
-	if e.WithGaps == nil {
-		shm.Put(e.Addr, data)
-		return
-	}
-	for at, bytes := range e.WithGaps.Runs(collectives.Span{Bytes: uint64(len(data))}) {
-		shm.Put(e.Addr+uintptr(at), data[:bytes])
-		data = data[bytes:]
-	}
-}
-
 // copyIn is read into a circular buffer, at a position.
 func (e *End) copyIn(offset, bytes uint64, buffer []byte, position uint64) {
 	for moved := uint64(0); moved < bytes; {

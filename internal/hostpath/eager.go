@@ -199,9 +199,10 @@ func (in *inbound) receiveNext(e *End, found *collectives.Message, spins bool, c
 	if envelope.Pairing != e.Pairing || !e.Selects(found.Tag) || found.Bytes > e.Bytes || !e.Takes(found) {
 		return
 	}
-	if data := envelope.Inline; found.Bytes <= uint64(len(data)) {
+	if found.Bytes <= uint64(len(in.inline)) {
+		in.inline = envelope.Inline
 		if *claimed = in.ring.ClaimAndRelease(position); *claimed {
-			e.put(data[:found.Bytes])
+			e.write(0, found.Bytes, shm.AddressOf(in.inline[:]))
 		}
 	} else if *claimed = in.ring.Claim(position); *claimed {
 		e.copyOut(0, found.Bytes, in.ring.Data[:], envelope.Start)
@@ -216,11 +217,11 @@ func (in *inbound) receiveNext(e *End, found *collectives.Message, spins bool, c
 // takeEagerLocked claims an eager envelope for a receive, and reports whether it was the first to.
 func (p *Path) takeEagerLocked(r *Request, in *inbound, envelope *layout.Envelope, state layout.EnvelopeState) bool {
 	if r.Found.Bytes <= uint64(len(envelope.Inline)) {
-		data := envelope.Inline
+		in.inline = envelope.Inline
 		if !in.ring.ClaimAndRelease(r.position) {
 			return false
 		}
-		r.put(data[:r.Found.Bytes])
+		r.write(0, r.Found.Bytes, shm.AddressOf(in.inline[:]))
 		r.method, r.moved = eager, r.Found.Bytes
 		p.unpostLocked(r)
 		p.finishLocked(r, Done)

@@ -36,6 +36,8 @@ type inbound struct {
 	// requested is the position in the pipeline of the next message that is requested.
 	requested uint64
 	attach    attach
+	// inline keeps a short message while its envelope is released.
+	inline [len(layout.Envelope{}.Inline)]byte
 }
 
 // refresh notes the envelopes that have arrived.

@@ -8,6 +8,7 @@ package pack
 
 import (
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/collectives/typemap"
 	"github.com/commsvc/commsvc/internal/cuda"
 	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
@@ -28,15 +29,38 @@ func (c Copy) OnHost() error { return shm.Guard(c.Move) }
 // Move is OnHost within a shm.Guard.
 func (c Copy) Move() {
 	packed := c.Packed
-	c.Shape.EachRows(c.Part, func(at uint64, rows collectives.Rows) bool {
-		if c.Unpacks {
-			shm.MoveRows(c.Addr+uintptr(at), packed, rows.Bytes, rows.Count, rows.Pitch, rows.Bytes)
-		} else {
-			shm.MoveRows(packed, c.Addr+uintptr(at), rows.Bytes, rows.Count, rows.Bytes, rows.Pitch)
+	c.Shape.Layout.EachRows(c.Part, func(rows collectives.Rows) {
+		switch first := c.Addr + uintptr(rows.At); {
+		case c.Shape.Map != nil:
+			moveMapped(c.Shape.Map, rows, first, packed, c.Unpacks)
+		case c.Unpacks:
+			shm.MoveRows(first+uintptr(rows.Offset), packed, rows.Bytes, rows.Count, rows.Pitch, rows.Bytes)
+		default:
+			shm.MoveRows(packed, first+uintptr(rows.Offset), rows.Bytes, rows.Count, rows.Bytes, rows.Pitch)
 		}
-		packed += uintptr(rows.Bytes * rows.Count)
-		return true
+		packed += uintptr(rows.Count * rows.Bytes)
 	})
+}
+
+func moveMapped(m *typemap.Map, rows collectives.Rows, base, packed uintptr, unpacks bool) {
+	for range rows.Count {
+		for at, bytes := range m.Runs(rows.Offset, rows.End()) {
+			to, from := packed, base+uintptr(at)
+			if unpacks {
+				to, from = from, to
+			}
+			switch bytes {
+			case 4:
+				shm.MoveOne[[4]byte](to, from)
+			case 8:
+				shm.MoveOne[[8]byte](to, from)
+			default:
+				shm.Move(to, from, bytes)
+			}
+			packed += uintptr(bytes)
+		}
+		base += uintptr(rows.Pitch)
+	}
 }
 
 // AddTo makes the copy a step of a queue. `owner` is the buffer's context, or 0 for host memory.

@@ -463,7 +463,7 @@ func TestWarmCallsAllocateNothing(t *testing.T) {
 		var group client.Group
 		var request client.Request
 		strided := tc.RecvBuffer(10 * column.extent)
-		ends := []client.End{column.over(tc, strided.From(0, 0), 10), column.over(tc, note.To(0, 0), 10)}
+		ends := []client.End{column.over(tc, strided.From(0, 0), 10), column.over(tc, note.To(0, 0), 5)}
 		var requests [2]client.Request
 		for name, call := range map[string]func() error{
 			"group": func() error {
