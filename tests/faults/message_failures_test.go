@@ -39,24 +39,57 @@ func TestProbeAfterTheSenderHasLeft(t *testing.T) {
 	harness.RunCases(t, harness.HostPaths[1:], 2, slowProbeFindsADepartedRanksMessage)
 }
 
-// Managed memory is staged, and these strides take a copy for each element. So the call fills the stream behind its own wait.
-func TestCallThatFillsItsStreamReturnsItsTruncation(t *testing.T) {
+func TestCallThatFillsItsStreamReturnsItsError(t *testing.T) {
 	harness.NeedFakeGPU(t)
-	harness.RunCases(t, []harness.Path{{Memory: scratch.Managed, Order: scratch.CUDAStream}}, 2, func(tc *harness.Case) {
-		const elements, extent = 4096, 7
-		if tc.Me == 1 {
-			tc.OK(tc.Finish(tc.SendBuffer(1, 2*elements+1).To(0, 0)))
-			return
-		}
-		pair, err := collectives.Byte.Type().Vector(2, 1, 2, 1)
-		tc.OK(err)
-		end := tc.RecvBuffer(elements*extent).From(1, 0)
-		end.Count = elements
-		end.Type, err = pair.Resized(0, extent)
-		tc.OK(err)
-		tc.Fails(tc.Work(end).Run(), fault.Truncate)
-		tc.OK(tc.Comm.Err())
-	})
+	harness.RunCases(t, []harness.Path{{Memory: scratch.Managed, Order: scratch.CUDAStream}}, 2, receiveIsTruncated, waitIsTruncated, waitIsAborted)
+}
+
+const fillingElements = 4096
+
+// fillingReceive is staged, and its strides take a copy for each element. So its call fills the stream behind its own wait.
+func fillingReceive(tc *harness.Case) client.End {
+	const extent = 7
+	pair, err := collectives.Byte.Type().Vector(2, 1, 2, 1)
+	tc.OK(err)
+	end := tc.RecvBuffer(fillingElements*extent).From(1, 0)
+	end.Count = fillingElements
+	end.Type, err = pair.Resized(0, extent)
+	tc.OK(err)
+	return end
+}
+
+func sendTooMuch(tc *harness.Case) { tc.OK(tc.Finish(tc.SendBuffer(1, 2*fillingElements+1).To(0, 0))) }
+
+func receiveIsTruncated(tc *harness.Case) {
+	if tc.Me == 1 {
+		sendTooMuch(tc)
+		return
+	}
+	tc.Fails(tc.Work(fillingReceive(tc)).Run(), fault.Truncate)
+	tc.OK(tc.Comm.Err())
+}
+
+// waitWhile has rank 1 strike while rank 0 is in a wait that fills its stream. That call shows no sign of having blocked, so
+// rank 1 can only pause.
+func waitWhile(tc *harness.Case, strike harness.CaseFunc, want fault.Code) {
+	if tc.Me == 1 {
+		tc.Barrier("waits")
+		time.Sleep(300 * time.Millisecond)
+		strike(tc)
+		return
+	}
+	request := tc.Start(fillingReceive(tc))
+	tc.Barrier("waits")
+	tc.Fails(tc.WaitOnStream(request), want)
+}
+
+func waitIsTruncated(tc *harness.Case) {
+	waitWhile(tc, sendTooMuch, fault.Truncate)
+	tc.OK(tc.Comm.Err())
+}
+
+func waitIsAborted(tc *harness.Case) {
+	waitWhile(tc, func(tc *harness.Case) { tc.Comm.Abort() }, fault.Aborted)
 }
 
 func departedPeerFailsWhatWaitsForIt(tc *harness.Case) {

@@ -147,7 +147,7 @@ func (s *Submission) beginOneShotLocked(mark uint64) {
 	f.Done.Store(0)
 	f.Passed.Store(0)
 	f.ResetWait(s.IsRequest || s.Buffered)
-	if s.starting.Store(onCUDA); !onCUDA && !s.StagesDevice() {
+	if s.enqueuing.Store(onCUDA); !onCUDA && !s.StagesDevice() {
 		s.announced = layout.All
 	}
 	if s.ticket = s.queue.tracker.nextTicketLocked(); s.IsRequest {
@@ -198,7 +198,7 @@ func (s *Submission) StartErr() error { return s.takeErr(false) }
 
 func (s *Submission) takeErr(waits bool) error {
 	// Either this sees the failure, or stopLocked sees that the call has ended.
-	if s.starting.Store(false); s.queue.cause.Load() == nil && s.dueTruncation.Load() == nil {
+	if s.enqueuing.Store(false); s.queue.cause.Load() == nil && s.dueTruncation.Load() == nil {
 		return nil
 	}
 	t := s.lock()

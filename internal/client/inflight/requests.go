@@ -27,6 +27,7 @@ func (r Request) tryAttachLocked(waiter *operation.Stream) bool {
 		s.waiter, s.attached = *waiter, true
 	} else if s.attachLocked(waiter, t.nextTicketLocked(), s.queue.history.AddIssued(0)); !waiter.Blocking() {
 		s.thread = t.env.CurrentThread()
+		s.enqueuing.Store(waiter.IsCUDA())
 	}
 	return true
 }
@@ -43,8 +44,8 @@ func (r Request) AttachCaller() (over, attached bool) {
 	return false, r.tryAttachLocked(&operation.Stream{})
 }
 
-// AttachStream reports whether a stream has become the request's waiter. If so, the caller must enqueue the second half and
-// then Exit the queue. It is too late to hold the stream for a truncation that has already happened, so the caller must
+// AttachStream reports whether a stream has become the request's waiter. If so, the caller must enqueue the second half, ask
+// for the submission's Err, and then Exit the queue. It is too late to hold the stream for a truncation that has already happened, so the caller must
 // Report that.
 func (r Request) AttachStream(waiter *operation.Stream) (attached bool, truncation *failure.Failure) {
 	s := r.s

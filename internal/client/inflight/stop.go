@@ -59,11 +59,11 @@ func stopLocked(queues []*Queue, sidecarGone bool) (released bool) {
 	}
 
 	for _, s := range ended {
-		// The call that is starting it will return the error, but a full stream may block that call until the release.
-		if s.stopped = true; s.failed != nil && s.starting.Swap(false) {
+		// The call that is enqueuing it will return the error, but a full stream may block that call until the release.
+		if s.stopped = true; s.failed != nil && s.enqueuing.Swap(false) {
 			s.holds.ErrorDue = true
 			s.queue.failures.Sticky().ReturnTo(s.thread)
-			s.queue.tracker.failures.TellCaller(s.On.ID, s.thread)
+			s.queue.tracker.failures.TellCaller(cmp.Or(s.waiter.ID, s.On.ID), s.thread)
 		}
 		released = s.releaseLocked() || released
 	}

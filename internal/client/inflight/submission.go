@@ -30,8 +30,8 @@ type Submission struct {
 	owner Owner
 	// holders counts those who may look at the submission: its call, its queue until it retires, and others who Retain it.
 	holders atomic.Int32
-	// starting says that the call which starts the submission on a CUDA stream has yet to look for its error.
-	starting atomic.Bool
+	// enqueuing says that a call which puts a half of the submission on a CUDA stream has yet to look for its error.
+	enqueuing atomic.Bool
 	// dueTruncation is for that call to return. Only the lock's holder changes it.
 	dueTruncation atomic.Pointer[failure.Failure]
 	recording     *recording // if the batch is Recorded
@@ -55,7 +55,7 @@ type Submission struct {
 	cancelling bool                 // the sidecar has been asked to take the message back
 	failed     *operation.Operation // the first that has failed
 	stopped    bool                 // it has failed or was truncated, and nothing uses its buffers any more
-	heldEarly  bool                 // the monitor has seen a truncation hold its stream while it was starting
+	heldEarly  bool                 // the monitor has seen a truncation hold its stream during such a call
 	orphaned   bool                 // a stream of its is broken, and may never pass it
 	retired    bool
 	holds      failure.Holds

@@ -28,11 +28,11 @@ func (t *Tracker) Truncated(member uint64) {
 	}
 }
 
-// unblockCallLocked is for each round of the monitor. A plain call with many copies to enqueue behind its wait can fill the
+// unblockCallLocked is for each round of the monitor. A call with many copies to enqueue behind its wait can fill the
 // stream that its own truncation holds. That call then counts as told, and returns the truncation.
 func (s *Submission) unblockCallLocked() {
 	truncation, _ := s.holds.Holder()
-	if truncation == nil || s.failed != nil || s.IsRequest || !s.starting.Load() {
+	if truncation == nil || s.failed != nil || !s.enqueuing.Load() {
 		return
 	}
 	if !s.heldEarly {
@@ -40,7 +40,7 @@ func (s *Submission) unblockCallLocked() {
 		return
 	}
 	// Either the call sees this store, or the swap sees that the call has ended.
-	if s.dueTruncation.Store(truncation); s.starting.Swap(false) {
+	if s.dueTruncation.Store(truncation); s.enqueuing.Swap(false) {
 		s.holds.Tell()
 	} else {
 		s.dueTruncation.Store(nil)

@@ -177,6 +177,8 @@ struct buffer *new_buffer(struct layout layout, size_t count, commsvc_op_t op) {
 }
 
 void fetch_buffers(void) {
+    /* The copies of a receive with gaps may have filled the stream that its truncation holds. */
+    if (self.truncates) self.truncates = 0, now();
     for (struct buffer *b = buffers; b < buffers + buffer_count; b++) download(b->part, b->data - b->guard, b->total);
     now();
 }

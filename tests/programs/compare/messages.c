@@ -52,6 +52,7 @@ static void receive_message(struct receive r, commsvc_request_t *request) {
     size_t count = room / layout.elements;
     char *data = new_buffer(layout, count, 0)->data;
     commsvc_status_t status;
+    self.truncates |= count * layout.elements < r.take.elements;
     note("%srecv of %zu from %d with tag %d", request ? "i" : "", room, r.source, r.tag);
     if (request) {
         OK(commsvc_irecv(data, count, layout.type, r.source, r.tag, self.comm, either(), request));
@@ -148,6 +149,7 @@ void shift(void) {
     char *out = new_buffer(layout, count, 0)->data, *in = new_buffer(layout, room, 0)->data;
     int tag = own(2) ? m.tag : COMMSVC_ANY_TAG, form = own(3);
     commsvc_status_t status;
+    self.truncates |= room < count;
     note("%ssendrecv of %zu to %d, and of %zu from %d", form ? "" : "i", count, dest, room, source);
 #define SHIFT(call, ...) call(out, count, dest, m.tag, in, room, layout.type, source, tag, self.comm, __VA_ARGS__)
     if (form == 0) OK(SHIFT(commsvc_isendrecv, either(), new_request()));

@@ -16,6 +16,7 @@ extern _Thread_local struct rank {
     int step;
     commsvc_stream_t stream;
     char *arena;
+    int truncates; /* the step has a receive that is too short */
 } self;
 
 uint64_t next_random(uint64_t *state);

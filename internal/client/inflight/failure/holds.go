@@ -38,7 +38,7 @@ func (s *streamFailure) endHold() bool {
 // Holds is the failures of the streams that wait for one submission. The zero value has none.
 type Holds struct {
 	failures []*streamFailure
-	// ErrorDue says that the call which starts the submission returns its error, so a later strike holds nothing.
+	// ErrorDue says that the call which enqueues the submission returns its error, so a later strike holds nothing.
 	ErrorDue bool
 }
 
