@@ -203,7 +203,9 @@ func (s *submission) PinFlags(ctx cuda.Context, contextID uint64) (shift uintptr
 
 // askForPolling has the sidecar watch for a GPU's starts of recorded submissions. It watches any other from its posting.
 func (s *submission) askForPolling() {
-	if s.Recorded && !s.rank.Stager.Mailbox.GPUStarts.Swap(true) {
+	// The sidecar reads the flag at each poll, so a write at each start would take its cache line away.
+	if asked := &s.rank.Stager.Mailbox.GPUStarts; s.Recorded && !asked.Load() {
+		asked.Store(true)
 		s.rank.Doorbell.Ring()
 	}
 }
