@@ -83,7 +83,8 @@ type Rows struct {
 	At, Count, Pitch uint64
 }
 
-// EachRows covers a part of the packed form, in order, for a copy by the CPU.
+// EachRows covers a part of the packed form, in order, for a copy by the CPU. Shape.Runs does not build on it, because the
+// nested closures would move its callers' buffers to the heap.
 func (l *Layout) EachRows(part Span, visit func(Rows)) {
 	if l.Dense() {
 		visit(Rows{Span: part, Count: 1})

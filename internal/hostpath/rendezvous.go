@@ -22,16 +22,12 @@ func (p *Path) proposeLocked(r *Request) outcome {
 	}
 	p.numberLocked(&r.End)
 	rendezvous := layout.Rendezvous{Sequence: uint32(r.Sequence), Addr: uint64(r.Addr)}
-	shared := false
-	if r.Bytes >= leastSingleCopy && !p.stages(&r.End) {
-		var place layout.PeerBuffer
-		if place, shared = p.owner.Share(r.Addr, r.Bytes); shared {
-			rendezvous.Shared = place
-		}
-	}
-	// A sender that only blocks has nothing to do but its half of the pipeline.
-	if p.stages(&r.End) || !shared && r.Blocks && p.hasOwnCore() && p.idle() {
+	if p.stages(&r.End) {
 		rendezvous.Addr = 0
+	} else if place, shared := p.shareIfLong(&r.End); shared {
+		rendezvous.Shared = place
+	} else if r.Blocks && p.hasOwnCore() && p.idle() {
+		rendezvous.Addr = 0 // the sender has nothing to do but its half of the pipeline
 	}
 	out.ring.Envelopes[out.tail%layout.RingEnvelopes].SetRendezvous(rendezvous)
 	r.position = out.tail

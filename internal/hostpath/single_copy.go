@@ -59,6 +59,14 @@ func (in *inbound) canAttach(peer *layout.Process) bool {
 // stages reports whether an end rules out a single copy.
 func (p *Path) stages(e *End) bool { return p.alwaysStages || e.WithGaps != nil }
 
+// shareIfLong is Owner.Share for a send that is worth a single copy.
+func (p *Path) shareIfLong(e *End) (_ layout.PeerBuffer, shared bool) {
+	if e.Bytes < leastSingleCopy {
+		return layout.PeerBuffer{}, false
+	}
+	return p.owner.Share(e.Addr, e.Bytes)
+}
+
 func (p *Path) hasOwnCore() bool { return p.pace == shm.Roomy && p.keepsCore }
 
 // pipelinePays reports whether two overlapped copies beat cross-memory attach, although the sender may have other work. They

@@ -45,8 +45,8 @@ func (r Request) AttachCaller() (over, attached bool) {
 }
 
 // AttachStream reports whether a stream has become the request's waiter. If so, the caller must enqueue the second half, ask
-// for the submission's Err, and then Exit the queue. It is too late to hold the stream for a truncation that has already happened, so the caller must
-// Report that.
+// for the submission's Err, and then Exit the queue. It is too late to hold the stream for a truncation that has already
+// happened, so the caller must Report that.
 func (r Request) AttachStream(waiter *operation.Stream) (attached bool, truncation *failure.Failure) {
 	s := r.s
 	t := s.lock()

@@ -101,7 +101,8 @@ func (r *Rank) NewWork(stream streams.Stream) (w *Work, err error) {
 	*w = Work{}
 	w.rank, w.Status, w.room = r, operation.EmptyStatus(), room
 	if next, inGroup := stream.(*groupStream); inGroup {
-		w.Pending = next.previous.Ops[:min(len(next.previous.Ops), 2)]
+		const mostPending = 2 // each costs a search for every buffer of this call
+		w.Pending = next.previous.Ops[:min(len(next.previous.Ops), mostPending)]
 		if next.isUnchanged() {
 			w.On = next.previous.On
 			return w, nil
