@@ -13,8 +13,10 @@ ENTRY(COUNTED(Recv), void *buf, COUNT count, MPI_Datatype type, int source, int 
 #define CALL NEXT(COUNTED(Recv))(buf, count, type, source, tag, comm, status)
     if (BYPASSED) return CALL;
     const void *device = on_device(buf, count, type);
+    if (!device && receives_are_plain(true)) return ON_HOST(RECEIVED(), CALL);
+    Blocked *thread = !device && sends_are_plain(true) ? begin_blocking(source, tag, comm) : NULL;
     MPI_Request request;
-    return !device && receives_are_plain(true) ? ON_HOST(RECEIVED(), CALL) : wait_for_one(START_RECEIVE(&request), &request, status);
+    return thread ? ON_HOST(RECEIVED(), end_blocking(thread, CALL)) : wait_for_one(START_RECEIVE(&request), &request, status);
 #undef CALL
 }
 
@@ -60,12 +62,11 @@ ENTRY(COUNTED(Sendrecv), EXCHANGE_PARAMETERS, MPI_Status *status) {
     const void *from_device = on_device(send, scount, stype), *device = on_device(buf, count, type);
     if (from_device || device || !sends_are_plain(true)) return exchange(SENT, RECEIVED(), status);
     if (receives_are_plain(true)) return ON_HOST(RECEIVED(), CALL);
-    MPI_Request sent, received;
-    int result = NEXT(COUNTED(Isend))(send, scount, stype, dest, stag, comm, &sent);
-    if (result) return result;
-    if ((result = START_RECEIVE(&received))) return NEXT(Cancel)(&sent), NEXT(Request_free)(&sent), result;
-    result = wait_for_one(MPI_SUCCESS, &received, status);
-    return NEXT(Wait)(&sent, MPI_STATUS_IGNORE) ?: result;
+    if (layer.devices_in_use) return exchange(SENT, RECEIVED(), status);
+    MPI_Request received;
+    int result = START_RECEIVE(&received);
+    if (!result && (result = NEXT(COUNTED(Send))(send, scount, stype, dest, stag, comm))) cancel_request(&received), free_request(&received);
+    return wait_for_one(result, &received, status);
 #undef CALL
 }
 

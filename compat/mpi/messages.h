@@ -172,6 +172,30 @@ void free_held(Held *held);
 
 void forget_held_of(MPI_Comm comm);
 
+/* A thread that is in the MPI's own MPI_Probe or MPI_Recv, without the lock. It would miss a message that another thread holds, so
+ * a probe holds none while one has come for it. Only `used` changes without the lock, and only to false. */
+typedef struct {
+    atomic_bool used;
+    int source, tag;
+    MPI_Comm comm;
+} Blocked;
+
+enum { MOST_BLOCKED = 8 };
+extern Blocked blocked[MOST_BLOCKED];
+
+/* Returns NULL if the thread must not block in the MPI. A probe of the null source would always find a message. */
+static inline Blocked *begin_blocking(int source, int tag, MPI_Comm comm) {
+    Blocked *b = blocked;
+    lock();
+    while (b < blocked + MOST_BLOCKED && b->used) b++;
+    if (b == blocked + MOST_BLOCKED || layer.held || source == MPI_PROC_NULL) return unlock(), NULL;
+    b->source = source, b->tag = tag, b->comm = comm;
+    atomic_store_explicit(&b->used, true, memory_order_relaxed);
+    return unlock(), b;
+}
+
+static inline int end_blocking(Blocked *b, int result) { return atomic_store_explicit(&b->used, false, memory_order_release), result; }
+
 /* Makes and frees the communicator on which messages are sent again. */
 int start_probes(void);
 void stop_probes(void);

@@ -83,31 +83,14 @@ typedef struct {
     MPI_Message *message;
 } Probe;
 
-/* The threads that are in the MPI's own MPI_Probe, without the lock. They would miss a message that another thread holds. Only `used` changes
- * without the lock, and only to false. */
-static struct Blocked {
-    atomic_bool used;
-    int source, tag;
-    MPI_Comm comm;
-} blocked[8];
+Blocked blocked[MOST_BLOCKED];
 
-/* Says whether a message has come for one of them, which is then about to return. */
+/* Says whether a message has come for a blocked thread. That call then needs no other call of any rank to return. */
 static bool has_message_for_blocked(MPI_Comm comm) {
     int found = 0;
-    for (const struct Blocked *b = blocked; b < blocked + LENGTH(blocked) && !found; b++)
+    for (const Blocked *b = blocked; b < blocked + LENGTH(blocked) && !found; b++)
         if (b->used && b->comm == comm) NEXT(Iprobe)(b->source, b->tag, comm, &found, MPI_STATUS_IGNORE);
     return found;
-}
-
-/* Returns NULL if there are too many. It needs the lock. */
-static struct Blocked *add_blocked(int source, int tag, MPI_Comm comm) {
-    for (struct Blocked *b = blocked; b < blocked + LENGTH(blocked); b++) {
-        if (b->used) continue;
-        b->source = source, b->tag = tag, b->comm = comm;
-        atomic_store_explicit(&b->used, true, memory_order_relaxed);
-        return b;
-    }
-    return NULL;
 }
 
 static int probe_mpi(const Probe *p, bool blocks, int *found, MPI_Status *status) {
@@ -158,18 +141,15 @@ static int probe(const Probe *p, int *flag, MPI_Status *given) {
 
 static bool probes_need_layer(void) { return layer.direct || layer.stream_comms; }
 
-/* Says whether the MPI's own answer stands, unless it has a placeholder's length. It needs the lock. */
-static inline bool may_ask_mpi(const MPI_Status *status) { return status != MPI_STATUS_IGNORE && !layer.held && !layer.stream_comms && !must_poll(); }
+/* Says whether the MPI's own answer stands, unless a message is held or it has a placeholder's length. */
+static inline bool may_ask_mpi(const MPI_Status *status) { return status != MPI_STATUS_IGNORE && !layer.stream_comms && !must_poll(); }
 
 ENTRY(Probe, int source, int tag, MPI_Comm comm, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer()) return NEXT(Probe)(source, tag, comm, status);
     /* The MPI's MPI_Probe is quicker than any loop of tests. */
-    lock();
-    struct Blocked *own = may_ask_mpi(status) ? add_blocked(source, tag, comm) : NULL;
-    unlock();
+    Blocked *own = may_ask_mpi(status) ? begin_blocking(source, tag, comm) : NULL;
     if (own) {
-        const int result = NEXT(Probe)(source, tag, comm, status);
-        atomic_store_explicit(&own->used, false, memory_order_release);
+        const int result = end_blocking(own, NEXT(Probe)(source, tag, comm, status));
         if (result || !may_be_placeholder(status)) return result;
     }
     return probe(&(Probe){__func__, source, tag, comm, NULL}, NULL, status);
@@ -177,7 +157,7 @@ ENTRY(Probe, int source, int tag, MPI_Comm comm, MPI_Status *status) {
 
 ENTRY(Iprobe, int source, int tag, MPI_Comm comm, int *flag, MPI_Status *status) {
     if (BYPASSED || !probes_need_layer() || !flag) return NEXT(Iprobe)(source, tag, comm, flag, status);
-    if (!layer.threaded && may_ask_mpi(status)) {
+    if (!layer.threaded && !layer.held && may_ask_mpi(status)) {
         int result = NEXT(Iprobe)(source, tag, comm, flag, status);
         if (result || !*flag || !may_be_placeholder(status)) return result;
     }

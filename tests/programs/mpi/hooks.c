@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-void (*_Atomic before_probe)(void), (*_Atomic after_waitall)(void);
+void (*_Atomic before_probe)(void), (*_Atomic before_recv)(void), (*_Atomic after_waitall)(void);
 
 #define NEXT(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
 
@@ -21,6 +21,11 @@ static void run(void (*_Atomic *hook)(void)) {
 int PMPI_Probe(int source, int tag, MPI_Comm comm, MPI_Status *status) {
     run(&before_probe);
     return NEXT(PMPI_Probe)(source, tag, comm, status);
+}
+
+int PMPI_Recv(void *buf, int count, MPI_Datatype type, int source, int tag, MPI_Comm comm, MPI_Status *status) {
+    run(&before_recv);
+    return NEXT(PMPI_Recv)(buf, count, type, source, tag, comm, status);
 }
 
 int PMPI_Waitall(int count, MPI_Request requests[], MPI_Status *statuses) {

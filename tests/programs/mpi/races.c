@@ -26,14 +26,15 @@ static void *probe_and_receive(void *tag) {
 /* The other thread must wait for this one, so the pause can only be a length of time. */
 static void let_other_probe(void) { pthread_create(&other, NULL, probe_and_receive, (void *)1), usleep(300000); }
 
-/* To read the second message, a probe must hold the first too, for which another is on its way into the MPI. */
-static void probe_overtakes_probe(void) {
-    strcpy(context, "a probe overtakes another");
+/* To read the second message, a probe must hold the first too, for which another call is on its way into the MPI. */
+static void probe_overtakes(const char *hook) {
+    sprintf(context, "a probe comes %s", hook);
     for (int tag = 0; tag < 2 && rank == 0; tag++) OK(MPI_Send(new_array(HOST, LIKE_A_PLACEHOLDER, tag).at, tag ? LIKE_A_PLACEHOLDER : TINY, MPI_INT, 1, tag, WORLD));
     if (rank == 0) return;
-    set_hook("before_probe", let_other_probe);
+    set_hook(hook, let_other_probe);
     probe_and_receive(0);
-    pthread_join(other, NULL);
+    EXPECT(other && pthread_join(other, NULL) == 0);
+    other = 0;
 }
 
 static MPI_Request first_handle;
@@ -69,7 +70,8 @@ int main(void) {
     /* Until it has been sent a placeholder, a rank reads no message. */
     const Array first = new_array(rank ? HOST : DEVICE, SHORT, 0);
     OK(rank ? MPI_Recv(first.at, SHORT, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE) : MPI_Send(first.at, SHORT, MPI_INT, 1, 0, WORLD));
-    probe_overtakes_probe();
+    probe_overtakes("before_probe");
+    probe_overtakes("before_recv");
     handle_is_used_again();
     return end();
 }
