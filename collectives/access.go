@@ -62,7 +62,7 @@ func (a Access) Check(m Message, length uint64) error {
 	case m.Bytes%m.Type.Size() != 0:
 		return fmt.Errorf("%d bytes are not whole elements of %v", m.Bytes, m.Type)
 	}
-	return a.Call(m).Check(2)
+	return new(a.Call(m)).Check(2)
 }
 
 // Call returns the collective between two that moves an access's data. The source is its rank 0; but

@@ -50,9 +50,9 @@ func (b Blocks) At(i int) Span {
 }
 
 // Measure returns the blocks' total length, the longest one's, and where the last byte ends.
-func (b Blocks) Measure() (total, longest, end uint64) {
+func (b *Blocks) Measure() (total, longest, end uint64) {
 	if b.Table == nil && b.Count > 0 && b.First.Bytes > 0 {
-		return uint64(b.Count) * b.First.Bytes, b.First.Bytes, b.At(b.Count - 1).End()
+		return uint64(b.Count) * b.First.Bytes, b.First.Bytes, b.First.End() + uint64(b.Count-1)*b.Stride
 	}
 	for _, s := range b.Table {
 		if s.Bytes > 0 {

@@ -36,56 +36,57 @@ type Arguments struct {
 	Function UserFunction
 }
 
-// Resolve checks a rank's call. It returns the call in built-in elements, and by Side the memory that
-// it reads and writes. It resolves InPlace, and refuses every overlap but the in-place forms.
-func (c Call) Resolve(a Arguments, rank, size int) (_ Call, buffers [2]Buffer, err error) {
+// Resolve checks a rank's call, and turns it into one in built-in elements. It sets the zero buffers, by Side, to the memory
+// that the call reads and writes. It resolves InPlace in the arguments, and refuses every overlap but the in-place forms.
+//
+// Everything comes by address, because copies of these structures would double its time.
+func (c *Call) Resolve(a *Arguments, rank, size int, buffers [2]*Buffer) error {
 	if a.Type.Base != 0 {
 		c.Type = a.Type.Base
 	}
-	count := c.Count
-	c.Count = 0
-	checked := c
-	if a.Function != nil {
-		c.Op, checked.Kind = 0, userKinds[c.Kind]
+	count, kind := c.Count, c.Kind
+	if c.Count = 0; a.Function != nil {
+		c.Op, c.Kind = 0, userKinds[kind]
 	}
-	if err := checked.Check(size); err != nil || c.Kind.Bare() {
-		return c, buffers, err
+	err := c.Check(size)
+	if c.Kind = kind; err != nil || kind.Bare() {
+		return err
 	}
-	if c.Op == PremulSum && c.Kind.Reduces() {
+	if c.Op == PremulSum && kind.Reduces() {
 		if err := c.Type.checkFactor(a.Factor.Value); err != nil {
-			return c, buffers, err
+			return err
 		}
 	}
 	if a.Type.Base == 0 {
 		a.Type = c.Type.Type()
 	}
-	r := resolver{Call: c, Arguments: a, rank: rank, size: size}
+	r := resolver{Call: c, Arguments: a, rank: rank, size: size, buffers: buffers}
 	if err := r.findBlocks(count); err != nil {
-		return c, buffers, err
+		return err
 	}
 	c.Count = r.narrow / c.Type.Size()
 	if err := r.resolveInPlace(); err != nil {
-		return c, buffers, err
+		return err
 	}
 	// Recv first, because in place it is the one that the caller has passed.
 	for _, side := range [2]Side{Recv, Send} {
-		if buffers[side], err = place(r.Addrs[side], &a.Type, r.Views[side], r.blocks[side], side); err != nil {
-			return c, buffers, fmt.Errorf("%s %w", c.BufferName(side), err)
+		if err := buffers[side].place(a.Addrs[side], &a.Type, a.Views[side], side); err != nil {
+			return fmt.Errorf("%s %w", c.BufferName(side), err)
 		}
 	}
-	if err = r.checkOverlap(buffers); err == nil && a.Function != nil {
-		c, buffers = r.gatherInputs(c, buffers)
+	if err = r.checkOverlap(); err == nil && a.Function != nil {
+		r.gatherInputs()
 	}
-	return c, buffers, err
+	return err
 }
 
 type resolver struct {
-	Call
-	Arguments
+	*Call
+	*Arguments
 	rank, size int
 
-	blocks [2]Blocks
-	narrow uint64 // the length of a block that is alone in its buffer
+	buffers [2]*Buffer
+	narrow  uint64 // the length of a block that is alone in its buffer
 }
 
 // bytes turns a count or a displacement into a length.
@@ -120,7 +121,7 @@ func (r *resolver) findBlocks(count uint64) (err error) {
 		if !r.Listed(side, r.rank, r.size) {
 			continue
 		}
-		if r.blocks[side], err = r.table(side); err != nil {
+		if r.buffers[side].Blocks, err = r.table(side); err != nil {
 			return err
 		}
 		if _, inPlace := r.omitted(); inPlace || r.Kind == ReduceScatterv {
@@ -130,9 +131,9 @@ func (r *resolver) findBlocks(count uint64) (err error) {
 	if r.narrow, err = r.bytes(count); err != nil {
 		return err
 	}
-	for side := range r.blocks {
-		if r.blocks[side].Table == nil {
-			r.blocks[side] = Uniform(int(r.Blocks(Side(side), r.rank, r.size)), r.narrow)
+	for side, b := range r.buffers {
+		if b.Blocks.Table == nil {
+			b.Blocks = Uniform(int(r.Blocks(Side(side), r.rank, r.size)), r.narrow)
 		}
 	}
 	return nil
@@ -162,8 +163,8 @@ func (r *resolver) table(side Side) (_ Blocks, err error) {
 
 // own returns the address of the rank's own block in a wide buffer.
 func (r *resolver) own(side Side) uintptr {
-	t := r.Arguments.Type
-	return r.Addrs[side] + uintptr(r.blocks[side].At(r.rank).Offset/max(t.Bytes, 1)*t.Extent)
+	t := &r.Arguments.Type
+	return r.Addrs[side] + uintptr(r.buffers[side].Blocks.At(r.rank).Offset/max(t.Bytes, 1)*t.Extent)
 }
 
 // viewed reports whether a buffer has a view, and so no address of its own for each block.
@@ -172,8 +173,8 @@ func (r *resolver) viewed() bool { return r.Views != [2]*Type{} }
 func (r *resolver) resolveInPlace() error {
 	side, inPlace := r.omitted()
 	switch recv := r.Addrs[Recv]; {
-	case side == Recv && (inPlace || !r.viewed() && recv == r.own(Send) && r.narrow == r.blocks[Send].At(r.rank).Bytes):
-		r.blocks[Recv] = Blocks{}
+	case side == Recv && (inPlace || !r.viewed() && recv == r.own(Send) && r.narrow == r.buffers[Send].Blocks.At(r.rank).Bytes):
+		r.buffers[Recv].Blocks = Blocks{}
 	case !inPlace:
 	case r.gathers() && r.Views[Recv] != nil:
 		return errors.New("recv is strided, so the rank's own block cannot be in place: pass it as send")
@@ -185,16 +186,18 @@ func (r *resolver) resolveInPlace() error {
 	return nil
 }
 
-// place returns the buffer that has these blocks at an address: of such elements, or in a view unless that is nil. Its
+// place puts a buffer that has only its blocks at an address: as such elements, or in a view unless that is nil. Its
 // errors are the rest of a sentence that begins with the buffer's name.
-func place(addr uintptr, t, view *Type, blocks Blocks, side Side) (Buffer, error) {
+func (b *Buffer) place(addr uintptr, t, view *Type, side Side) error {
+	blocks := &b.Blocks
 	_, _, end := blocks.Measure()
 	if end == 0 {
-		return Buffer{Blocks: blocks}, nil
+		return nil
 	}
 	// The usual buffer, which passes every check below, is spared the copies of its datatype.
 	if view == nil && blocks.Table == nil && t.Contiguous() && addr != 0 && addr+uintptr(end) > addr {
-		return Buffer{Addr: addr, Extent: end, Blocks: blocks}, nil
+		b.Addr, b.Extent = addr, end
+		return nil
 	}
 	all, err := t.Array(end / t.Bytes)
 	if view != nil {
@@ -212,14 +215,15 @@ func place(addr uintptr, t, view *Type, blocks Blocks, side Side) (Buffer, error
 		err = errors.New("runs past the end of memory")
 	case side == Recv && blocks.Table != nil && intersect(blocks.Table, nil):
 		err = errors.New("has blocks that overlap: check the displacements")
-	case side == Recv && !all.Layout.Dense() && !all.disjoint(blocks, extent):
+	case side == Recv && !all.Layout.Dense() && !all.disjoint(*blocks, extent):
 		err = errors.New("has a datatype whose elements may overlap, so it cannot be written")
 	}
-	return Buffer{Addr: lowest, Extent: extent, Shape: all.Shape, Blocks: blocks}, err
+	b.Addr, b.Extent, b.Shape = lowest, extent, all.Shape
+	return err
 }
 
-func (r *resolver) checkOverlap(buffers [2]Buffer) error {
-	in, out := buffers[Send], buffers[Recv]
+func (r *resolver) checkOverlap() error {
+	in, out := r.buffers[Send], r.buffers[Recv]
 	var inPlace bool
 	switch {
 	case in.Extent == 0 || out.Extent == 0:
@@ -234,7 +238,7 @@ func (r *resolver) checkOverlap(buffers [2]Buffer) error {
 	default:
 		inPlace = in.Addr == out.Addr && slices.Equal(in.Blocks.Table, out.Blocks.Table)
 	}
-	if !inPlace && Overlap(in, out) && !r.viewsInPlace(&in, &out) {
+	if !inPlace && Overlap(in, out) && !r.viewsInPlace(in, out) {
 		return fmt.Errorf("send (%d bytes at %#x) and recv (%d bytes at %#x) overlap: "+
 			"pass separate buffers, or COMMSVC_IN_PLACE", in.Extent, in.Addr, out.Extent, out.Addr)
 	}
@@ -256,8 +260,7 @@ func (r *resolver) viewsInPlace(in, out *Buffer) bool {
 
 // Shifts reports whether an in-place call writes its result over input at other offsets of their
 // blocks. Plans are not safe for that, so the input must be copied first.
-func (c Call) Shifts(buffers [2]Buffer) bool {
-	in, out := buffers[Send], buffers[Recv]
+func (c *Call) Shifts(in, out *Buffer) bool {
 	if c.Kind != ReduceScatterv || out.Extent == 0 || in.Addr != out.Addr {
 		return false
 	}

@@ -179,7 +179,7 @@ type Call struct {
 }
 
 // Check returns what is wrong with c on a communicator of the given size.
-func (c Call) Check(size int) error {
+func (c *Call) Check(size int) error {
 	if !c.Kind.valid() {
 		return fmt.Errorf("%v is unknown", c.Kind)
 	}
@@ -205,7 +205,7 @@ func (c Call) Check(size int) error {
 }
 
 // BlockBytes returns the length of one block.
-func (c Call) BlockBytes() uint64 {
+func (c *Call) BlockBytes() uint64 {
 	if c.Kind.Bare() {
 		return 0
 	}
@@ -213,7 +213,7 @@ func (c Call) BlockBytes() uint64 {
 }
 
 // Blocks returns how many blocks a rank's buffer holds: 0, 1 or size.
-func (c Call) Blocks(side Side, rank, size int) uint64 {
+func (c *Call) Blocks(side Side, rank, size int) uint64 {
 	e, isRoot := kinds[c.Kind].sides[side], rank == int(c.Root)
 	switch {
 	case e.who == nobody, e.who == rootOnly && !isRoot, e.who == allButRoot && isRoot, e.who == allButFirst && rank == 0:
@@ -225,18 +225,18 @@ func (c Call) Blocks(side Side, rank, size int) uint64 {
 }
 
 // Listed reports whether a rank's buffer has blocks of their own lengths and places.
-func (c Call) Listed(side Side, rank, size int) bool {
+func (c *Call) Listed(side Side, rank, size int) bool {
 	return c.Kind.Varies() && kinds[c.Kind].sides[side].wide && c.Blocks(side, rank, size) > 0
 }
 
 // Omissible reports whether a rank may do without a buffer, because its data is in place.
-func (c Call) Omissible(side Side, rank int) bool {
+func (c *Call) Omissible(side Side, rank int) bool {
 	return (c.Kind == Scatter || c.Kind == Scatterv) && side == Recv && rank == int(c.Root)
 }
 
 // Widest returns the most blocks that any buffer of the call holds.
-func (c Call) Widest(size int) uint64 {
-	if sides := kinds[c.Kind].sides; sides[Send].wide || sides[Recv].wide {
+func (c *Call) Widest(size int) uint64 {
+	if c.Kind.Wide(Send) || c.Kind.Wide(Recv) {
 		return uint64(size)
 	}
 	return 1

@@ -92,7 +92,8 @@ func TestBuffers(t *testing.T) {
 		{kind: Bcast, send: InPlace, recv: InPlace, refusal: "buf cannot be"},
 	} {
 		call := Call{Kind: c.kind, Type: Float32, Op: Sum, Count: 4, Root: c.root}
-		_, buffers, err := call.Resolve(Arguments{Addrs: [2]uintptr{c.send, c.recv}}, 1, 3)
+		buffers := [2]*Buffer{{}, {}}
+		err := call.Resolve(&Arguments{Addrs: [2]uintptr{c.send, c.recv}}, 1, 3, buffers)
 		got := [2]Span{{uint64(buffers[Send].Addr), buffers[Send].Extent}, {uint64(buffers[Recv].Addr), buffers[Recv].Extent}}
 		if c.refusal != "" {
 			assert.ErrorContains(t, err, c.refusal, "%+v", c)

@@ -23,10 +23,10 @@ type Layout struct {
 }
 
 // Dense reports whether the packed form is the memory itself.
-func (l Layout) Dense() bool { return l.Dims[0].Count == 0 }
+func (l *Layout) Dense() bool { return l.Dims[0].Count == 0 }
 
 // Depth returns the number of Dims in use.
-func (l Layout) Depth() int {
+func (l *Layout) Depth() int {
 	n := 0
 	for n < MaxDims && l.Dims[n].Count != 0 {
 		n++

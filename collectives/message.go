@@ -65,7 +65,7 @@ type Message struct {
 }
 
 // Check returns what is wrong with m on a communicator of the given size.
-func (m Message) Check(size int) error {
+func (m *Message) Check(size int) error {
 	receives := m.Verb.Side() == Recv
 	switch {
 	case m.Verb < Sends || m.Verb > Exposes:
@@ -88,34 +88,34 @@ func (m Message) Check(size int) error {
 
 func negativeTag(tag int32) error { return fmt.Errorf("tag %d is negative", tag) }
 
-// Resolve checks an end of a message that has `count` elements at an address, and completes it. It
+// Resolve checks an end of a message that has `count` elements at an address, and completes it and its zero buffer. It
 // takes ProcNull, for which there is no buffer.
-func (m Message) Resolve(addr uintptr, count uint64, t Type, size int) (Message, Buffer, error) {
+func (m *Message) Resolve(addr uintptr, count uint64, t *Type, size int, b *Buffer) error {
 	if m.Tag == NeighborTag && !m.Verb.OneSided() {
-		return m, Buffer{}, negativeTag(m.Tag)
+		return negativeTag(m.Tag)
 	}
-	return m.ResolveAnyTag(addr, count, &t, size)
+	return m.ResolveAnyTag(addr, count, t, size, b)
 }
 
 // ResolveAnyTag is Resolve for the library's own messages, which may have NeighborTag.
-func (m Message) ResolveAnyTag(addr uintptr, count uint64, t *Type, size int) (Message, Buffer, error) {
+func (m *Message) ResolveAnyTag(addr uintptr, count uint64, t *Type, size int, b *Buffer) error {
 	if count > maxBytes/max(t.Bytes, 1) {
-		return m, Buffer{}, fmt.Errorf("count %d is larger than any buffer: was it negative?", count)
+		return fmt.Errorf("count %d is larger than any buffer: was it negative?", count)
 	}
 	m.Type, m.Bytes = t.Base, count*t.Bytes
 	if m.Peer == ProcNull {
-		somebody := m
+		somebody := *m
 		somebody.Peer = 0
-		return m, Buffer{}, somebody.Check(size)
+		return somebody.Check(size)
 	}
 	if err := m.Check(size); err != nil {
-		return m, Buffer{}, err
+		return err
 	}
-	b, err := place(addr, t, nil, Uniform(1, m.Bytes), m.Verb.Side())
-	if err != nil {
-		err = fmt.Errorf("the buffer %w", err)
+	b.Blocks = Uniform(1, m.Bytes)
+	if err := b.place(addr, t, nil, m.Verb.Side()); err != nil {
+		return fmt.Errorf("the buffer %w", err)
 	}
-	return m, b, err
+	return nil
 }
 
 // Eager reports whether m is a send that can finish without a receiver.

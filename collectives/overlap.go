@@ -13,14 +13,14 @@ import (
 
 // Overlap reports whether a buffer that is read shares a byte with one that is written. Where only lists of their runs
 // could tell, and one would be longer than typemap.MaxRuns, it says that they do.
-func Overlap(in, out Buffer) bool {
+func Overlap(in, out *Buffer) bool {
 	switch {
-	case max(in.Addr, out.Addr) >= min(in.Addr+uintptr(in.Extent), out.Addr+uintptr(out.Extent)), !stridesMeet(&in, &out):
+	case max(in.Addr, out.Addr) >= min(in.Addr+uintptr(in.Extent), out.Addr+uintptr(out.Extent)), !stridesMeet(in, out):
 		return false
 	case in.Blocks.Table != nil || out.Blocks.Table != nil:
-		return runsMeet(&in, &out)
+		return runsMeet(in, out)
 	case in.Map != nil || out.Map != nil:
-		return mapsMeet(&in, &out)
+		return mapsMeet(in, out)
 	}
 	return true
 }

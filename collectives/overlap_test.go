@@ -20,7 +20,8 @@ func TestOverlapIsExactForRandomTypes(t *testing.T) {
 		sent, read := reference.RandomType(rng, rng.IntN(3), collectives.Int8, collectives.Int16)
 		received, written := reference.RandomType(rng, rng.IntN(3), collectives.Int8, collectives.Int16)
 		counts := [2]int{1 + rng.IntN(3), 1 + rng.IntN(3)}
-		_, out, err := collectives.Message{Verb: collectives.Receives}.Resolve(addr, uint64(counts[1]), received, 1)
+		out := &collectives.Buffer{}
+		err := (&collectives.Message{Verb: collectives.Receives}).Resolve(addr, uint64(counts[1]), &received, 1, out)
 		if err != nil {
 			continue
 		}
@@ -30,7 +31,8 @@ func TestOverlapIsExactForRandomTypes(t *testing.T) {
 		}
 		for range 10 {
 			shift := rng.Int64N(41) - 20
-			_, in, err := collectives.Message{Verb: collectives.Sends}.Resolve(uintptr(addr+shift), uint64(counts[0]), sent, 1)
+			in := &collectives.Buffer{}
+			err := (&collectives.Message{Verb: collectives.Sends}).Resolve(uintptr(addr+shift), uint64(counts[0]), &sent, 1, in)
 			require.NoError(t, err)
 			want := slices.ContainsFunc(read.Array(counts[0]), func(at int64) bool { return isWritten[at+shift] })
 			require.Equal(t, want, collectives.Overlap(in, out), "%+v and %+v", in, out)
@@ -47,7 +49,8 @@ func TestColumnsOfAnyLengthInterleave(t *testing.T) {
 	require.NoError(t, err)
 	for shift, overlaps := range map[uintptr]bool{4: false, 8: false, 9: true, 12: true, 12 << 39: true, 12<<39 + 4: false} {
 		arguments := collectives.Arguments{Addrs: [2]uintptr{4096, 4096 + shift}, Type: column}
-		_, _, err := collectives.Call{Kind: collectives.Allreduce, Op: collectives.Sum, Count: 1}.Resolve(arguments, 0, 2)
+		call := collectives.Call{Kind: collectives.Allreduce, Op: collectives.Sum, Count: 1}
+		err := call.Resolve(&arguments, 0, 2, [2]*collectives.Buffer{{}, {}})
 		assert.Equal(t, overlaps, err != nil, "%d: %v", shift, err)
 	}
 }
@@ -60,10 +63,9 @@ func TestOnlyTheListedBlocksCanOverlap(t *testing.T) {
 	require.NoError(t, err)
 	resolve := func(send, recv []uint64) error {
 		ones := []uint64{1, 1}
-		_, _, err := collectives.Call{Kind: collectives.Alltoallv}.Resolve(collectives.Arguments{
+		return (&collectives.Call{Kind: collectives.Alltoallv}).Resolve(&collectives.Arguments{
 			Addrs: [2]uintptr{4096, 4096}, Type: tile, Counts: [2][]uint64{ones, ones}, Displs: [2][]uint64{send, recv},
-		}, 0, 2)
-		return err
+		}, 0, 2, [2]*collectives.Buffer{{}, {}})
 	}
 	require.NoError(t, resolve([]uint64{1, 6}, []uint64{0, 7}))
 	require.ErrorContains(t, resolve([]uint64{1, 7}, []uint64{0, 2}), "may overlap")

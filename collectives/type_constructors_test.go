@@ -24,7 +24,8 @@ func TestRandomTypesAreWhatTheStandardDefines(t *testing.T) {
 
 		count := 1 + rng.IntN(3)
 		bytes := want.Array(count)
-		_, b, err := collectives.Message{Verb: collectives.Sends}.Resolve(addr, uint64(count), element, 1)
+		b := &collectives.Buffer{}
+		err := (&collectives.Message{Verb: collectives.Sends}).Resolve(addr, uint64(count), &element, 1, b)
 		require.NoError(t, err)
 		if len(bytes) == 0 {
 			continue
@@ -42,7 +43,7 @@ func TestRandomTypesAreWhatTheStandardDefines(t *testing.T) {
 		}
 		require.True(t, slices.Equal(bytes[part.Offset:part.End()], got), "%+v of %d of %+v", part, count, element)
 
-		_, _, err = collectives.Message{Verb: collectives.Receives}.Resolve(addr, uint64(count), element, 1)
+		err = (&collectives.Message{Verb: collectives.Receives}).Resolve(addr, uint64(count), &element, 1, &collectives.Buffer{})
 		require.Equal(t, reference.Distinct(bytes), err == nil, "%v: %d of %+v", err, count, element)
 		seen[[2]bool{b.Map != nil, err == nil}]++
 	}
@@ -65,7 +66,7 @@ func TestRegularTypesNeedNoMap(t *testing.T) {
 	twoStrides := indexed(t, double, 2, 5, 8, 11, 25, 28, 31)
 	assert.Nil(t, twoStrides.Map)
 	assert.Equal(t, collectives.Layout{Run: 16, Dims: [4]collectives.Dim{{3, 24}, {2, 160}}}, twoStrides.Layout)
-	assert.True(t, indexed(t, double, 2, 3, 5, 7).Layout.Dense())
+	assert.True(t, new(indexed(t, double, 2, 3, 5, 7)).Layout.Dense())
 	assert.NotNil(t, indexed(t, double, 2, 5, 8, 11, 25, 28, 32).Map)
 }
 

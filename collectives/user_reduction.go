@@ -22,8 +22,8 @@ var userKinds = map[Kind]Kind{
 }
 
 // gatherInputs turns a reduction that has been resolved into the collective that delivers its inputs.
-func (r *resolver) gatherInputs(c Call, buffers [2]Buffer) (Call, [2]Buffer) {
-	inputs := r.size
+func (r *resolver) gatherInputs() {
+	c, inputs := r.Call, r.size
 	switch c.Kind {
 	case Scan:
 		inputs = r.rank + 1
@@ -31,11 +31,11 @@ func (r *resolver) gatherInputs(c Call, buffers [2]Buffer) (Call, [2]Buffer) {
 		inputs = r.rank
 	}
 	if c.Kind, c.Op = userKinds[c.Kind], 0; c.Blocks(Recv, r.rank, r.size) == 0 {
-		return c, buffers
+		return
 	}
-	out := &buffers[Recv]
+	out := r.buffers[Recv]
 	if inputs == 0 {
-		*out = buffers[Send] // any memory will do
+		*out = *r.buffers[Send] // any memory will do
 	}
 	if out.Blocks = Uniform(r.size, r.narrow); c.Kind.Varies() {
 		table := make([]Span, r.size)
@@ -49,5 +49,4 @@ func (r *resolver) gatherInputs(c Call, buffers [2]Buffer) (Call, [2]Buffer) {
 		// The memory is not the packed form of the blocks, so nothing may take it for dense.
 		out.Shape = Shape{Layout: Layout{Run: r.narrow, Dims: [MaxDims]Dim{{Count: uint64(r.size)}}}}
 	}
-	return c, buffers
 }

@@ -25,10 +25,12 @@ func (v varyingCall) resolve() (Call, [2]Buffer, error) {
 	if v.elsewhere {
 		call.Root = 0
 	}
-	return call.Resolve(Arguments{
+	var buffers [2]Buffer
+	err := call.Resolve(&Arguments{
 		Addrs: [2]uintptr{v.send, v.recv}, Type: v.element,
 		Counts: [2]numbers{v.counts, v.counts}, Displs: [2]numbers{v.displs, v.displs},
-	}, 1, 3)
+	}, 1, 3, [2]*Buffer{&buffers[Send], &buffers[Recv]})
+	return call, buffers, err
 }
 
 // addresses returns where each block that is not empty starts in memory, with its packed length.
@@ -112,7 +114,7 @@ func TestResultInPlaceShiftsIfItOutgrowsTheFirstBlock(t *testing.T) {
 	for counts, shifts := range map[[3]uint64]bool{{1, 2, 3}: true, {2, 2, 3}: false, {0, 2, 1}: false, {3, 0, 1}: false} {
 		call, buffers, err := varyingCall{kind: ReduceScatterv, send: InPlace, recv: 100, counts: counts[:]}.resolve()
 		require.NoError(t, err)
-		assert.Equal(t, shifts, call.Shifts(buffers), counts)
+		assert.Equal(t, shifts, call.Shifts(&buffers[Send], &buffers[Recv]), counts)
 	}
 }
 

@@ -30,6 +30,13 @@ func AddressOf[T any](data []T) uintptr {
 // AddressOfWord returns where a word of a segment lies, for a GPU to read.
 func AddressOfWord(word *atomic.Uint32) uintptr { return uintptr(unsafe.Pointer(word)) }
 
+// EachLine gives Prefetch or PrefetchForWrite the cache lines of a value in a segment, which must start at one.
+func EachLine[T any](value *T, prefetch func(uintptr)) {
+	for at := uintptr(0); at < unsafe.Sizeof(*value); at += line {
+		prefetch(uintptr(unsafe.Pointer(value)) + at)
+	}
+}
+
 // escape makes the compiler put data on the heap, where nothing moves.
 var escape struct {
 	never bool

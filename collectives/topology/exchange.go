@@ -46,12 +46,11 @@ func (t *Topology) Exchange(transfers []Transfer, blocks [2][]Block, size int) (
 			if peers[i] == collectives.ProcNull {
 				continue
 			}
-			b, end := blocks[side][i], collectives.Message{Verb: verb, Peer: int32(peers[i]), Tag: collectives.NeighborTag}
-			message, buffer, err := end.ResolveAnyTag(b.Addr, b.Count, b.Type, size)
-			if err != nil {
+			transfers = append(transfers, Transfer{Message: collectives.Message{Verb: verb, Peer: int32(peers[i]), Tag: collectives.NeighborTag}, Block: i})
+			b, added := &blocks[side][i], &transfers[len(transfers)-1]
+			if err := added.Message.ResolveAnyTag(b.Addr, b.Count, b.Type, size, &added.Buffer); err != nil {
 				return nil, fmt.Errorf("block %d of %v: %w", i, side, err)
 			}
-			transfers = append(transfers, Transfer{message, buffer, i})
 		}
 	}
 	return transfers, checkOverlap(transfers)
@@ -90,7 +89,7 @@ func checkOverlap(transfers []Transfer) error {
 			if out.Message.Verb == collectives.Sends {
 				in, out = b, a
 			}
-			if out.Message.Verb == collectives.Receives && collectives.Overlap(in.Buffer, out.Buffer) {
+			if out.Message.Verb == collectives.Receives && collectives.Overlap(&in.Buffer, &out.Buffer) {
 				return fmt.Errorf("block %d of %v and block %d of %v overlap", a.Block, a.Message.Verb.Side(), b.Block, b.Message.Verb.Side())
 			}
 		}

@@ -18,9 +18,8 @@ func (c *Comm) Collective(call collectives.Call, arguments collectives.Arguments
 		w.Given = hostpath.Given{Call: call, Addrs: arguments.Addrs, Tables: hostpath.Tables{Counts: arguments.Counts, Displs: arguments.Displs}}
 	}
 	if err == nil {
-		var buffers [2]collectives.Buffer
-		o.Call, buffers, err = call.Resolve(arguments, c.rank, c.size)
-		o.Buffers[0].Buffer, o.Buffers[1].Buffer = buffers[0], buffers[1]
+		o.Call = call
+		err = o.Call.Resolve(&arguments, c.rank, c.size, [2]*collectives.Buffer{&o.Buffers[0].Buffer, &o.Buffers[1].Buffer})
 	}
 	if err == nil {
 		err = cmp.Or(c.inspect(o, w), o.SetFactor(arguments.Factor, &c.p.heap, &w.On))
@@ -63,7 +62,7 @@ func (c *Comm) Messages(stream streams.Stream, ends ...End) (*Work, error) {
 	for i := 0; i < len(ends) && err == nil; i++ {
 		err = c.addEnd(w, &ends[i])
 	}
-	if err == nil && len(w.Ops) == 2 && collectives.Overlap(w.Ops[0].Buffers[collectives.Send].Buffer, w.Ops[1].Buffers[collectives.Recv].Buffer) {
+	if err == nil && len(w.Ops) == 2 && collectives.Overlap(&w.Ops[0].Buffers[collectives.Send].Buffer, &w.Ops[1].Buffers[collectives.Recv].Buffer) {
 		err = errors.New("send and recv overlap: pass separate buffers")
 	}
 	switch {
@@ -82,19 +81,18 @@ func (c *Comm) Messages(stream streams.Stream, ends ...End) (*Work, error) {
 
 // addEnd adds the operation of an end to work, unless its peer is the null one.
 func (c *Comm) addEnd(w *Work, e *End) error {
-	message, buffer, err := collectives.Message{Verb: e.Verb, Peer: e.Peer, Tag: e.Tag}.Resolve(e.Addr, e.Count, e.Type, c.size)
-	if err != nil {
+	o := w.Add()
+	o.Message.Verb, o.Message.Peer, o.Message.Tag, o.ElementBytes = e.Verb, e.Peer, e.Tag, e.Type.Bytes
+	if err := o.Message.Resolve(e.Addr, e.Count, &e.Type, c.size, &o.Buffers[e.Verb.Side()].Buffer); err != nil {
 		return err
 	}
-	if e.Peer == collectives.ProcNull {
-		if e.Verb.Side() == collectives.Recv {
-			w.Status.Source = collectives.ProcNull
-		}
-		return nil
+	if e.Peer != collectives.ProcNull {
+		return c.inspect(o, w)
 	}
-	o := w.Add()
-	o.Message, o.ElementBytes, o.Buffers[e.Verb.Side()].Buffer = message, e.Type.Bytes, buffer
-	return c.inspect(o, w)
+	if w.Ops = w.Ops[:len(w.Ops)-1]; e.Verb.Side() == collectives.Recv {
+		w.Status.Source = collectives.ProcNull
+	}
+	return nil
 }
 
 // leavesNode reports whether an operation of a communicator that spans nodes may involve another node.

@@ -87,10 +87,11 @@ func (t *windowTable) remove(w *Window) {
 
 // CreateWindow returns the work of making a window. `deliver` gets it before Run or Group.End returns.
 func (c *Comm) CreateWindow(addr uintptr, bytes uint64, deliver func(*Window)) (*Work, error) {
-	message, b, err := collectives.Message{Verb: collectives.Exposes, Peer: int32(c.rank)}.Resolve(addr, bytes, collectives.Byte.Type(), c.size)
+	o := &operation.Operation{}
+	o.Message = collectives.Message{Verb: collectives.Exposes, Peer: int32(c.rank)}
+	err := o.Message.Resolve(addr, bytes, new(collectives.Byte.Type()), c.size, &o.Buffers[collectives.Send].Buffer)
 	// The range is both read and written.
-	o := &operation.Operation{Buffers: [2]operation.Buffer{{Buffer: b}, {Buffer: b}}}
-	if o.Message = message; err == nil {
+	if o.Buffers[collectives.Recv] = o.Buffers[collectives.Send]; err == nil {
 		err = o.Inspect(&c.p.heap, &operation.Stream{})
 	}
 	if err == nil && c.windows.isFull() {
@@ -243,7 +244,7 @@ func (w *Window) check(o *operation.Operation) error {
 	accessed := collectives.Buffer{
 		Addr: uintptr(target.Addr + o.Access.Offset), Extent: o.Message.Bytes, Blocks: collectives.Uniform(1, o.Message.Bytes),
 	}
-	if w.comm.isLocal(o.Message.Peer) && collectives.Overlap(o.Buffers[o.Message.Verb.Side()].Buffer, accessed) {
+	if w.comm.isLocal(o.Message.Peer) && collectives.Overlap(&o.Buffers[o.Message.Verb.Side()].Buffer, &accessed) {
 		return errors.New("the buffer overlaps the bytes of the window that it accesses")
 	}
 	return nil

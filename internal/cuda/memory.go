@@ -32,7 +32,7 @@ type Allocation struct {
 }
 
 // End returns the address after the last byte.
-func (a Allocation) End() uintptr { return a.Start + uintptr(a.Size) }
+func (a *Allocation) End() uintptr { return a.Start + uintptr(a.Size) }
 
 // Lookup returns the allocation that holds addr, or false for host memory, pinned or not. It needs
 // no context, and works where there is no driver.

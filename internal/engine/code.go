@@ -28,7 +28,7 @@ type Relocation struct {
 }
 
 // Encode replaces the code by that of a job which has no Stage.
-func (e *Executor) Encode(job Job, code *Code) {
+func (e *Executor) Encode(job *Job, code *Code) {
 	*code = Code{Words: code.Words[:0], Relocations: code.Relocations[:0]}
 	if isStrided(job) {
 		code.addStrided(job)
@@ -60,7 +60,7 @@ func (c *Code) addOperands(operands []operand) {
 }
 
 // addStrided adds a step that has no sources, and holds a strided copy instead.
-func (c *Code) addStrided(message Job) {
+func (c *Code) addStrided(message *Job) {
 	copied := stridedCopyOf(message)
 	if copied.Bytes == 0 {
 		return

@@ -43,7 +43,7 @@ type Combiner struct {
 
 // CombinerOf returns the Combiner of a call, which must have passed Check and must not be a pre-multiplied sum.
 func CombinerOf(call collectives.Call) Combiner {
-	r := reductionOf(Job{Call: call})
+	r := reductionOf(&Job{Call: call})
 	return Combiner{C.int(r.cpu), C.int(r.op), shortSumOf(r)}
 }
 

@@ -84,7 +84,7 @@ type Executor struct {
 // Start begins a job, and may leave kernels to run, even if it fails. Jobs that are started before
 // one Wait run in any order, so none may write what another touches. Start keeps no reference to
 // the job's slices.
-func (e *Executor) Start(job Job) (Processor, error) {
+func (e *Executor) Start(job *Job) (Processor, error) {
 	if isStrided(job) {
 		return e.startStrided(job)
 	}
@@ -123,7 +123,7 @@ func (e *Executor) drain() error {
 }
 
 // Run is Start and then Wait.
-func (e *Executor) Run(job Job) (Processor, error) {
+func (e *Executor) Run(job *Job) (Processor, error) {
 	processor, err := e.Start(job)
 	return processor, cmp.Or(err, e.Wait())
 }

@@ -49,11 +49,11 @@ func TestAlternatingJobsKeepTheirPlans(t *testing.T) {
 	var e Executor
 	message := Job{Call: collectives.Call{Kind: collectives.Bcast}, Buffers: make([][2]Buffer, 2)}
 	bcast := Job{Call: message.Call, Buffers: make([][2]Buffer, 5)}
-	assert.Len(t, e.plan(message)[0].To, 1)
-	assert.Len(t, e.plan(bcast)[0].To, 4)
+	assert.Len(t, e.plan(&message)[0].To, 1)
+	assert.Len(t, e.plan(&bcast)[0].To, 4)
 	assert.Zero(t, testing.AllocsPerRun(10, func() {
-		e.plan(message)
-		e.plan(bcast)
+		e.plan(&message)
+		e.plan(&bcast)
 	}))
 }
 
@@ -71,7 +71,7 @@ func BenchmarkFace(b *testing.B) {
 	b.SetBytes(bytes)
 	var e Executor
 	for b.Loop() {
-		_, _ = e.Run(job)
+		_, _ = e.Run(&job)
 	}
 	require.NoError(b, memory.Free())
 }
@@ -95,7 +95,7 @@ func BenchmarkCPU(b *testing.B) {
 				b.SetBytes(ranks * bytes)
 				var e Executor
 				for b.Loop() {
-					_, _ = e.Run(job)
+					_, _ = e.Run(&job)
 				}
 				require.NoError(b, memory.Free())
 			})

@@ -38,7 +38,7 @@ var reductions = func() map[typedOp]reduction {
 }()
 
 // reductionOf returns the kernels of a job whose call has passed Check.
-func reductionOf(job Job) reduction {
+func reductionOf(job *Job) reduction {
 	if !job.reduces() {
 		return reduction{kernel: mover}
 	}
@@ -52,7 +52,7 @@ func reductionOf(job Job) reduction {
 	return r
 }
 
-func (j Job) reduces() bool {
+func (j *Job) reduces() bool {
 	return j.Call.Kind.Reduces() && (j.Stage == nil || j.Stage.Form != schedule.Moves)
 }
 
@@ -72,7 +72,7 @@ const partialPrefix = "partial_"
 
 // reductionOfStage returns the kernels for a stage of an internode schedule. Where an element can serve as a partial,
 // those are the kernels of a whole reduction.
-func reductionOfStage(job Job) reduction {
+func reductionOfStage(job *Job) reduction {
 	call, stage := job.Call, job.Stage
 	op, factors := call.Op, []float64(nil)
 	switch {

@@ -52,7 +52,7 @@ type messageKey struct{ from, to, label int }
 func (s *simulation) stages(n *simulatedNode, stages []schedule.Stage, ranks [][2]Buffer) {
 	workspace := [2]Buffer{{Addr: shm.AddressOf(n.workspace), Blocks: c.Listed(n.Cells)}}
 	for i := range stages {
-		_, err := s.executor.Run(Job{Call: s.call, Buffers: append(ranks, workspace), Stage: &stages[i]})
+		_, err := s.executor.Run(&Job{Call: s.call, Buffers: append(ranks, workspace), Stage: &stages[i]})
 		if err != nil {
 			s.Fatal(err)
 		}

@@ -30,7 +30,7 @@ func (e *Executor) streamFor(ctx cuda.Context, rank int) streamKey {
 
 // findStreams lists the streams of a job's buffers in rank order, and reports whether a kernel on any
 // of them may reach all the buffers.
-func (e *Executor) findStreams(job Job) bool {
+func (e *Executor) findStreams(job *Job) bool {
 	e.streams = e.streams[:0]
 	for rank := range job.Buffers {
 		for side := range job.Buffers[rank] {
@@ -65,7 +65,7 @@ type division struct {
 	streams int    // how many of them take part
 }
 
-func (e *Executor) divide(job Job) division {
+func (e *Executor) divide(job *Job) division {
 	const everything = 1 << 62
 	if len(e.streams) == 1 {
 		return division{slice: everything, streams: 1}
@@ -97,7 +97,7 @@ func (e *Executor) part(d division, i int, s *step) collectives.Span {
 	return all
 }
 
-func (j Job) copiesStayWhole() bool {
+func (j *Job) copiesStayWhole() bool {
 	fansOut := j.Call.Kind == collectives.Bcast && len(j.Buffers) > 2
 	return !j.reduces() && !fansOut
 }
@@ -116,7 +116,7 @@ func (s *step) runner() operand {
 }
 
 // sliceOfPart returns the bytes of each block that the job's Part takes, or 0 if it takes whole steps.
-func (j Job) sliceOfPart() uint64 {
+func (j *Job) sliceOfPart() uint64 {
 	if j.Part.Of == 0 || j.copiesStayWhole() {
 		return 0
 	}
@@ -145,7 +145,7 @@ func (s *step) keep(part Part, slice uint64) bool {
 
 // compile adds a job's launches on the streams that findStreams has listed: one on each, or as few
 // as its addresses need. It launches nothing, so that the CPU can still take a job if it fails.
-func (e *Executor) compile(job Job, r reduction) bool {
+func (e *Executor) compile(job *Job, r reduction) bool {
 	d := e.divide(job)
 	for i, l := range e.streams[:d.streams] {
 		var program *cuda.Program
@@ -179,7 +179,7 @@ func (e *Executor) newLaunch(l streamKey, r reduction) *cuda.Program {
 }
 
 // reachAll sets addrs to where a kernel in ctx finds the operands, from an offset on.
-func (e *Executor) reachAll(addrs *[]uintptr, job Job, operands []operand, ctx cuda.Context, offset uint64) bool {
+func (e *Executor) reachAll(addrs *[]uintptr, job *Job, operands []operand, ctx cuda.Context, offset uint64) bool {
 	*addrs = (*addrs)[:0]
 	for _, o := range operands {
 		delta, ok := e.shift(job.buffer(o.Block), ctx)

@@ -17,7 +17,7 @@ type shape struct {
 	ranks int
 }
 
-func (e *Executor) plan(job Job) []collectives.Step {
+func (e *Executor) plan(job *Job) []collectives.Step {
 	if job.Stage != nil {
 		return job.Stage.Steps
 	}
@@ -56,7 +56,7 @@ type operand struct {
 func (o operand) at(offset uint64) uintptr { return o.addr + uintptr(offset*o.growth) }
 
 // growths returns the growth of the job's sources, and of its destinations.
-func (j Job) growths() (from, to uint64) {
+func (j *Job) growths() (from, to uint64) {
 	if from, to = 1, 1; j.Stage == nil || j.Stage.Form == schedule.Moves {
 		return from, to
 	}
@@ -71,7 +71,7 @@ func (j Job) growths() (from, to uint64) {
 }
 
 // steps yields a job's steps in order. Each is valid until the next.
-func (e *Executor) steps(job Job) iter.Seq[*step] {
+func (e *Executor) steps(job *Job) iter.Seq[*step] {
 	return func(yield func(*step) bool) {
 		slice := job.sliceOfPart()
 		emit := func(action collectives.Action, from, to []collectives.Block) bool {
@@ -89,10 +89,10 @@ func (e *Executor) steps(job Job) iter.Seq[*step] {
 	}
 }
 
-func (j Job) buffer(b collectives.Block) *Buffer { return &j.Buffers[b.Rank][b.Side] }
+func (j *Job) buffer(b collectives.Block) *Buffer { return &j.Buffers[b.Rank][b.Side] }
 
 // length returns a block's bytes, or 0 if its buffer is absent.
-func (j Job) length(block collectives.Block) uint64 {
+func (j *Job) length(block collectives.Block) uint64 {
 	b := j.buffer(block)
 	if b.Addr == 0 {
 		return 0
@@ -102,17 +102,17 @@ func (j Job) length(block collectives.Block) uint64 {
 
 // hasEqualHalves reports whether the two blocks of an exchange are equally long. If not, the exchange cannot be in
 // place, and runs as two copies.
-func (j Job) hasEqualHalves(exchange collectives.Step) bool {
+func (j *Job) hasEqualHalves(exchange collectives.Step) bool {
 	return j.length(exchange.To[0]) == j.length(exchange.To[1])
 }
 
-func (j Job) operand(block collectives.Block, growth uint64) operand {
+func (j *Job) operand(block collectives.Block, growth uint64) operand {
 	b := j.buffer(block)
 	return operand{block, b.Addr + uintptr(b.Blocks.At(block.Index).Offset), b.Context, growth}
 }
 
 // bind looks up a step's addresses, and reports whether it has anything to write.
-func (s *step) bind(job Job, action collectives.Action, from, to []collectives.Block) bool {
+func (s *step) bind(job *Job, action collectives.Action, from, to []collectives.Block) bool {
 	fromGrowth, toGrowth := job.growths()
 	s.action, s.bytes, s.from, s.to = action, job.length(from[0])/fromGrowth, s.from[:0], s.to[:0]
 	if s.bytes == 0 {

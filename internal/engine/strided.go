@@ -7,12 +7,12 @@ import (
 
 const widestWord = 16
 
-func ends(message Job) (from, to *Buffer) {
+func ends(message *Job) (from, to *Buffer) {
 	return &message.Buffers[0][collectives.Send], &message.Buffers[1][collectives.Recv]
 }
 
 // isStrided reports whether a job is a message that no plain copy can move.
-func isStrided(job Job) bool {
+func isStrided(job *Job) bool {
 	if job.Call.Kind != collectives.Bcast || len(job.Buffers) != 2 {
 		return false
 	}
@@ -21,7 +21,7 @@ func isStrided(job Job) bool {
 }
 
 // stridedCopyOf returns the copy of a strided message. If the message is in parts, all of it is the sender's.
-func stridedCopyOf(message Job) cuda.StridedCopy {
+func stridedCopyOf(message *Job) cuda.StridedCopy {
 	if message.Part.Rank > 0 {
 		return cuda.StridedCopy{}
 	}
@@ -30,7 +30,7 @@ func stridedCopyOf(message Job) cuda.StridedCopy {
 	return cuda.StridedCopy{From: sideOf(from, in.Offset), To: sideOf(to, to.Blocks.At(0).Offset), Bytes: in.Bytes}
 }
 
-func (e *Executor) startStrided(message Job) (Processor, error) {
+func (e *Executor) startStrided(message *Job) (Processor, error) {
 	from, to := ends(message)
 	in, out, c := from.Blocks.At(0), to.Blocks.At(0), stridedCopyOf(message)
 	if c.Bytes == 0 {

@@ -146,7 +146,7 @@ func (p *Path) Run(c *Collective, sequence *uint64) (done bool, err error) {
 // mayCollect reports whether the rank's next collective can take the path. That is nil if it has done so before.
 func (p *Path) mayCollect(c *Collective) bool {
 	// In place, a result that shifts would overwrite the input of a later chunk.
-	if c != nil && c.Call.Kind.Varies() && c.Call.Shifts([2]collectives.Buffer{*c.Buffers[0], *c.Buffers[1]}) {
+	if c != nil && c.Call.Kind.Varies() && c.Call.Shifts(c.Buffers[0], c.Buffers[1]) {
 		return false
 	}
 	// The rank may have withdrawn it already.

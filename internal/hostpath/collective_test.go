@@ -21,11 +21,12 @@ import (
 func (r *rank) collective(call collectives.Call, in, out []byte) (done bool, _ error) {
 	defer runtime.KeepAlive([2][]byte{in, out})
 	given := Given{Call: call, Addrs: [2]uintptr{shm.AddressOf(in), shm.AddressOf(out)}}
-	call, buffers, err := call.Resolve(collectives.Arguments{Addrs: given.Addrs}, r.rank, r.size)
+	buffers := [2]*collectives.Buffer{{}, {}}
+	err := call.Resolve(&collectives.Arguments{Addrs: given.Addrs}, r.rank, r.size, buffers)
 	if err != nil {
 		return false, err
 	}
-	return r.Run(&Collective{Call: call, Buffers: [2]*collectives.Buffer{&buffers[0], &buffers[1]}, Given: given}, new(uint64))
+	return r.Run(&Collective{Call: call, Buffers: buffers, Given: given}, new(uint64))
 }
 
 func TestCollectivesMatchTheReference(t *testing.T) {

@@ -19,8 +19,9 @@ func (r *rank) startSum(length int, value byte) *call { return r.startRun(0, len
 func (r *rank) startRun(recorded uint64, length int, value byte) *call {
 	c := &call{rank: r, data: bytes.Repeat([]byte{value}, length)}
 	sum := collectives.Call{Kind: collectives.Allreduce, Count: uint64(length), Type: collectives.Uint8, Op: collectives.Sum}
-	sum, buffers, err := sum.Resolve(collectives.Arguments{Addrs: [2]uintptr{collectives.InPlace, shm.AddressOf(c.data)}}, r.rank, r.size)
-	c.Sequence, c.Collective = recorded, &Collective{Call: sum, Buffers: [2]*collectives.Buffer{&buffers[0], &buffers[1]}, IsRun: recorded != 0}
+	buffers := [2]*collectives.Buffer{{}, {}}
+	err := sum.Resolve(&collectives.Arguments{Addrs: [2]uintptr{collectives.InPlace, shm.AddressOf(c.data)}}, r.rank, r.size, buffers)
+	c.Sequence, c.Collective = recorded, &Collective{Call: sum, Buffers: buffers, IsRun: recorded != 0}
 	assert.NoError(r.world.t, err)
 	r.StartCollective(&c.Request)
 	return c

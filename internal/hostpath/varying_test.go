@@ -69,11 +69,12 @@ func (r *rank) varying(c *varyingCall) (done bool, _ error) {
 	if done, err := r.Repeat(&c.Call, c.Addrs[0], c.Addrs[1], &c.Tables); done {
 		return done, err
 	}
-	call, buffers, err := c.Call.Resolve(collectives.Arguments{Addrs: c.Addrs, Counts: c.Tables.Counts, Displs: c.Tables.Displs}, r.rank, r.size)
+	call, buffers := c.Call, [2]*collectives.Buffer{{}, {}}
+	err := call.Resolve(&collectives.Arguments{Addrs: c.Addrs, Counts: c.Tables.Counts, Displs: c.Tables.Displs}, r.rank, r.size, buffers)
 	if err != nil {
 		return false, err
 	}
-	return r.Run(&Collective{Call: call, Buffers: [2]*collectives.Buffer{&buffers[0], &buffers[1]}, Given: c.Given}, new(uint64))
+	return r.Run(&Collective{Call: call, Buffers: buffers, Given: c.Given}, new(uint64))
 }
 
 func TestVaryingCollectives(t *testing.T) {

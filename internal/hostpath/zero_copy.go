@@ -34,7 +34,7 @@ func (p *Path) share(c *collective, buffers [2]*collectives.Buffer) (places [2]l
 	if c.route.Why = path.HostSmall; c.length < leastZeroCopy {
 		return places, false
 	}
-	if c.route.Why = path.HostInPlace; !safe && collectives.Overlap(*buffers[collectives.Send], *buffers[collectives.Recv]) {
+	if c.route.Why = path.HostInPlace; !safe && collectives.Overlap(buffers[collectives.Send], buffers[collectives.Recv]) {
 		return places, false
 	}
 	c.route.Why = path.HostPrivate

@@ -103,6 +103,13 @@ func (s *Slot) ResetWait(detached bool) {
 	}
 }
 
+// Prefetch begins to fetch what the rank or the sidecar needs of a slot that the other has used last. Each locked instruction
+// would otherwise wait for its cache line in turn. `description` is shm.Prefetch or shm.PrefetchForWrite.
+func (s *Slot) Prefetch(description func(uintptr)) {
+	shm.EachLine(&s.Description, description)
+	shm.PrefetchForWrite(shm.AddressOfWord(&s.State))
+}
+
 // SlotsPerDoorbell is how many Slots share a Doorbell, so that a poll need not read every recorded submission.
 const SlotsPerDoorbell = 64
 

@@ -34,7 +34,8 @@ func nameOf(unpacks bool) string { return map[bool]string{false: "pack", true: "
 // Check returns the Call, whose Part may be empty. `inspect` returns the context of an argument's memory.
 func (r Request) Check(inspect func(name string, addr uintptr, bytes uint64) (cuda.Context, error)) (c Call, _ error) {
 	verb := map[bool]collectives.Verb{false: collectives.Sends, true: collectives.Receives}[r.Unpacks]
-	message, b, err := collectives.Message{Verb: verb}.Resolve(r.Addr, r.Count, r.Type, 1)
+	message, b := collectives.Message{Verb: verb}, &collectives.Buffer{}
+	err := message.Resolve(r.Addr, r.Count, &r.Type, 1, b)
 	bytes := message.Bytes
 	switch {
 	case err != nil || bytes == 0:
@@ -42,7 +43,7 @@ func (r Request) Check(inspect func(name string, addr uintptr, bytes uint64) (cu
 		err = errors.New("packed is NULL")
 	case r.Room < bytes:
 		err = fmt.Errorf("the packed form needs %d bytes, but has %d", bytes, r.Room)
-	case collectives.Overlap(b, collectives.Buffer{Addr: r.Packed, Extent: bytes, Blocks: collectives.Uniform(1, bytes)}):
+	case collectives.Overlap(b, &collectives.Buffer{Addr: r.Packed, Extent: bytes, Blocks: collectives.Uniform(1, bytes)}):
 		err = errors.New("buf and packed overlap")
 	default:
 		c.Copy = Copy{&b.Shape, b.Addr, collectives.Span{Bytes: bytes}, r.Packed, r.Unpacks}

@@ -43,7 +43,8 @@ func TestCombinerFoldsInRankOrderHoweverThePiecesAreCut(t *testing.T) {
 		}
 		got, want := make([]byte, room), make([]byte, room)
 		arguments := collectives.Arguments{Addrs: [2]uintptr{collectives.InPlace, addressOf(got) + room/2}, Type: element, Function: function}
-		_, buffers, err := collectives.Call{Kind: collectives.Allreduce, Count: uint64(count)}.Resolve(arguments, 0, ranks)
+		buffers := [2]*collectives.Buffer{{}, {}}
+		err := (&collectives.Call{Kind: collectives.Allreduce, Count: uint64(count)}).Resolve(&arguments, 0, ranks, buffers)
 		require.NoError(t, err)
 
 		var inputs [ranks][]byte
@@ -53,7 +54,7 @@ func TestCombinerFoldsInRankOrderHoweverThePiecesAreCut(t *testing.T) {
 				want[room/2+place] = 3*want[room/2+place] + inputs[rank][k]
 			}
 		}
-		combiner, pieces := NewCombiner(&buffers[collectives.Recv]), 1+rng.IntN(len(places))
+		combiner, pieces := NewCombiner(buffers[collectives.Recv]), 1+rng.IntN(len(places))
 		for _, i := range rng.Perm(pieces) {
 			start, end := i*len(places)/pieces, (i+1)*len(places)/pieces
 			packed := slices.Concat(inputs[0][start:end], inputs[1][start:end], inputs[2][start:end])
@@ -83,9 +84,10 @@ func TestOperandsHaveRoomForWholeExtents(t *testing.T) {
 		return nil
 	}
 	arguments := collectives.Arguments{Addrs: [2]uintptr{collectives.InPlace, addressOf(make([]byte, count*extent))}, Type: element, Function: function}
-	_, buffers, err := collectives.Call{Kind: collectives.Allreduce, Count: count}.Resolve(arguments, 0, 2)
+	buffers := [2]*collectives.Buffer{{}, {}}
+	err = (&collectives.Call{Kind: collectives.Allreduce, Count: count}).Resolve(&arguments, 0, 2, buffers)
 	require.NoError(t, err)
-	combiner = NewCombiner(&buffers[collectives.Recv])
+	combiner = NewCombiner(buffers[collectives.Recv])
 	require.NoError(t, combiner.Take(addressOf(make([]byte, 2*4*count)), collectives.Span{Bytes: 4 * count}))
 	require.Equal(t, 1, calls)
 }

@@ -177,7 +177,7 @@ func (b *fixture) check(what any, jobs ...engine.Job) {
 	}
 	for _, job := range jobs {
 		want := b.processorFor(job)
-		processor, err := b.executor.Start(job)
+		processor, err := b.executor.Start(&job)
 		require.NoError(b, err, "%v", what)
 		require.Equal(b, want, processor, "%v", what)
 		clear(job.Buffers)

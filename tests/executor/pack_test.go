@@ -47,7 +47,8 @@ func TestPackingOnTheGPU(t *testing.T) {
 			if len(places) == 0 || len(places) > room || slices.Min(places) < -origin || slices.Max(places) >= room-origin {
 				continue
 			}
-			_, b, err := collectives.Message{Verb: collectives.Sends}.Resolve(memory[0].Addr+uintptr(origin), uint64(count), element, 1)
+			b := &collectives.Buffer{}
+			err := (&collectives.Message{Verb: collectives.Sends}).Resolve(memory[0].Addr+uintptr(origin), uint64(count), &element, 1, b)
 			r.OK(err)
 			part := collectives.Span{Bytes: uint64(len(places))}
 			if rng.IntN(3) == 0 {

@@ -236,9 +236,9 @@ func TestWaitReportsAnEarlierJobsFault(t *testing.T) {
 		buffer := func(rank int) engine.Buffer { return b.place(rank, 0, harness.Unwritten(8)).whole() }
 		stray := buffer(2)
 		stray.Addr = 8
-		_, err := b.executor.Start(message(buffer(2), stray))
+		_, err := b.executor.Start(new(message(buffer(2), stray)))
 		b.OK(err)
-		_, _ = b.executor.Start(message(buffer(0), buffer(1)))
+		_, _ = b.executor.Start(new(message(buffer(0), buffer(1))))
 		require.ErrorContains(b, b.executor.Wait(), "CUDA_ERROR_ILLEGAL_ADDRESS")
 	})
 }

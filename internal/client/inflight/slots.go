@@ -3,6 +3,7 @@ package inflight
 import (
 	"github.com/commsvc/commsvc/internal/client/operation"
 	"github.com/commsvc/commsvc/internal/layout"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // posted is an operation that has not retired, with its submission. The zero value is none.
@@ -37,6 +38,10 @@ func (s *slots) take(ops []*operation.Operation) error {
 			o.Index, s.owners = uint32(len(s.owners)), append(s.owners, posted{})
 		}
 		o.Slot = s.mailbox.Slot(o.Index)
+		o.Slot.Prefetch(shm.PrefetchForWrite)
+	}
+	for _, f := range [...]*shm.Flag{&ops[0].Slot.Ready, &ops[0].Slot.Done, &ops[0].Slot.Passed} {
+		shm.PrefetchForWrite(f.Addr())
 	}
 	return nil
 }

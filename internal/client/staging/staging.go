@@ -143,7 +143,7 @@ func (s *Stager) factsOf(o *operation.Operation, side collectives.Side, recorded
 	if recorded && b.Allocator == cuda.Virtual && b.Exportable && !o.IsWindow() && !s.isRegistered(b.Addr, b.Extent) {
 		facts |= path.Remappable
 	}
-	if side == collectives.Send && b.Blocks.Table != nil && o.Call.Shifts([2]collectives.Buffer{b.Buffer, o.Buffers[collectives.Recv].Buffer}) {
+	if side == collectives.Send && b.Blocks.Table != nil && o.Call.Shifts(&b.Buffer, &o.Buffers[collectives.Recv].Buffer) {
 		facts |= path.Shifted
 	}
 	return facts

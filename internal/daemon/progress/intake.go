@@ -10,6 +10,7 @@ import (
 	"github.com/commsvc/commsvc/internal/fault"
 	"github.com/commsvc/commsvc/internal/layout"
 	"github.com/commsvc/commsvc/ipc"
+	"github.com/commsvc/commsvc/shm"
 )
 
 // intake reads the members' mailboxes, and passes each part on by its kind.
@@ -114,12 +115,14 @@ func (in *intake) admit(s *Submission, first uint32) *fault.Error {
 			return m.misdescribed(fmt.Errorf("slot %d is not free", next-1))
 		}
 		p := s.addPart(next - 1)
+		if next = p.Next; next != 0 && next <= m.Mailbox.SlotCount() {
+			m.Mailbox.Slot(next - 1).Prefetch(shm.Prefetch)
+		}
 		if err := check(p, len(in.roster.Members)); errors.Is(err, ipc.ErrWithdrawn) {
 			return fault.New(fault.Arg, "%v has freed or remapped a buffer of %s, which was still to run", m, p.Label())
 		} else if err != nil {
 			return m.misdescribed(err)
 		}
-		next = p.Next
 	}
 	if err := in.offers.openList(s); err != nil {
 		return m.misdescribed(err)

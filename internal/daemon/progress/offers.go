@@ -79,7 +79,7 @@ func (f *offers) offer(o *Operation) bool {
 		f.ends = append(f.ends, end)
 	}
 	f.runner.cutIntoPieces(o)
-	o.offered = f.Offer(&o.offer, *f.runner.jobOf(o), f.ends)
+	o.offered = f.Offer(&o.offer, f.runner.jobOf(o), f.ends)
 	for _, p := range o.Parts {
 		advise(&p.Member.Mailbox.DeviceAdvice.Warm, o.offered)
 	}

@@ -201,7 +201,7 @@ func (r *Runner) jobOf(o *Operation) *engine.Job {
 
 // Start gives the executor a job on the buffers of a claimed operation. The poll waits for its end.
 func (r *Runner) Start(o *Operation, job *engine.Job) error {
-	processor, err := r.executor.Start(*job)
+	processor, err := r.executor.Start(job)
 	var why path.WhyCPU
 	if processor == engine.CPU {
 		why = whyCPU(o, job)
@@ -244,7 +244,7 @@ func whyCPU(o *Operation, job *engine.Job) path.WhyCPU {
 // Run runs a job on the sidecar's own memory to its end.
 func (r *Runner) Run(job *engine.Job) error {
 	r.backoff.Reset()
-	_, err := r.executor.Run(*job)
+	_, err := r.executor.Run(job)
 	return err
 }
 

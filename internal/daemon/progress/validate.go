@@ -77,7 +77,7 @@ func locate(p *Part, side collectives.Side, size int) (err error) {
 	case place.Route == layout.Direct:
 		return holdRegion(p, side, extent)
 	case place.Route == layout.Pipelined:
-		bytes, _, _ = b.Blocks.Cut(p.Pieces(longest, size).Span(0)).Measure()
+		bytes, _, _ = new(b.Blocks.Cut(p.Pieces(longest, size).Span(0))).Measure()
 	case place.Route == layout.Staged:
 		b.Blocks = b.Blocks.Closed()
 	default:

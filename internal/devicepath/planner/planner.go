@@ -83,7 +83,7 @@ func (p *Planner) Publish(admitted *List) {
 
 // Offer adds a job to the lists of its ends, which are indexed as the job's buffers are, and reports whether it could.
 // Either way the operation is then decided.
-func (p *Planner) Offer(o *Offer, job engine.Job, ends []End) bool {
+func (p *Planner) Offer(o *Offer, job *engine.Job, ends []End) bool {
 	offered := p.offer(o, job, ends)
 	for i := range ends {
 		p.Decline(ends[i].List)
@@ -91,7 +91,7 @@ func (p *Planner) Offer(o *Offer, job engine.Job, ends []End) bool {
 	return offered
 }
 
-func (p *Planner) offer(o *Offer, job engine.Job, ends []End) bool {
+func (p *Planner) offer(o *Offer, job *engine.Job, ends []End) bool {
 	// A rank that fails closes its own lists before it looks for its peers'. So it finds every list that gets this entry.
 	if slices.ContainsFunc(ends, func(e End) bool { return !e.List.Exists() || e.List.shared.Closed() }) {
 		return false
@@ -182,7 +182,7 @@ func (p *Planner) locate(ends []End) bool {
 }
 
 // encode makes one code for all ends, or one for each end's slice, and returns the bytes that they move.
-func (p *Planner) encode(job engine.Job, ends int, sliced bool) (moved uint64) {
+func (p *Planner) encode(job *engine.Job, ends int, sliced bool) (moved uint64) {
 	count := 1
 	if sliced {
 		count = ends

@@ -67,7 +67,7 @@ func (j *job) offer(o *Offer) bool {
 		work.Buffers = append(work.Buffers, [2]engine.Buffer{b, b})
 		ends = append(ends, End{List: &r.list, Memory: [2]*Memory{r.buffer, r.buffer}, Starts: [2]uintptr{b.Addr, b.Addr}})
 	}
-	offered := j.Offer(o, work, ends)
+	offered := j.Offer(o, &work, ends)
 	j.Publish(nil)
 	for i := range j.ranks {
 		r := &j.ranks[i]

@@ -171,7 +171,7 @@ func (t task) copyByKernel(gpu *scratch.GPU) error {
 	}
 	var executor engine.Executor
 	defer executor.Close()
-	_, err = executor.Run(engine.Job{
+	_, err = executor.Run(&engine.Job{
 		Call:    collectives.Call{Kind: collectives.Bcast},
 		Buffers: [][2]engine.Buffer{{collectives.Send: whole(from)}, {collectives.Recv: whole(to)}},
 	})
