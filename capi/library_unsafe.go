@@ -17,6 +17,7 @@ import (
 	"unsafe"
 
 	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/client/program"
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
@@ -27,6 +28,7 @@ var process = client.NewProcess(client.Env{
 	Environ:     environ,
 	Print:       func(line string) { C.shim_print(cText(line + "\n")) },
 	Interrupted: func() bool { return C.shim_interrupted() != 0 },
+	Thread:      func() program.Thread { return program.Thread(C.shim_thread()) },
 	Command:     findCommand,
 	CloseOnFork: func(fd int, closes bool) { C.shim_close_on_fork(C.int(fd), C.bool(closes)) },
 })

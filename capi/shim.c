@@ -21,6 +21,7 @@ static _Thread_local struct {
     void (*hook)(void *);
     void *hook_arg;
     uintptr_t running_stream;
+    long number;
 } thread;
 
 /* The sockets that the child of a fork closes. Each entry is 1 plus a descriptor, or 0. A process has more than one
@@ -101,6 +102,11 @@ int shim_progress(void) {
     thread.hook(thread.hook_arg);
     sanitizer_to_library();
     return 1;
+}
+
+long shim_thread(void) {
+    static _Atomic long threads;
+    return thread.number ? thread.number : (thread.number = ++threads);
 }
 
 int shim_interrupted(void) {

@@ -104,6 +104,9 @@ int shim_progress(void);
 /* Runs the calling thread's progress hook and interrupt check, if it has them. */
 int shim_interrupted(void);
 
+/* Returns a number from 1 that only the calling thread has. Every call on a stream asks, and gettid would be a tenth of its time. */
+long shim_thread(void);
+
 /* Writes to standard error, without raising SIGPIPE. */
 void shim_print(const char *text, size_t length);
 

@@ -84,9 +84,9 @@ func (h *Heap) searchLocked(addr uintptr) (int, bool) {
 }
 
 // find returns the host allocation that holds an address.
-func (h *Heap) find(addr uintptr) (Memory, bool) {
+func (h *Heap) find(addr uintptr) *Memory {
 	if !h.used.Load() {
-		return Memory{}, false
+		return nil
 	}
 	h.mu.RLock()
 	defer h.mu.RUnlock()
@@ -95,16 +95,16 @@ func (h *Heap) find(addr uintptr) (Memory, bool) {
 		i--
 	}
 	if i < 0 || addr >= h.host[i].End() {
-		return Memory{}, false
+		return nil
 	}
-	return *h.host[i], true
+	return h.host[i]
 }
 
 // live reports whether memory from Inspect is still allocated and mapped as it was.
 func (h *Heap) live(m Memory) bool {
 	if m.Segment != nil {
-		now, _ := h.find(m.Start)
-		return now.ID == m.ID
+		now := h.find(m.Start)
+		return now != nil && now.ID == m.ID
 	}
 	for piece := range m.pieces {
 		if now, _ := cuda.Lookup(piece.Start); now.ID != piece.ID {

@@ -75,21 +75,21 @@ func (m *Memory) WhyPrivate() string {
 var ErrUnknown = errors.New("live host or device memory")
 
 // Inspect finds out what memory a buffer lies in. It returns an error if part of the buffer is not allocated.
-func (h *Heap) Inspect(addr uintptr, bytes uint64) (Memory, error) {
-	return h.InspectFor(0, addr, bytes)
+func (h *Heap) Inspect(addr uintptr, bytes uint64) (m Memory, err error) {
+	err = h.InspectInto(&m, 0, addr, bytes)
+	return m, err
 }
 
-// InspectFor is Inspect for a caller that knows a context to be alive, which may save it some driver calls.
-func (h *Heap) InspectFor(live cuda.Context, addr uintptr, bytes uint64) (Memory, error) {
-	m, found := h.find(addr)
-	if !found {
-		m.Allocation, found = cuda.Lookup(addr)
-	}
-	if !found {
+// InspectInto is Inspect for a zero Memory. `live` is 0, or a context that is known to be alive, which may save some driver calls.
+func (h *Heap) InspectInto(m *Memory, live cuda.Context, addr uintptr, bytes uint64) error {
+	found := true
+	if own := h.find(addr); own != nil {
+		*m = *own
+	} else if m.Allocation, found = cuda.Lookup(addr); !found {
 		if err := shm.Probe(addr, bytes); err != nil {
-			return m, fmt.Errorf("is not %d bytes of %w: %w", bytes, ErrUnknown, err)
+			return fmt.Errorf("is not %d bytes of %w: %w", bytes, ErrUnknown, err)
 		}
-		return m, nil
+		return nil
 	}
 	// Each piece of virtual memory can be unmapped or replaced at any time.
 	for m.Allocator == cuda.Virtual && uint64(m.last().End()-addr) < bytes {
@@ -101,20 +101,20 @@ func (h *Heap) InspectFor(live cuda.Context, addr uintptr, bytes uint64) (Memory
 	}
 	if have := uint64(m.last().End() - addr); have < bytes {
 		kind := map[bool]string{true: "allocation", false: "device allocation"}[m.Segment != nil]
-		return Memory{}, fmt.Errorf("needs %d bytes, but its %s ends after %d: check the count", bytes, kind, have)
+		return fmt.Errorf("needs %d bytes, but its %s ends after %d: check the count", bytes, kind, have)
 	}
 	if m.Context == 0 && m.Segment == nil {
 		var err error
 		if m.Context, err = contextFor(m.Ordinal, live); err != nil {
-			return Memory{}, fmt.Errorf("cannot be reached: %w", err)
+			return fmt.Errorf("cannot be reached: %w", err)
 		}
 	}
-	return m, nil
+	return nil
 }
 
 // OnHost reports whether Inspect would find a buffer to be valid host memory. It is quicker than Inspect.
 func (h *Heap) OnHost(addr uintptr, bytes uint64) bool {
-	if m, found := h.find(addr); found {
+	if m := h.find(addr); m != nil {
 		return bytes <= uint64(m.End()-addr)
 	}
 	_, onDevice := cuda.Lookup(addr)

@@ -61,8 +61,7 @@ func (p *Process) Pack(request pack.Request, stream streams.Stream) error {
 		return fault.From(err, fault.Arg)
 	}
 	call, err := request.Check(func(name string, addr uintptr, bytes uint64) (cuda.Context, error) {
-		memory, err := operation.InspectMemory(&p.heap, name, addr, bytes, &on)
-		return memory.Context, err
+		return operation.ContextOf(&p.heap, name, addr, bytes, &on)
 	})
 	if err != nil || call.Part.Bytes == 0 {
 		return err

@@ -83,7 +83,7 @@ var mayImport = map[string]string{
 	"internal/client/submit":           belowClient + clientParts,
 	"internal/client":                  belowClient + clientParts + "internal/client/link internal/client/submit internal/bootstrap/launch",
 
-	"capi":        aboveClient + "internal/gostack internal/pack collectives/topology collectives/typemap",
+	"capi":        aboveClient + "internal/client/program internal/gostack internal/pack collectives/topology collectives/typemap",
 	"bindings/go": aboveClient,
 
 	"internal/daemon/devices":    "collectives internal/cuda internal/devicepath/planner internal/engine internal/fault",

@@ -72,7 +72,7 @@ func (o *Operation) BufferName(side collectives.Side) string {
 
 // Inspect finds out what memory the buffers are. It does not ask the driver again about an allocation that holds the other
 // buffer, or one of the `pending` operations, since the program may not free that before they have run.
-func (o *Operation) Inspect(heap *ipc.Heap, on *Stream, pending ...*Operation) (err error) {
+func (o *Operation) Inspect(heap *ipc.Heap, on *Stream, pending ...*Operation) error {
 	for side := range o.Buffers {
 		b := &o.Buffers[side]
 		if b.Extent == 0 {
@@ -84,8 +84,8 @@ func (o *Operation) Inspect(heap *ipc.Heap, on *Stream, pending ...*Operation) (
 		}
 		if known != nil {
 			b.Allocation = *known
-		} else if b.Memory, err = InspectMemory(heap, o.BufferName(collectives.Side(side)), b.Addr, b.Extent, on); err != nil {
-			return err
+		} else if err := inspect(&b.Memory, heap, b.Addr, b.Extent, on); err != nil {
+			return fmt.Errorf("%s %w", o.BufferName(collectives.Side(side)), err)
 		}
 	}
 	return nil
@@ -107,25 +107,34 @@ func (o *Operation) SetFactor(factor collectives.Factor, heap *ipc.Heap, on *Str
 	if o.Factor = factor.Value; factor.Addr == 0 || !o.Call.Kind.Reduces() {
 		return nil
 	}
-	memory, err := InspectMemory(heap, "the factor", factor.Addr, o.Call.Type.FactorType().Size(), on)
+	ctx, err := ContextOf(heap, "the factor", factor.Addr, o.Call.Type.FactorType().Size(), on)
 	if err != nil {
 		return err
 	}
-	o.FactorInSlot, o.FactorAddr, o.FactorContext = true, factor.Addr, memory.Context
+	o.FactorInSlot, o.FactorAddr, o.FactorContext = true, factor.Addr, ctx
 	return nil
 }
 
-// InspectMemory finds out what memory an argument with the given name is.
-func InspectMemory(heap *ipc.Heap, name string, addr uintptr, bytes uint64, on *Stream) (ipc.Memory, error) {
-	memory, err := heap.InspectFor(on.Context, addr, bytes)
-	if err != nil && on.Capture.Active() && errors.Is(err, ipc.ErrUnknown) {
+// ContextOf checks the memory of an argument with the given name, and returns its context, or 0 for the host.
+func ContextOf(heap *ipc.Heap, name string, addr uintptr, bytes uint64, on *Stream) (cuda.Context, error) {
+	var m ipc.Memory
+	if err := inspect(&m, heap, addr, bytes, on); err != nil {
+		return 0, fmt.Errorf("%s %w", name, err)
+	}
+	return m.Context, nil
+}
+
+// inspect fills in a zero Memory. Its error is the rest of a sentence that begins with the argument's name.
+func inspect(m *ipc.Memory, heap *ipc.Heap, addr uintptr, bytes uint64, on *Stream) error {
+	switch err := heap.InspectInto(m, on.Context, addr, bytes); {
+	case err == nil:
+	case on.Capture.Active() && errors.Is(err, ipc.ErrUnknown):
 		// What a graph allocates has an address, but no memory until it is launched.
-		return ipc.Memory{Allocation: cuda.Allocation{Context: on.Context, Allocator: cuda.Pooled}}, nil
+		m.Context, m.Allocator = on.Context, cuda.Pooled
+	default:
+		return fmt.Errorf("(%#x) %w", addr, err)
 	}
-	if err != nil {
-		err = fmt.Errorf("%s (%#x) %w", name, addr, err)
-	}
-	return memory, err
+	return nil
 }
 
 // Uses reports whether either side takes a route.

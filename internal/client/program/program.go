@@ -6,8 +6,6 @@ import (
 	"os"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/commsvc/commsvc/internal/fault"
 )
 
@@ -24,14 +22,13 @@ type Env struct {
 	Command func() (string, error)
 	// CloseOnFork, if set, says whether the child of a fork should close a descriptor.
 	CloseOnFork func(fd int, closes bool)
-	// Goroutines says that the callers move between threads, so a thread does not identify a caller.
-	Goroutines bool
+	// Thread returns the calling thread. It is nil if the callers are goroutines, which move between threads.
+	Thread func() Thread
 }
 
 // GoEnv returns the Env of a Go program whose sidecar is the given commsvc program.
 func GoEnv(command string) Env {
 	return Env{
-		Goroutines:  true,
 		Getenv:      os.Getenv,
 		Environ:     os.Environ,
 		Print:       func(line string) { fmt.Fprintln(os.Stderr, line) },
@@ -59,8 +56,8 @@ const NoThread Thread = 0
 
 // CurrentThread returns the calling thread.
 func (e *Env) CurrentThread() Thread {
-	if e.Goroutines {
+	if e.Thread == nil {
 		return NoThread
 	}
-	return Thread(unix.Gettid())
+	return e.Thread()
 }
