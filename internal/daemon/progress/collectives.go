@@ -13,6 +13,7 @@ import (
 type gatherer struct {
 	roster  *Roster
 	network *Network
+	spare   *spareOperations
 	open    map[uint64]*Operation // the collectives that some ranks have yet to call, by sequence number
 	// openRuns counts those that are recorded. The header shows the ranks on the host path whether there are any.
 	openRuns int
@@ -26,8 +27,7 @@ func (g *gatherer) add(p *Part) *fault.Error {
 		if g.open == nil {
 			g.open = map[uint64]*Operation{}
 		}
-		here := len(g.roster.Local)
-		o = &Operation{Call: p.Call, First: p, Parts: make([]*Part, here), absent: here, awaited: here}
+		o = g.spare.newCollective(p, len(g.roster.Local))
 		g.open[p.Sequence] = o
 	}
 	if o.Parts[p.Member.Place] != nil {

@@ -66,7 +66,7 @@ func New(sidecar *Sidecar, config Config) *Communicator {
 	c.Messages.init(&c.Roster, &c.Runner, c.Segment)
 	c.Windows = Windows{roster: &c.Roster, runner: &c.Runner, segment: c.Segment}
 	c.intake = intake{roster: &c.Roster, messages: &c.Messages, windows: &c.Windows, offers: &c.Runner.offers}
-	c.intake.gatherer = gatherer{roster: &c.Roster, network: &c.Network, header: c.Segment.CommHeader}
+	c.intake.gatherer = gatherer{roster: &c.Roster, network: &c.Network, spare: &c.Runner.spare, header: c.Segment.CommHeader}
 	c.watchdog = watchdog{id: config.ID, roster: &c.Roster, network: &c.Network, graph: sidecar.Graph, pulse: &c.Segment.Pulse}
 	c.departures.announced = make(chan Departure, len(c.Local))
 	c.Watch = sidecar.Monitor.Watch(subjectOf(c, config))
@@ -155,7 +155,7 @@ func (c *Communicator) advance() (progress bool, _ *fault.Error) {
 		if m.Departed {
 			continue
 		}
-		collected, err := c.intake.collect(m)
+		collected, err := c.intake.collect(m, len(peeks) > 0 || m.leaving)
 		if progress = progress || collected; err != nil {
 			return true, err
 		}

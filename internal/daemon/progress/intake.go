@@ -22,6 +22,9 @@ type intake struct {
 	offers   *offers
 }
 
+// partsInAPoll is how many Parts of a member a poll takes in, and then the rest of a submission.
+const partsInAPoll = 64
+
 // stream holds the submissions that one stream of a member has yet to reach. The stream reaches them in order, so only
 // the first needs watching.
 type stream struct {
@@ -30,11 +33,12 @@ type stream struct {
 	later []*Submission
 }
 
-// collect takes in what a member has posted, and what its streams have reached.
-func (in *intake) collect(m *Member) (progress bool, err *fault.Error) {
+// collect takes in what a member has posted, and what its streams have reached. Unless it must take `all`, it leaves a
+// backlog for later polls. The operations that it takes then finish while they are still in the cache.
+func (in *intake) collect(m *Member, all bool) (progress bool, err *fault.Error) {
 	// A ring that never empties must not keep the poll from its other work.
-	start := m.head
-	for err = m.abortError(); err == nil && m.head-start < layout.MostPosted; progress = true {
+	start, enough := m.head, len(m.parts)+partsInAPoll
+	for err = m.abortError(); err == nil && m.head-start < layout.MostPosted && (all || len(m.parts) < enough); progress = true {
 		entry, ok := m.Mailbox.Posted.Pop(&m.head)
 		if !ok {
 			break

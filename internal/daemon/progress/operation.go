@@ -1,6 +1,8 @@
 package progress
 
 import (
+	"slices"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/daemon/diagnose"
 	"github.com/commsvc/commsvc/internal/daemon/monitor"
@@ -47,6 +49,24 @@ type Operation struct {
 	offered bool
 	offer   planner.Offer
 	missing []int
+}
+
+// spareOperations has those of finished collectives, which nothing may use after that poll.
+type spareOperations []*Operation
+
+func (s *spareOperations) keep(finished *Operation) {
+	if len(*s) < mostSpares {
+		*s = append(*s, finished)
+	}
+}
+
+// newCollective returns the operation of a first part, for so many ranks on this node.
+func (s *spareOperations) newCollective(first *Part, ranks int) *Operation {
+	o := popOrNew((*[]*Operation)(s))
+	parts := slices.Grow(o.Parts[:0], ranks)[:ranks]
+	clear(parts)
+	*o = Operation{Call: first.Call, First: first, Parts: parts, absent: ranks, awaited: ranks, offer: o.offer}
+	return o
 }
 
 // SetEnds makes o a copy from one part to another. One of them may be nil.

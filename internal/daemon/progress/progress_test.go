@@ -129,6 +129,46 @@ func TestEagerSendOutlivesItsSender(t *testing.T) {
 	assert.Zero(t, a.Session.EagerBytes())
 }
 
+// postBacklog makes more calls than one poll takes in.
+func postBacklog(t *testing.T, r *fakeranks.Rank, d layout.Description) (slots []*layout.Slot) {
+	require.NoError(t, r.Mailbox.GrowSlots(true))
+	for range 500 {
+		slots = append(slots, r.Call(d))
+	}
+	return slots
+}
+
+func TestFirstOperationsFinishBeforeABacklogIsTakenIn(t *testing.T) {
+	n, a, b := newPair(t)
+	slots := postBacklog(t, a, sum(1))
+	postBacklog(t, b, sum(1))
+	n.Step()
+	require.True(t, isDone(slots[0]))
+	require.False(t, isDone(slots[len(slots)-1]))
+	settle(n)
+	assert.True(t, isDone(slots[len(slots)-1]))
+}
+
+func TestLastSendOfABacklogIsNotMissed(t *testing.T) {
+	for _, verb := range []collectives.Verb{collectives.Peeks, receives} {
+		n, a, b := newPair(t)
+		postBacklog(t, a, message(sends, 1, 1))
+		last, wanted := message(sends, 1, 2), message(verb, 0, 0)
+		last.Message.Tag, wanted.Message.Tag = 1, 1
+		if a.Call(last); verb == receives {
+			wanted.Message.Bytes = 2
+			for index := range uint32(501) {
+				a.Mailbox.Slot(index).Description.Places[collectives.Send] = layout.Place{Route: layout.Staged}
+			}
+			n.Depart(progress.Departure{Member: a.Member})
+		}
+		slot := b.Call(wanted)
+		settle(n)
+		require.Empty(t, b.Failure())
+		assert.EqualValues(t, 2, slot.Outcome.Found.Bytes, verb)
+	}
+}
+
 func TestPoolsOfAProcessShareALimit(t *testing.T) {
 	n, a, b := newPair(t)
 	a.Session.ChargeEager(0, session.MostEagerBytes-1) // as if by its other communicators

@@ -32,6 +32,7 @@ type Runner struct {
 
 	// These only save allocations.
 	job     engine.Job
+	spare   spareOperations
 	polling []*Operation
 }
 
@@ -154,6 +155,7 @@ func (r *Runner) endPiece(o *Operation) bool {
 		o.Finish()
 	default:
 		o.Finish()
+		r.spare.keep(o)
 	}
 	return true
 }

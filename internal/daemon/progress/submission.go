@@ -53,7 +53,7 @@ func (s *Submission) tryFinish() bool {
 }
 
 // mostSpares bounds the Parts that a member keeps for reuse, and thereby its Submissions.
-const mostSpares = 128
+const mostSpares = 4 * partsInAPoll
 
 // spares saves allocating a Submission and its Parts for each call.
 type spares struct {
