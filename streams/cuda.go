@@ -87,6 +87,13 @@ func (q *Enqueued) Launch(f func(cuda.Stream) error) {
 	}
 }
 
+// LaunchIn is Launch for a function that enters the context by itself, which can save calls of C.
+func (q *Enqueued) LaunchIn(f func(cuda.Context, cuda.Stream) error) {
+	if q.Flush() == nil {
+		q.err = f(q.context, q.stream)
+	}
+}
+
 // Flush implements Queue.
 func (q *Enqueued) Flush() error {
 	if len(q.batch) > 0 {

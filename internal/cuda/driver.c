@@ -138,6 +138,11 @@ int driver_graph_is_gone(handle watch) {
     return 1;
 }
 
-int driver_launch(handle function, unsigned blocks, unsigned threads, handle stream, void *argument) {
-    return drv_cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &argument, NULL);
+int driver_launch(handle ctx, handle function, unsigned blocks, unsigned threads, handle stream, void *argument) {
+    visit v = {0};
+    int code = ctx ? driver_enter(ctx, &v) : 0;
+    if (code) return code;
+    code = drv_cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &argument, NULL);
+    if (ctx) driver_leave(v);
+    return code;
 }

@@ -210,7 +210,7 @@ int driver_watch_graph(handle graph, handle *watch);
 /* Reports whether the graph, its instances and their launches are all gone, and then frees the watch. */
 int driver_graph_is_gone(handle watch);
 
-/* Launches a kernel that takes one argument. */
-int driver_launch(handle function, unsigned blocks, unsigned threads, handle stream, void *argument);
+/* Launches a kernel that takes one argument: between driver_enter and driver_leave, unless `ctx` is 0. */
+int driver_launch(handle ctx, handle function, unsigned blocks, unsigned threads, handle stream, void *argument);
 
 #endif

@@ -82,10 +82,11 @@ func (s Stream) LaunchStrided(k Kernel, c StridedCopy) (err error) {
 
 func (s Stream) launch(k Kernel, threads uint64, argument unsafe.Pointer) error {
 	blocks := max(1, divideUp(threads, C.PROGRAM_THREADS))
-	return s.LaunchGrid(k, uint32(blocks), C.PROGRAM_THREADS, argument)
+	return s.LaunchGrid(0, k, uint32(blocks), C.PROGRAM_THREADS, argument)
 }
 
 // LaunchGrid enqueues a kernel with a copy of its one argument. cgo demands that the object around that holds no Go pointer.
-func (s Stream) LaunchGrid(k Kernel, blocks, threads uint32, argument unsafe.Pointer) error {
-	return check("cuLaunchKernel", C.driver_launch(C.handle(k), C.uint(blocks), C.uint(threads), C.handle(s), argument))
+// Unless ctx is 0, it does so within ctx.Do, in one call of C.
+func (s Stream) LaunchGrid(ctx Context, k Kernel, blocks, threads uint32, argument unsafe.Pointer) error {
+	return check("cuLaunchKernel", C.driver_launch(C.handle(ctx), C.handle(k), C.uint(blocks), C.uint(threads), C.handle(s), argument))
 }

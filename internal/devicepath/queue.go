@@ -146,8 +146,9 @@ func (q *Queue) enqueueLaunch() {
 		mode |= worklist.Holds
 	}
 	// The sidecar readies the flags of a recorded submission for its next run, so the stream must not get ahead of it.
-	if l.recorded {
+	if launch.SetTicket(l.ticket); l.recorded {
 		mode |= worklist.NeedsDone
+		launch.SetTicket(0)
 	}
 	if l.twoLaunches {
 		launching := &l.shared().Launching
@@ -161,5 +162,7 @@ func (q *Queue) enqueueLaunch() {
 }
 
 func (q *Queue) enqueue(mode worklist.Mode, blocks uint32) {
-	q.Stream.Launch(func(s cuda.Stream) error { return q.launch.Enqueue(s, q.Table.kernel, mode, blocks) })
+	q.Stream.LaunchIn(func(ctx cuda.Context, s cuda.Stream) error {
+		return q.launch.Enqueue(ctx, s, q.Table.kernel, mode, blocks)
+	})
 }

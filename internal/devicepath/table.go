@@ -80,7 +80,7 @@ func (t *Table) warmUp() error {
 		return err
 	}
 	zeros := min(worklist.DeviceBytes, worklist.TableBytes)
-	return errors.Join(s.Copy(t.device, t.segment.Addr(), zeros), new(worklist.Launch).Enqueue(s, t.kernel, 0, 1), s.Synchronize(), s.Destroy())
+	return errors.Join(s.Copy(t.device, t.segment.Addr(), zeros), new(worklist.Launch).Enqueue(t.context, s, t.kernel, 0, 1), s.Synchronize(), s.Destroy())
 }
 
 // unitBytes is how an ipc.Arena counts a unit.

@@ -35,7 +35,7 @@ static struct {
 struct ListStep;
 static ListStep reach_step(ListStep step);
 
-#define __shared__
+#define __shared__ thread_local
 #define __trap() throw Stray{}
 #define LIST_KERNEL(name) static void name(const list_launch &p)
 #define REACH(address, bytes) reach_memory(address, bytes)
@@ -50,6 +50,7 @@ static uint64_t atomicMax_system(unsigned long long *word, unsigned long long va
 }
 #define ORDER(scope) __threadfence()
 static uint32_t load_acquiring(uint64_t address) { return __atomic_load_n((uint32_t *)address, __ATOMIC_ACQUIRE); }
+static Chunk load_shared_chunk(uint64_t address) { return {shared_word<uint64_t>(address), shared_word<uint64_t>(address + 8)}; }
 static uint64_t raise_acquiring(uint64_t address, uint64_t value) { return atomicMax_system((unsigned long long *)address, value); }
 
 #include "../../internal/cuda/kernels/worklist.cu"

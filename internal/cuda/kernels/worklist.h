@@ -83,6 +83,7 @@ enum {
 
 typedef struct {
     uint64_t header, words, control, progress, copy; /* the list's parts. With no header, there are only the steps. */
+    uint64_t ticket;    /* the list's, or 0 if that rises with each run */
     uint64_t done;      /* the submission's flag */
     uint64_t heartbeat; /* a pinned word that the process advances while it runs */
     uint32_t capacity, operations, mode;

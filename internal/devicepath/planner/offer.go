@@ -43,7 +43,7 @@ func (o *Offer) Poll() Outcome {
 	if o.HasRun() {
 		return Ran
 	}
-	// A kernel that finds its list closed never arrives, and one that leaves without its slice never runs that. The other
+	// A kernel that finds its list closed runs nothing, and one that leaves without its slice never runs that. The other
 	// ends might wait for ever.
 	if !o.recalled && slices.ContainsFunc(o.entries, func(e entry) bool { return e.list.shared.Closed() || o.sliced && e.list.left() && !e.ran() }) {
 		o.Recall()

@@ -61,17 +61,20 @@ func (l *Launch) SetList(list List, unit uint32, device uintptr, operations, bef
 	c.capacity, c.operations, c.before, c.done = C.uint32_t(len(list.Words)), C.uint32_t(operations), C.uint32_t(before), C.uint64_t(done)
 }
 
+// SetTicket lets the kernel arrive before it has read its list. It takes 0 for a launch that runs again and again.
+func (l *Launch) SetTicket(ticket uint64) { l.c.ticket = C.uint64_t(ticket) }
+
 // EnteredAddr returns the address of the word that Entered reads, which is the header's first.
 func (h *Header) EnteredAddr() uintptr { return uintptr(unsafe.Pointer(h)) }
 
 // SetHeartbeat names a pinned word that the process advances while it runs. A launch that waits needs one.
 func (l *Launch) SetHeartbeat(addr uintptr) { l.c.heartbeat = C.uint64_t(addr) }
 
-// Enqueue launches the kernel.
-func (l *Launch) Enqueue(s cuda.Stream, k cuda.Kernel, mode Mode, blocks uint32) error {
+// Enqueue launches the kernel on a stream of a context.
+func (l *Launch) Enqueue(ctx cuda.Context, s cuda.Stream, k cuda.Kernel, mode Mode, blocks uint32) error {
 	threads := uint32(Threads)
 	if l.c.mode = C.uint32_t(mode); l.c.header == 0 {
 		threads = 1
 	}
-	return s.LaunchGrid(k, blocks, threads, unsafe.Pointer(&l.c))
+	return s.LaunchGrid(ctx, k, blocks, threads, unsafe.Pointer(&l.c))
 }

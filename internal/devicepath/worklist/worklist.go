@@ -7,8 +7,8 @@
 //	rank     takes a list, posts the submission as usual, and launches the kernel
 //	sidecar  offers each operation whose ends are all known, by appending an entry to the list of every end;
 //	         then acknowledges the submission, by storing the list's first word
-//	kernel   enters; waits for the acknowledgement; announces its arrival in device memory; runs the entries whose
-//	         ends have all arrived, and marks them; leaves
+//	kernel   enters, and announces its arrival in device memory; waits for the acknowledgement; unless the list is
+//	         closed, runs the entries whose ends have all arrived, and marks them; leaves
 //	sidecar  finishes the marked operations; once the kernel has left, clears the list and sets the submission's Done
 //
 // On one GPU the last end to arrive runs the whole entry, and no kernel waits for another. Between GPUs an entry is
