@@ -134,7 +134,7 @@ INLINE void index_entries() {
 // Reads the header, and the list's words from a position on, in one round trip to the host.
 //
 // The loads are not ordered, so a word may be older than the length in the first. But the sidecar writes each word once,
-// into zeros, so only a 0 needs a second look.
+// into zeros, so only one that was 0 needs a second look.
 INLINE void read_list(const list_launch &p, uint32_t known) {
     if (threadIdx.x == blockDim.x - 1) {
         // This load covers `entered`, which the same thread has written, so it cannot overtake that write.
@@ -143,12 +143,12 @@ INLINE void read_list(const list_launch &p, uint32_t known) {
         list.ticket = header.high;
     }
     for (uint32_t i = threadIdx.x; i < p.capacity; i += blockDim.x)
-        if (i == 0 || i >= known) list.words[i] = word_at<uint64_t>(p.words + 8 * i);
+        if (i == 0 || i >= known) list.words[i] = word_at<uint64_t>(p.words + 8 * i) ^ (i ? ~0ull : 0);
     __syncthreads();
     for (uint32_t i = known + threadIdx.x; i < LIST_LENGTH(list.words[0]); i += blockDim.x) {
-        if (list.words[i]) continue;
+        if (~list.words[i]) continue;
         __threadfence_system();
-        list.words[i] = word_at<uint64_t>(p.words + 8 * i);
+        list.words[i] = ~word_at<uint64_t>(p.words + 8 * i);
     }
     __syncthreads();
     index_entries();

@@ -29,12 +29,15 @@ typedef struct {
 #define LIST_COMPLETE 0x100000000ull /* no entry will be added */
 #define LIST_REMOTE 0x200000000ull   /* some entry has an end on another GPU */
 
+/* In pinned memory the other words are inverted, so that nearly none is 0 once it has been written. Only the kernel's
+ * ENTRY_RAN is not. */
+
 /* An entry is an operation. It begins with these words. Its ends follow, then a double for each source of a
  * pre-multiplied sum, and then its steps in the form of program.h. A step without sources holds a strided_copy. */
 enum {
     ENTRY_STATE, /* ENTRY_OFFERED, until the kernel has run it */
     ENTRY_SHAPE, /* 16 bits each: its words, its ends, which of those is the list's own, and its flags */
-    ENTRY_TASK,  /* 16 bits each: 1 plus its format or else 0 for copies, its operator, its factors, and 1 */
+    ENTRY_TASK,  /* 16 bits each: 1 plus its format or else 0 for copies, its operator, and its factors */
     ENTRY_ENDS
 };
 enum { ENTRY_OFFERED = 1, ENTRY_RAN, ENTRY_CLAIMED };

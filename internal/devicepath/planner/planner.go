@@ -31,6 +31,7 @@ type Planner struct {
 	// These only save allocations.
 	codes     []engine.Code
 	addresses []addresses
+	words     []uint64
 }
 
 // End is one rank's part in an operation.
@@ -207,18 +208,14 @@ func (p *Planner) write(own int, ends []End, sliced bool) {
 		Words: worklist.EntryWords(len(ends), len(code.Words)), Ends: len(ends), OwnEnd: own,
 		Sliced: sliced, Ordered: code.Ordered, Format: code.Format, Op: code.Op, Factors: code.Factors,
 	}
-	words := head.Append(l.shared.Words[:l.length])
+	words := head.Append(p.words[:0])
 	for i := range ends {
 		words = worklist.AppendEnd(words, found[i].table, ends[i].List.unit, ends[i].Operation, ends[i].List.ticket)
 	}
-	// The kernel may load these words at any time, so each is written once, with its final value.
-	relocations := code.Relocations
-	for i, word := range code.Words {
-		if len(relocations) > 0 && int(relocations[0].Word) == i {
-			word += uint64(found[relocations[0].Rank].shifts[relocations[0].Side])
-			relocations = relocations[1:]
-		}
-		words = append(words, word)
+	p.words = append(words, code.Words...)
+	for _, r := range code.Relocations {
+		p.words[len(words)+int(r.Word)] += uint64(found[r.Rank].shifts[r.Side])
 	}
-	l.entries, l.length = append(l.entries, uint16(l.length)), len(words)
+	l.shared.Write(l.length, p.words)
+	l.entries, l.length = append(l.entries, uint16(l.length)), l.length+len(p.words)
 }

@@ -1,6 +1,7 @@
 package planner
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -99,7 +100,7 @@ func TestEachListHasItsOwnRanksAddresses(t *testing.T) {
 	for i, addresses := range [2][]uint64{{1 << 20, 2<<20 + inPeer}, {1<<20 + inPeer, 2 << 20}} {
 		l := &j.ranks[i].list
 		assert.Equal(t, uint64(l.length)|uint64(worklist.Complete), l.shared.Words[0])
-		assert.Equal(t, append(addresses, addresses...), l.shared.Words[l.length-4:l.length])
+		assert.Equal(t, slices.Repeat([]uint64{^addresses[0], ^addresses[1]}, 2), l.shared.Words[l.length-4:l.length])
 	}
 }
 

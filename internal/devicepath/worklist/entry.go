@@ -14,6 +14,13 @@ const (
 	Remote   Flags = C.LIST_REMOTE   // some entry has an end on another GPU
 )
 
+// Write puts words at a position. The kernel may load them at any time, so each must be written only once.
+func (l List) Write(position int, words []uint64) {
+	for i, word := range words {
+		l.Words[position+i] = ^word
+	}
+}
+
 // Publish shows the kernel the list's first words. This store comes after theirs, and the kernel rereads any that it
 // has loaded too early.
 func (l List) Publish(length int, flags Flags) {
@@ -32,7 +39,7 @@ type Entry struct {
 // EntryWords returns the length of an entry whose factors and steps take so many words.
 func EntryWords(ends, code int) int { return C.ENTRY_ENDS + ends*C.END_WORDS + code }
 
-// Append adds the entry's first words to those of a list.
+// Append adds the entry's first words to a slice.
 func (e *Entry) Append(words []uint64) []uint64 {
 	flags := 0
 	if e.Sliced {
@@ -41,7 +48,7 @@ func (e *Entry) Append(words []uint64) []uint64 {
 	if e.Ordered {
 		flags |= C.ENTRY_ORDERED
 	}
-	return append(words, C.ENTRY_OFFERED, pack(e.Words, e.Ends, e.OwnEnd, flags), pack(e.Format, e.Op, e.Factors, 1))
+	return append(words, C.ENTRY_OFFERED, pack(e.Words, e.Ends, e.OwnEnd, flags), pack(e.Format, e.Op, e.Factors, 0))
 }
 
 func pack(a, b, c, d int) uint64 { return uint64(a) | uint64(b)<<16 | uint64(c)<<32 | uint64(d)<<48 }
