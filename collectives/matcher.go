@@ -201,9 +201,6 @@ func (m *Matcher[S, R]) firstWant(o *Offer[S]) (first *Want[R]) {
 	return first
 }
 
-// Wanting reports whether a receive is unmatched.
-func (m *Matcher[S, R]) Wanting() bool { return len(m.wants) > 0 }
-
 // Empty reports whether it holds no send and no receive.
 func (m *Matcher[S, R]) Empty() bool { return len(m.offers) == 0 && len(m.wants) == 0 }
 

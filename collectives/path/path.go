@@ -24,6 +24,7 @@ type Facts uint32
 const (
 	FastPathsOn Facts = 1 << iota
 	OneNode
+	PartlyLocal
 	NoStream
 	HostMemory
 	DenseOrMessage
@@ -41,6 +42,7 @@ const (
 var lacking = [...]string{
 	"COMMSVC_EXECUTOR is sidecar",
 	"its data may go between nodes",
+	"all its data may go between nodes",
 	"it is on a stream",
 	"a buffer is not host memory",
 	"it is a collective whose buffer has gaps",
@@ -59,7 +61,7 @@ var table = [...]struct {
 	path  Path
 	needs Facts
 }{
-	{Host, FastPathsOn | OneNode | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen},
+	{Host, FastPathsOn | PartlyLocal | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen},
 	{Device, FastPathsOn | OneNode | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation},
 	{Sidecar, 0},
 }

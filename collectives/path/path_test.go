@@ -8,8 +8,8 @@ import (
 )
 
 func TestChoose(t *testing.T) {
-	const host = FastPathsOn | OneNode | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen
-	const device = FastPathsOn | OneNode | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation
+	const host = FastPathsOn | PartlyLocal | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen
+	const device = FastPathsOn | OneNode | PartlyLocal | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation
 	for _, row := range []struct {
 		facts  Facts
 		path   Path
@@ -17,7 +17,7 @@ func TestChoose(t *testing.T) {
 	}{
 		{host, Host, ""},
 		{host &^ FastPathsOn &^ HostAreaOpen, Sidecar, "COMMSVC_EXECUTOR is sidecar"},
-		{host &^ OneNode, Sidecar, "its data may go between nodes"},
+		{host &^ PartlyLocal, Sidecar, "all its data may go between nodes"},
 		{host &^ NoStream, Sidecar, "it is on a stream"},
 		{host &^ HostMemory, Sidecar, "a buffer is not host memory"},
 		{host &^ DenseOrMessage, Sidecar, "it is a collective whose buffer has gaps"},

@@ -120,7 +120,7 @@ type Path struct {
 	// open is true from Open to Close, if the path may be used.
 	open    atomic.Bool
 	failure atomic.Pointer[fault.Error]
-	// sidecarReceives counts the rank's receives and probes at the sidecar.
+	// sidecarReceives counts the rank's receives and probes at the sidecar, except those that name a remote source.
 	sidecarReceives atomic.Int32
 	// used says that a request has ever waited on the path.
 	used           atomic.Bool
@@ -201,9 +201,10 @@ func (p *Path) Posted(d *layout.Description) {
 		if !d.IsRun {
 			p.showSubmitted(d.Sequence)
 		}
+	case p.isRemote(m.Peer):
 	case m.Verb.Side() == collectives.Recv:
 		p.sidecarReceives.Add(1)
-	case p.isLocal(m.Peer):
+	default:
 		receiver := p.peer(int(m.Peer))
 		p.outbound[m.Peer].ring.Diverted.Add(1)
 		if receiver.Senders.Load()>>p.rank&1 == 0 {
@@ -215,7 +216,7 @@ func (p *Path) Posted(d *layout.Description) {
 
 // Retired follows Posted, once the operation is over.
 func (p *Path) Retired(d *layout.Description) {
-	if verb := d.Message.Verb; p.size > 0 && d.IsMessage() && !verb.OneSided() && verb.Side() == collectives.Recv {
+	if verb := d.Message.Verb; p.size > 0 && d.IsMessage() && !verb.OneSided() && verb.Side() == collectives.Recv && !p.isRemote(d.Message.Peer) {
 		p.sidecarReceives.Add(-1)
 	}
 }

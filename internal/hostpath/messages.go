@@ -44,6 +44,9 @@ func (m *messageState) idle() bool { return m.posted.length+m.incoming.length+m.
 // isLocal reports whether a peer, which may be any source, is certain to be on this node.
 func (p *Path) isLocal(peer int32) bool { return p.allLocal || peer >= 0 && p.local>>peer&1 != 0 }
 
+// isRemote reports whether it is certain not to be. Such a peer's messages have no order with those of the path.
+func (p *Path) isRemote(peer int32) bool { return peer >= 0 && !p.isLocal(peer) }
+
 // ReceivesAtSidecar reports whether receives must go to the sidecar, because an earlier one there has not Retired.
 func (p *Path) ReceivesAtSidecar() bool { return p.sidecarReceives.Load() != 0 }
 
@@ -110,7 +113,7 @@ const (
 
 func (p *Path) startLocked(r *Request) (result outcome) {
 	switch p.activity++; {
-	case !p.Usable():
+	case !p.Usable() || !p.isLocal(r.Peer):
 		return declined
 	case r.receives():
 		result = p.postReceiveLocked(r)
@@ -266,9 +269,11 @@ func (p *Path) Yield(m *collectives.Message) {
 }
 
 func (p *Path) yieldLocked(m *collectives.Message) {
-	if m.Verb.Side() == collectives.Send {
+	switch {
+	case p.isRemote(m.Peer):
+	case m.Verb.Side() == collectives.Send:
 		p.handOverSendsLocked(m.Peer)
-	} else if p.posted.length > 0 {
+	case p.posted.length > 0:
 		p.pollLocked(1) // what has arrived need not go to the sidecar
 		p.handOverReceivesLocked()
 	}

@@ -36,7 +36,7 @@ type End struct {
 	// comes with the Sequence and the Pairing that it was recorded with.
 	Sequence uint64
 	Pairing  uint32
-	// Eligible says that path.Choose has chosen this path for the end.
+	// Eligible says that path.Choose has chosen this path for the end. Its peer may still be on another node.
 	Eligible bool
 	// Blocks says that the caller will do nothing but wait for this end.
 	Blocks bool

@@ -10,10 +10,11 @@ import (
 
 // sidecar matches and copies what the ranks give it, on their own threads. It drains their rings as the real one does.
 type sidecar struct {
-	mu       sync.Mutex
-	area     *layout.HostArea
-	drains   [][]Drain // by receiver and sender
-	matchers []collectives.Matcher[*message, *submission]
+	mu        sync.Mutex
+	area      *layout.HostArea
+	drains    [][]Drain // by receiver and sender
+	matchers  []collectives.Matcher[*message, *submission]
+	unmatched [layout.MostHostRanks]int // receives
 }
 
 // submission is a send or a receive at the sidecar.
@@ -48,6 +49,7 @@ func (s *sidecar) post(r *rank, e *End) *submission {
 	r.Posted(&sub.Description)
 	if e.Verb == collectives.Receives {
 		s.matchers[r.rank].Want(&collectives.Want[*submission]{Pattern: collectives.Pattern{Source: e.Peer, Tag: e.Tag}, Value: sub})
+		s.unmatched[r.rank]++
 		s.match(r.rank)
 	} else {
 		to := int(e.Peer)
@@ -74,6 +76,7 @@ func (s *sidecar) offer(to int, m *message) {
 func (s *sidecar) match(to int) {
 	for m, receive, ok := s.matchers[to].Match(); ok; m, receive, ok = s.matchers[to].Match() {
 		s.drains[to][m.sent.Peer].Matched()
+		s.unmatched[to]--
 		shm.Put(receive.addr, m.data[:min(m.sent.Bytes, receive.Message.Bytes)])
 		receive.found = m.sent
 		if close(receive.done); m.sender != nil {
@@ -90,10 +93,10 @@ func (s *sidecar) drain() {
 
 func (s *sidecar) drainLocked() {
 	for to := range s.drains {
-		matcher, draining := &s.matchers[to], &s.area.Ranks[to].Draining
-		draining.Store(matcher.Wanting())
+		draining := &s.area.Ranks[to].Draining
+		draining.Store(s.unmatched[to] > 0)
 		for from := range s.drains[to] {
-			for matcher.Wanting() {
+			for s.unmatched[to] > 0 {
 				m, ok := s.drains[to][from].Next()
 				if !ok {
 					break
@@ -101,7 +104,7 @@ func (s *sidecar) drainLocked() {
 				s.offer(to, &message{sent: m.Message, data: m.Data})
 			}
 		}
-		draining.Store(matcher.Wanting())
+		draining.Store(s.unmatched[to] > 0)
 	}
 }
 

@@ -102,7 +102,7 @@ type HostRank struct {
 	Process Process
 	Readers atomic.Uint64
 	// The sidecar sets these three. Left: the rank has left. PoolFull: the sidecar could not keep another of the rank's small
-	// sends. Draining: the sidecar has an unmatched receive or a probe of the rank, and so takes from the rank's rings.
+	// sends. Draining: the sidecar has an unmatched receive or a probe for which it takes from the rank's rings.
 	Left, PoolFull, Draining atomic.Bool
 	_                        [12]byte
 	// Doorbell is nudged by whoever has changed something that a message of this rank may wait for.

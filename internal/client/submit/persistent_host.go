@@ -30,7 +30,13 @@ func (r *Recording) startsOnHost() bool {
 	if !r.host.proven || r.host.barred || r.rank.HasEndpoints {
 		return false
 	}
-	chosen, _ := path.Choose(r.rank.facts(r.Ops) | path.NoStream | path.OwnThread)
+	facts := r.rank.facts(r.Ops) | path.NoStream | path.OwnThread
+	if r.rank.LeavesNode != nil {
+		// The path hands a message for another node over at once. As a request it then needs no copy thread, if it is short.
+		onlyMessages := !slices.ContainsFunc(r.Ops, func(o *operation.Operation) bool { return !o.IsMessage() })
+		facts = facts&^path.PartlyLocal | path.PartlyLocal.If(onlyMessages)
+	}
+	chosen, _ := path.Choose(facts)
 	return chosen == path.Host
 }
 

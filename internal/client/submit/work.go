@@ -16,6 +16,7 @@
 package submit
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/commsvc/commsvc/collectives"
@@ -150,14 +151,14 @@ func (w *Work) facts(alone bool) path.Facts {
 
 // facts returns those that do not depend on how the operations are called.
 func (r *Rank) facts(ops []*operation.Operation) path.Facts {
-	every := (path.OneNode | path.HostMemory | path.DenseOrMessage | path.RegularOperation).If(len(ops) > 0)
+	every := (path.HostMemory | path.DenseOrMessage | path.RegularOperation).If(len(ops) > 0)
 	for _, o := range ops {
-		every &= path.OneNode.If(r.LeavesNode == nil || !r.LeavesNode(o)) |
-			path.HostMemory.If(o.Buffers[collectives.Send].OnHost() && o.Buffers[collectives.Recv].OnHost()) |
+		every &= path.HostMemory.If(o.Buffers[collectives.Send].OnHost() && o.Buffers[collectives.Recv].OnHost()) |
 			path.DenseOrMessage.If(o.IsMessage() || o.IsDenseIn(0)) |
 			path.RegularOperation.If(isRegular(o))
 	}
-	return every | path.FastPathsOn.If(r.FastPaths) | path.HostAreaOpen.If(r.Host.Usable())
+	return every | path.FastPathsOn.If(r.FastPaths) | path.HostAreaOpen.If(r.Host.Usable()) |
+		path.PartlyLocal.If(r.LeavesNode == nil || slices.ContainsFunc(ops, func(o *operation.Operation) bool { return !r.LeavesNode(o) }))
 }
 
 func isRegular(o *operation.Operation) bool {

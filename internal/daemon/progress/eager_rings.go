@@ -13,8 +13,8 @@ import (
 )
 
 // On the host path, ranks send to each other through eager rings in the communicator's segment. While a rank has an
-// unmatched receive or a probe at the sidecar, the sidecar drains the rings to that rank, and matches their messages like any
-// other. It takes no more than it needs, so that the rank's next receive can use the host path again.
+// unmatched receive or a probe at the sidecar that may take such a message, the sidecar drains the rings to that rank, and matches
+// their messages like any other. It takes no more than it needs, so that the rank's next receive can use the host path again.
 
 // eagerRingState is what the sidecar knows of a member's part in the host path.
 type eagerRingState struct {
@@ -65,15 +65,15 @@ func (ms *Messages) drainRings() (progress bool, err *fault.Error) {
 		if to.ring.shared == nil {
 			continue
 		}
-		to.ring.setDraining(to.inbox.waits())
+		to.ring.setDraining(ms.awaitsLocal(to))
 		for lap := 0; lap < layout.RingEnvelopes && to.ring.draining; lap++ {
-			took, err := ms.drainOneEach(to, collectives.AnySource, func(*hostpath.Drain) bool { return to.inbox.waits() })
+			took, err := ms.drainOneEach(to, collectives.AnySource, func(*hostpath.Drain) bool { return ms.awaitsLocal(to) })
 			if progress = progress || took; err != nil {
 				return true, err
 			} else if !took {
 				break
 			}
-			to.ring.setDraining(to.inbox.waits())
+			to.ring.setDraining(ms.awaitsLocal(to))
 		}
 	}
 	return progress, nil

@@ -62,6 +62,8 @@ type inbox struct {
 	// recorded is indexed by Pairing. So the runs of a recorded message meet only each other, in order.
 	recorded map[uint32]*matcher
 	probes   []*Part // those that wait
+	// localReceives counts the unmatched receives that may take a message from this node.
+	localReceives int
 }
 
 func (b *inbox) matcher(pairing uint32) *matcher {
@@ -77,14 +79,21 @@ func (b *inbox) matcher(pairing uint32) *matcher {
 	return b.recorded[pairing]
 }
 
-// waits reports whether a receive or a probe waits for a message.
-func (b *inbox) waits() bool {
-	for _, matcher := range b.recorded {
-		if matcher.Wanting() {
-			return true
-		}
+// mayBeLocal reports whether a receive or a probe may find a message from this node.
+func (ms *Messages) mayBeLocal(p *Part) bool {
+	return p.Message.Peer == collectives.AnySource || ms.roster.Members[p.Message.Peer].Remote == nil
+}
+
+// countReceive notes that a receive has begun to wait for its match, or with -1 that it has ceased to.
+func (ms *Messages) countReceive(p *Part, more int) {
+	if ms.mayBeLocal(p) {
+		p.Member.inbox.localReceives += more
 	}
-	return b.plain.Wanting() || len(b.probes) > 0
+}
+
+// awaitsLocal reports whether a member waits here for a message that may come from this node.
+func (ms *Messages) awaitsLocal(m *Member) bool {
+	return m.inbox.localReceives > 0 || slices.ContainsFunc(m.inbox.probes, ms.mayBeLocal)
 }
 
 // answer gives a probe the message that it finds now, if any.
@@ -113,6 +122,7 @@ func (ms *Messages) add(p *Part) *fault.Error {
 		}
 		p.want.Pattern, p.want.Value = patternOf(&p.Message), p
 		p.Member.inbox.matcher(p.Pairing).Want(&p.want)
+		ms.countReceive(p, 1)
 		return ms.match(p.Member, p.Pairing)
 	}
 	msg := &Message{Sent: p.Message, From: p.Member, To: ms.roster.Members[p.Message.Peer], Pairing: p.Pairing, Sender: p}
@@ -225,7 +235,7 @@ func (ms *Messages) match(to *Member, pairing uint32) *fault.Error {
 // pair gives a message the receive that it has matched.
 func (ms *Messages) pair(msg *Message, p *Part) *fault.Error {
 	from, to := msg.From.Rank, msg.To.Rank
-	if !p.Message.Takes(&msg.Sent) {
+	if ms.countReceive(p, -1); !p.Message.Takes(&msg.Sent) {
 		return fault.New(fault.Mismatch, "%s", p.Message.Disagreement(msg.Sent, from, to))
 	}
 	if p.Pairing != 0 && msg.Sent.Bytes > p.Message.Bytes {
@@ -316,7 +326,9 @@ func (ms *Messages) cancel(p *Part) *fault.Error {
 	switch {
 	case p == nil || !p.IsMessage() || p.Message.Verb > collectives.Receives || p.outcome.Cancelled:
 	case p.message == nil:
-		p.Member.inbox.matcher(p.Pairing).Retract(&p.want)
+		if p.Member.inbox.matcher(p.Pairing).Retract(&p.want) {
+			ms.countReceive(p, -1)
+		}
 		p.FinishCancelled()
 		return ms.match(p.Member, p.Pairing)
 	case p.message.Matched || p.message.Busy:
