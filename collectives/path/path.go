@@ -27,7 +27,7 @@ const (
 	PartlyLocal
 	NoStream
 	HostMemory
-	DenseOrMessage
+	PackableOnHost
 	RegularOperation
 	OwnThread
 	HostAreaOpen
@@ -45,7 +45,7 @@ var lacking = [...]string{
 	"all its data may go between nodes",
 	"it is on a stream",
 	"a buffer is not host memory",
-	"it is a collective whose buffer has gaps",
+	"it is a collective with a long buffer that has gaps",
 	"it is one-sided, makes a window, makes a communicator within a group, or is a pre-multiplied sum",
 	"it is an endpoint's collective in a group or a request, so its peers may have no threads of their own",
 	"its communicator has no shared memory for the host path",
@@ -61,7 +61,7 @@ var table = [...]struct {
 	path  Path
 	needs Facts
 }{
-	{Host, FastPathsOn | PartlyLocal | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen},
+	{Host, FastPathsOn | PartlyLocal | NoStream | HostMemory | PackableOnHost | RegularOperation | OwnThread | HostAreaOpen},
 	{Device, FastPathsOn | OneNode | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation},
 	{Sidecar, 0},
 }

@@ -8,7 +8,7 @@ import (
 )
 
 func TestChoose(t *testing.T) {
-	const host = FastPathsOn | PartlyLocal | NoStream | HostMemory | DenseOrMessage | RegularOperation | OwnThread | HostAreaOpen
+	const host = FastPathsOn | PartlyLocal | NoStream | HostMemory | PackableOnHost | RegularOperation | OwnThread | HostAreaOpen
 	const device = FastPathsOn | OneNode | PartlyLocal | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation
 	for _, row := range []struct {
 		facts  Facts
@@ -20,7 +20,7 @@ func TestChoose(t *testing.T) {
 		{host &^ PartlyLocal, Sidecar, "all its data may go between nodes"},
 		{host &^ NoStream, Sidecar, "it is on a stream"},
 		{host &^ HostMemory, Sidecar, "a buffer is not host memory"},
-		{host &^ DenseOrMessage, Sidecar, "it is a collective whose buffer has gaps"},
+		{host &^ PackableOnHost, Sidecar, "it is a collective with a long buffer that has gaps"},
 		{host &^ RegularOperation, Sidecar, "it is one-sided, makes a window, makes a communicator within a group, or is a pre-multiplied sum"},
 		{host &^ OwnThread, Sidecar, "it is an endpoint's collective in a group or a request, so its peers may have no threads of their own"},
 		{host &^ HostAreaOpen, Sidecar, "its communicator has no shared memory for the host path"},

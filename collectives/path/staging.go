@@ -94,6 +94,7 @@ const (
 	HostPeerPrivate
 	HostUnmapped
 	HostVaryingReduction
+	HostGaps
 	HostForced
 )
 
@@ -106,6 +107,7 @@ func (w WhyCopied) String() string {
 		HostPeerPrivate:      "it is host memory, and another rank has had to copy its own",
 		HostUnmapped:         "it is host memory, and a rank could not map another's buffer",
 		HostVaryingReduction: "it is host memory in a reduce_scatterv",
+		HostGaps:             "it is host memory, and a buffer of the collective has gaps",
 		HostForced:           whyForced,
 	}[w]
 }

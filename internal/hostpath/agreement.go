@@ -54,7 +54,7 @@ func (s *steps) agree(c *collective, t turn) bool {
 			continue
 		}
 		if p.pace.Sees(&header.State, offered) {
-			if header.Shape != c.shape || header.Length != c.length && !c.call.Kind.Varies() {
+			if header.Shape != c.shape || header.Length != c.length && !c.varies {
 				return s.withdraw(t)
 			}
 			// A peer whose call differs may have withdrawn it meanwhile, and be writing its next.

@@ -64,6 +64,9 @@ type collective struct {
 	chunk  uint64     // the bytes of each block that one step takes
 	widest uint64     // the most blocks in any rank's input
 
+	copies denseCopies
+
+	varies      bool // it takes the steps of a v collective
 	inline      bool // all data fits the headers
 	oneStep     bool // a one-shot all-reduce whose inputs are all in the first step
 	twoShot     bool
@@ -80,7 +83,7 @@ type collective struct {
 	varying
 }
 
-// Collective is a call that has been resolved, and whose buffers are dense host memory.
+// Collective is a call that has been resolved, and whose buffers are host memory that passes TakesShape.
 type Collective struct {
 	Call    collectives.Call
 	Buffers [2]*collectives.Buffer // by side
@@ -116,7 +119,7 @@ func (p *Path) Repeat(call *collectives.Call, send, recv uintptr, tables *Tables
 
 // stillHolds reports whether preparing a call again would give the same result.
 func (p *Path) stillHolds(c *collective, tables *Tables) bool {
-	if c.call.Kind.Varies() && (tables == nil || !c.given.Tables.within(tables) || c.longest >= leastDirectBlock && c.attachedBy != p.self.Readers.Load()) {
+	if c.call.Kind.Varies() && (tables == nil || !c.given.Tables.within(tables)) || c.longest >= leastDirectBlock && c.attachedBy != p.self.Readers.Load() {
 		return false
 	}
 	return !c.shared || c.frees == p.owner.Frees()
@@ -174,6 +177,7 @@ func (s *collectiveState) prepare(resolved *Collective) *collective {
 	s.oldest = (s.oldest + 1) % len(s.recent)
 	c := &s.recent[s.oldest]
 	*c = collective{call: call.Essence(), shape: layout.ShapeOf(call), length: call.BlockBytes(), combiner: engine.CombinerOf(call), route: resolved.route()}
+	buffers = c.copies.replace(buffers)
 	for side, b := range buffers {
 		if b.Extent > 0 {
 			c.addrs[side], c.blocks[side] = b.Addr, uint64(b.Blocks.Count)
@@ -181,7 +185,11 @@ func (s *collectiveState) prepare(resolved *Collective) *collective {
 	}
 	c.widest = max(1, c.call.Blocks(collectives.Send, int(c.call.Root), p.size))
 	plan := s.planFor(c.call)
-	if c.plan, c.frees = plan.steps, p.owner.Frees(); call.Kind.Varies() {
+	// Every block of an alltoall has one reader, which had better read a long one where it lies.
+	if c.varies = call.Kind.Varies(); call.Kind == collectives.Alltoall && c.length >= leastDirectBlock {
+		c.varies, c.shape = true, c.shape|layout.AsIfVarying
+	}
+	if c.plan, c.frees = plan.steps, p.owner.Frees(); c.varies {
 		if s.prepareVarying(c, buffers, plan.readers); given.Call.Kind != 0 {
 			c.given = Given{given.Call, given.Addrs, given.Tables.used(given, p.rank, p.size)}
 		}
@@ -213,7 +221,7 @@ func (s *collectiveState) planFor(call collectives.Call) *plan {
 		s.from, s.to, s.places = make([]uintptr, p.size), make([]uintptr, p.size), make([]layout.PeerBuffer, p.size)
 	}
 	own := &plan{steps: shape.PlanFor(p.rank, p.size)}
-	if shape.Kind.Varies() {
+	if shape.Kind.Varies() || shape.Kind == collectives.Alltoall {
 		own.readers = readersOf(shape, p.rank, p.size)
 	}
 	s.plans[shape] = own
@@ -228,7 +236,7 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 		p.recorder.Collective.Way = layout.Recorded
 	}
 	faulted := shm.Guard(func() {
-		if c.call.Kind.Varies() {
+		if c.copies.move(collectives.Send); c.varies {
 			s.offerVarying(c)
 		} else {
 			s.offer(c)
@@ -238,14 +246,18 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 		case c.oneStep:
 			done = true
 			s.allreduceInOneStep(c)
-		case !c.call.Kind.Varies():
+		case !c.varies:
 			done, route.Direct = true, s.run(c)
 		case s.runVarying(c):
 			done = true
 		default:
 			s.divert(t)
 		}
+		if done && s.failure == nil {
+			c.copies.move(collectives.Recv)
+		}
 	})
+	c.copies.release(route)
 	if faulted != nil {
 		// The memory may have been freed, and its address given to a GPU.
 		if c.given = (Given{}); offered {

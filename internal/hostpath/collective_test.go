@@ -82,6 +82,18 @@ func TestRanksThatDisagreeAllGoToTheSidecar(t *testing.T) {
 	})
 }
 
+// A long alltoall takes the steps of an alltoallv, and a short one does not.
+func TestAlltoallsThatDisagreeAllGoToTheSidecar(t *testing.T) {
+	for _, other := range []uint64{leastDirectBlock - 1, leastDirectBlock + 1} {
+		newWorld(t, 2).run(func(r *rank) {
+			call := collectives.Call{Kind: collectives.Alltoall, Count: []uint64{leastDirectBlock, other}[r.rank], Type: collectives.Byte}
+			out := make([]byte, 2*call.Count)
+			done, err := r.collective(call, pattern(len(out), r.rank), out)
+			assert.True(t, !done && err == nil && bytes.Equal(make([]byte, len(out)), out), other)
+		})
+	}
+}
+
 func TestCollectiveGoesToTheSidecarWithoutItsPeer(t *testing.T) {
 	w, barrier := newWorld(t, 2), collectives.Call{Kind: collectives.Barrier}
 	w.ranks[0].patience = time.Nanosecond

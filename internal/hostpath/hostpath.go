@@ -13,6 +13,7 @@
 //	chain.go          all-reduce as a pipeline through the ranks, where many share a core
 //	zero_copy.go      one-shot and two-shot on the ranks' own buffers, if all are from commsvc_alloc
 //	varying.go        the v collectives
+//	gaps.go           dense copies of a collective's buffers that have gaps
 //	deferred.go       nonblocking and persistent collectives
 //
 //	request.go        an operation in flight, and its states

@@ -1,7 +1,7 @@
 package hostpath
 
-// The v collectives, whose blocks each have their own length, as a one-shot: every rank shows a chunk of each input block
-// that another rank needs, and computes that chunk of its own output. A rank with long blocks shows only where they are,
+// The v collectives, whose blocks each have their own length, and a long alltoall, as a one-shot: every rank shows a chunk of
+// each input block that another rank needs, and computes that chunk of its own output. A rank with long blocks shows only where they are,
 // if all its peers can read its memory. Should a read still fail, as of pinned memory it may, the blocks are shown after all.
 //
 // Cost: one step for each chunk of the longest block that is shown, and one more if any rank's memory is read directly.
@@ -113,11 +113,11 @@ func (s *collectiveState) prepareVarying(c *collective, buffers [2]*collectives.
 	c.bytes, c.length, v.attachedBy = max(inBytes, outBytes), max(longestIn, longestOut), p.self.Readers.Load()
 	v.extents = [2]uint64{in.Extent, out.Extent}
 
-	// In place, an alltoallv overwrites input that the others are still reading. A reduction needs its operands mapped.
+	// In place, an all-to-all overwrites input that the others are still reading. A reduction needs its operands mapped.
 	switch {
 	case v.longest < leastDirectBlock:
 		c.route.Why = path.HostSmall
-	case c.call.Kind == collectives.Alltoallv && in.Addr == out.Addr:
+	case c.call.Kind.Wide(collectives.Send) && c.call.Kind.Wide(collectives.Recv) && in.Addr == out.Addr:
 		c.route.Why = path.HostInPlace
 	case c.call.Kind.Reduces() || p.alwaysStages:
 		c.route.Why = path.HostVaryingReduction

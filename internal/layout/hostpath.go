@@ -151,6 +151,9 @@ type StepHeader struct {
 // Shape is the essence of a call without its Count, in one word.
 type Shape uint32
 
+// AsIfVarying is a bit that no Kind has. It marks a plain collective that takes the steps of a v collective.
+const AsIfVarying Shape = 1 << 7
+
 // ShapeOf needs a call that has passed Check, on a communicator with a HostArea. The low byte of each field then tells its
 // values apart.
 func ShapeOf(c collectives.Call) Shape {

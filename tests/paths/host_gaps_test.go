@@ -2,6 +2,7 @@ package paths
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -129,6 +130,31 @@ func TestMessagesWithGapsMoveBetweenThePaths(t *testing.T) {
 				r.OK(err)
 			}
 		}
+	})
+}
+
+// Each rank has another layout. The longest output does not fit a dense copy, so that call goes to the sidecar.
+//
+//suite:passes race
+func TestCollectivesWithGapsTakeTheHostPath(t *testing.T) {
+	const ranks, rounds = 3, 10
+	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(ranks, func(r *harness.Rank) {
+		tc, e := r.HostCase("gaps", 0), []runsAt{noGaps, column, irregular}[r.Me]
+		for _, length := range append(slices.Repeat([]int{12, 120_000}, rounds), 1_440_000) {
+			count := length / e.bytes()
+			var all []byte
+			for rank := range ranks {
+				all = append(all, harness.RandomBytes(rank, length)...)
+			}
+			in, out := tc.NewBuffer(e.spread(all[r.Me*length:][:length], count), count*e.extent), tc.RecvBuffer(ranks*count*e.extent)
+			arguments := collectives.Arguments{Addrs: [2]uintptr{in.Addr(), out.Addr()}, Type: e.over(tc, in.To(0, 0), count).Type}
+			w, err := tc.Comm.Collective(collectives.Call{Kind: collectives.Allgather, Count: uint64(count)}, arguments, harness.Blocking)
+			r.OK(err)
+			r.OK(w.Run())
+			out.RequireData(e.spread(all, ranks*count))
+		}
+		r.Barrier("counted")
+		require.Greater(r, r.Sandbox.Top().Totals[observe.HostShortcut].Operations, uint64(ranks*rounds))
 	})
 }
 

@@ -151,10 +151,10 @@ func (w *Work) facts(alone bool) path.Facts {
 
 // facts returns those that do not depend on how the operations are called.
 func (r *Rank) facts(ops []*operation.Operation) path.Facts {
-	every := (path.HostMemory | path.DenseOrMessage | path.RegularOperation).If(len(ops) > 0)
+	every := (path.HostMemory | path.PackableOnHost | path.RegularOperation).If(len(ops) > 0)
 	for _, o := range ops {
 		every &= path.HostMemory.If(o.Buffers[collectives.Send].OnHost() && o.Buffers[collectives.Recv].OnHost()) |
-			path.DenseOrMessage.If(o.IsMessage() || o.IsDenseIn(0)) |
+			path.PackableOnHost.If(o.IsMessage() || hostpath.TakesShape(&o.Buffers[collectives.Send].Buffer) && hostpath.TakesShape(&o.Buffers[collectives.Recv].Buffer)) |
 			path.RegularOperation.If(isRegular(o))
 	}
 	return every | path.FastPathsOn.If(r.FastPaths) | path.HostAreaOpen.If(r.Host.Usable()) |
