@@ -82,7 +82,7 @@ func (h *Heap) Inspect(addr uintptr, bytes uint64) (m Memory, err error) {
 
 // InspectInto is Inspect for a zero Memory. `live` is 0, or a context that is known to be alive, which may save some driver calls.
 func (h *Heap) InspectInto(m *Memory, live cuda.Context, addr uintptr, bytes uint64) error {
-	found := true
+	var found bool
 	if own := h.find(addr); own != nil {
 		*m = *own
 	} else if m.Allocation, found = cuda.Lookup(addr); !found {
