@@ -257,7 +257,9 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 			c.copies.move(collectives.Recv)
 		}
 	})
-	c.copies.release(route)
+	if c.copies != (denseCopies{}) {
+		c.copies.release(route)
+	}
 	if faulted != nil {
 		// The memory may have been freed, and its address given to a GPU.
 		if c.given = (Given{}); offered {

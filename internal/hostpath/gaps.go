@@ -55,8 +55,13 @@ func (all *denseCopies) replace(buffers [2]*collectives.Buffer) [2]*collectives.
 
 // move packs the input or unpacks the output, if that has a copy. It needs a shm.Guard.
 func (all *denseCopies) move(side collectives.Side) {
-	d := all[side]
-	for i := 0; d != nil && i < d.Blocks.Count; i++ {
+	if all[side] != nil {
+		all[side].move(side)
+	}
+}
+
+func (d *denseCopy) move(side collectives.Side) {
+	for i := range d.Blocks.Count {
 		part := d.Blocks.At(i)
 		pack.Copy{Shape: &d.of.Shape, Addr: d.of.Addr, Part: part, Packed: d.Addr + uintptr(part.Offset), Unpacks: side == collectives.Recv}.Move()
 	}
