@@ -7,7 +7,7 @@
  * - Long ones go through device memory, which its peers map once and for good. Two copies there take less time than the way through
  *   the sidecar, unless the message is very long, or the two ranks take turns on a GPU and each copy costs a turn. After a pair's
  *   first message the receiver asks for the buffer, and with the second it maps that. Only then is it used, since a sender cannot
- *   take a message back.
+ *   take a message back. The two copies overlap, as fills.c describes. That would make those through the host slower.
  *
  * The memory stays until its context or the process ends, because freeing, unmapping and unpinning block while any stream waits. */
 #include "messages.h"
@@ -22,6 +22,7 @@ static const size_t unit_bytes[BUFFERS] = {HOST_UNIT_BYTES, DEVICE_UNIT_BYTES};
 typedef union {
     struct {
         char host_buffer[UNITS * HOST_UNIT_BYTES];
+        _Atomic uint32_t flags[UNITS];  /* of the device buffer, by a message's first unit */
         _Atomic uint64_t busy[BUFFERS]; /* sets of units, to which only the owner adds */
         _Alignas(64) atomic_bool gets_placeholders;
         atomic_bool wanted, mapped_by[MOST_RANKS]; /* of the device buffer */
@@ -32,8 +33,8 @@ typedef union {
 /* What this process has of a rank, itself included. */
 typedef struct {
     SharedMemory device_buffer;
-    bool asked, tried; /* for that, and to map it */
-    bool pinned;       /* the host buffer, or at least that was tried */
+    bool asked, tried;         /* for that, and to map it */
+    bool pinned, pinned_flags; /* the host buffer and the rest, or at least that was tried */
 } Peer;
 
 static Shared *shared, *own; /* NULL if the ranks cannot share memory */
@@ -84,6 +85,14 @@ static char *host_buffer_of(int rank, const Copies *copies) {
     return shared[rank].host_buffer;
 }
 
+/* It needs the lock. */
+static Flag flag_of(const Placeholder *placeholder, const Copies *copies) {
+    Shared *sender = &shared[placeholder->sender];
+    bool *pinned = &peers[placeholder->sender].pinned_flags;
+    if (!*pinned && copies->stream && !copies->error) *pinned = true, pin(sender->flags, sizeof *sender - sizeof sender->host_buffer);
+    return (Flag){&sender->flags[placeholder->unit], (uint32_t)placeholder->tag * STAGES};
+}
+
 /* Fills in the placeholder, and returns the buffer if the receiver can read that. It needs the lock. */
 static char *offer_device_buffer(const Copies *copies, int receiver, Placeholder *placeholder) {
     if (own->wanted && !device_buffer.tried)
@@ -92,7 +101,7 @@ static char *offer_device_buffer(const Copies *copies, int receiver, Placeholder
     return placeholder->has_buffer && own->mapped_by[receiver] ? device_buffer.memory.at : NULL;
 }
 
-int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
+int try_bounce(const Block *block, int receiver, Placeholder *placeholder, Fill *fill) {
     if (!shared) return MPI_SUCCESS;
     /* The MPI's delivery of the placeholder makes this visible. */
     if (!shared[receiver].gets_placeholders) shared[receiver].gets_placeholders = true;
@@ -102,8 +111,10 @@ int try_bounce(const Block *block, int receiver, Placeholder *placeholder) {
     lock();
     char *buffer = kind_of(placeholder) == HOST_BUFFER ? host_buffer_of(placeholder->sender, &copies) : offer_device_buffer(&copies, receiver, placeholder);
     if (buffer) take_units(placeholder);
+    const Flag flag = placeholder->unit != NOT_BOUNCED && kind_of(placeholder) == DEVICE_BUFFER ? flag_of(placeholder, &copies) : (Flag){0};
     unlock();
     if (placeholder->unit != NOT_BOUNCED) copy_packed(&copies, block, place_in(buffer, placeholder), placeholder->bytes, FROM_BLOCK);
+    if (flag.word && !copies.error && !copies.result) return *fill = begin_fill(copies, flag), MPI_SUCCESS;
     const int result = end_copies(&copies);
     if (result && placeholder->unit != NOT_BOUNCED) free_units(placeholder);
     return result;
@@ -117,8 +128,12 @@ int prepare_for_bounces(const Placeholder *placeholder, const Block *block) {
     *done = true;
     Copies copies = begin_copies(block->device);
     if (copies.error || takes_turns_with(&copies, placeholder->gpu)) return end_copies(&copies);
-    if (!placeholder->has_buffer) shared[placeholder->sender].wanted = true;
-    else if (!map_shared_memory(&copies, &sender->device_buffer, placeholder->buffer)) shared[placeholder->sender].mapped_by[own - shared] = true;
+    if (!placeholder->has_buffer) {
+        shared[placeholder->sender].wanted = true;
+    } else if (!map_shared_memory(&copies, &sender->device_buffer, placeholder->buffer)) {
+        layer.maps_bounce_buffers = true;
+        shared[placeholder->sender].mapped_by[own - shared] = true;
+    }
     return end_copies(&copies);
 }
 
@@ -136,13 +151,27 @@ static int receive_through_host(const Placeholder *placeholder, SharedMemory *bu
     return result;
 }
 
-Copies receive_bounced(const Placeholder *placeholder, const Block *block) {
+static bool receive_from_device(const Placeholder *placeholder, const Block *block, size_t bytes, Copies *copies) {
     SharedMemory *mapped = &peers[placeholder->sender].device_buffer;
+    const Flag flag = flag_of(placeholder, copies);
+    const Stage stage = stage_of(flag);
+    if (stage == FILL_FAILED) return copies->result = fail(MPI_ERR_OTHER, "the message is lost, because CUDA has failed in its sender"), true;
+    if (!reaches(copies, mapped) || !is_describable(block)) {
+        if (stage == FILLED) *copies = (Copies){.result = end_copies(copies) ?: receive_through_host(placeholder, mapped, block, bytes)};
+        return stage == FILLED;
+    }
+    /* Only a single copy of the driver's goes behind a wait. Many could fill the stream, and a kernel's first launch would block. */
+    const bool waits = stage == FILLING && is_dense(block, &(char *){NULL}) && enqueue_wait_for_fill(copies, flag);
+    if (waits || stage == FILLED) copy_packed(copies, block, place_in(mapped->at, placeholder), bytes, TO_BLOCK);
+    return waits ? settle_wait_for_fill(flag) : stage == FILLED;
+}
+
+bool receive_bounced(const Placeholder *placeholder, const Block *block, Copies *copies) {
     const size_t bytes = LESSER(placeholder->bytes, bytes_of(block));
-    Copies copies = begin_copies(block->device);
-    const bool on_host = kind_of(placeholder) == HOST_BUFFER;
-    if (!on_host && !(reaches(&copies, mapped) && is_describable(block)))
-        return (Copies){.result = end_copies(&copies) ?: receive_through_host(placeholder, mapped, block, bytes)};
-    copy_packed(&copies, block, place_in(on_host ? host_buffer_of(placeholder->sender, &copies) : mapped->at, placeholder), bytes, TO_BLOCK);
-    return copies;
+    bool filled = true;
+    if (copies->stream) resume_copies(copies);
+    else *copies = begin_copies(block->device);
+    if (kind_of(placeholder) == DEVICE_BUFFER) filled = receive_from_device(placeholder, block, bytes, copies);
+    else copy_packed(copies, block, place_in(host_buffer_of(placeholder->sender, copies), placeholder), bytes, TO_BLOCK);
+    return leave_copies(copies), filled;
 }

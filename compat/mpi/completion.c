@@ -56,11 +56,32 @@ static void substitute_requests(const Completion *c, Operation *const ops[]) {
         if (ops[i] && ops[i]->current != ops[i]->handle) c->requests[i] = ops[i]->current;
 }
 
+/* A placeholder can come long before its data, if the sender's copy is behind other work. So a call that need not wait for every request
+ * must not let the MPI complete a long receive until that has finished. */
+static inline bool must_hide_receives(const Completion *c) { return (c->mode != WAIT || c->family == ANY || c->family == SOME) && layer.maps_bounce_buffers; }
+
+static bool is_hidden(const Operation *op) { return op && op->long_receive && !op->finished; }
+
+static int test_without_hidden(const Completion *c, Operation *const ops[], Mode mode) {
+    bool any = false;
+    for (int i = 0; i < c->count; i++) any |= is_hidden(ops[i]) && !step(ops[i]);
+    substitute_requests(c, ops);
+    if (!any) return call_mpi(c, mode);
+    if (c->family == ONE || c->family == ALL) return *c->flag = 0, MPI_SUCCESS;
+    for (int i = 0; i < c->count; i++)
+        if (is_hidden(ops[i])) c->requests[i] = MPI_REQUEST_NULL;
+    const int result = call_mpi(c, mode);
+    for (int i = 0; i < c->count; i++)
+        if (is_hidden(ops[i])) c->requests[i] = ops[i]->current;
+    if (*(c->family == ANY ? c->indices : c->flag) == MPI_UNDEFINED) *c->flag = 0;
+    return result;
+}
+
 /* Makes the MPI's call, or tests in its place. An operation's request is completed only under the lock, if there are
  * threads, since another thread's `progress` could otherwise test a handle that is gone. */
 static int complete_in_mpi(const Completion *c, Operation *const ops[], bool any, bool generalized) {
     const bool awaits_all_pending = c->count == 1 && layer.pending == 1 && ops[0] && ops[0]->next;
-    if (c->mode == WAIT && !generalized && (!must_poll() || awaits_all_pending) && !(any && layer.threaded)) {
+    if (c->mode == WAIT && !generalized && !(any && must_hide_receives(c)) && (!must_poll() || awaits_all_pending) && !(any && layer.threaded)) {
         substitute_requests(c, ops);
         unlock();
         int result = call_mpi(c, WAIT);
@@ -72,8 +93,8 @@ static int complete_in_mpi(const Completion *c, Operation *const ops[], bool any
             if (ops[i] && ops[i]->generalized) step(ops[i]);
         /* A test of other requests may come from commsvc's progress hook, which must not call commsvc. */
         if (c->mode != WAIT && any && must_poll()) progress();
-        substitute_requests(c, ops);
-        int result = call_mpi(c, c->mode == WAIT ? TEST : c->mode);
+        const Mode mode = c->mode == WAIT ? TEST : c->mode;
+        int result = must_hide_receives(c) ? test_without_hidden(c, ops, mode) : (substitute_requests(c, ops), call_mpi(c, mode));
         if (result || *c->flag || c->mode != WAIT) return result;
         unlock();
         pause_polling(&rounds);
@@ -189,7 +210,7 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
     MPI_Status own_statuses[FEW];
     bool any = false;
     int flag = 0;
-    if (layer.attended || layer.pending || c.mode == GET_STATUS || c.count > FEW)
+    if (layer.attended || layer.pending || must_hide_receives(&c) || c.mode == GET_STATUS || c.count > FEW)
         return complete((Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses});
     for (int i = 0; i < c.count; i++) any |= (claimed[i] = claim_note(c.requests[i])) != NULL;
     c.flag = c.flag ?: &flag;

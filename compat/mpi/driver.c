@@ -129,21 +129,23 @@ void copy_rows(Copies *copies, char *to, MPI_Aint to_pitch, const char *from, MP
 }
 
 void leave_copies(Copies *copies) {
-    if (!copies->stream) return;
+    if (!copies->stream || copies->left) return;
     cuThreadExchangeStreamCaptureMode(&copies->capture_mode);
     cuCtxPopCurrent_v2(&(Handle){NULL});
     copies->left = true;
 }
 
+void resume_copies(Copies *copies) {
+    Copies again = begin_in_context(copies->stream->context, 0);
+    again.enqueued = copies->enqueued && !again.error, again.error = copies->error ?: again.error, again.result = copies->result;
+    *copies = again;
+}
+
 int end_copies(Copies *copies) {
-    if (copies->left && copies->enqueued) {
-        Copies again = begin_in_context(copies->stream->context, 0);
-        again.enqueued = !again.error, again.error = copies->error ?: again.error, again.result = copies->result;
-        *copies = again;
-    }
+    if (copies->left && copies->enqueued) resume_copies(copies);
     const int error = copies->enqueued ? cuStreamSynchronize(copies->stream->stream) : 0;
     copies->error = copies->error ?: error, copies->enqueued = false;
-    if (!copies->left) leave_copies(copies);
+    leave_copies(copies);
     if (!copies->error) return copies->result;
     const char *name = NULL;
     cuGetErrorName(copies->error, &name);
@@ -156,7 +158,17 @@ bool takes_turns_with(const Copies *copies, Uuid gpu) { return !copies->stream->
 
 commsvc_stream_t stream_of(Copies *copies) { return copies->enqueued = true, copies->stream->stream; }
 
-bool pin(void *at, size_t bytes) { return cuMemHostRegister_v2(at, bytes, CU_MEMHOSTREGISTER_PORTABLE) == 0; }
+bool pin(void *at, size_t bytes) { return cuMemHostRegister_v2(at, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP) == 0; }
+
+bool enqueue_write(Copies *copies, _Atomic uint32_t *word, uint32_t value) {
+    void *at;
+    return !copies->error && !cuMemHostGetDevicePointer_v2(&at, word, 0) && !cuStreamWriteValue32_v2(stream_of(copies), at, value, 0);
+}
+
+bool enqueue_wait(Copies *copies, _Atomic uint32_t *word, uint32_t value) {
+    void *at;
+    return !copies->error && !cuMemHostGetDevicePointer_v2(&at, word, 0) && !cuStreamWaitValue32_v2(stream_of(copies), at, value, CU_STREAM_WAIT_VALUE_GEQ);
+}
 
 int await_default_stream(const void *device) {
     Copies copies = begin_copies(device);

@@ -41,6 +41,8 @@ enum {
     CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     CU_EVENT_DISABLE_TIMING = 2,
     CU_MEMHOSTREGISTER_PORTABLE = 1,
+    CU_MEMHOSTREGISTER_DEVICEMAP = 2,
+    CU_STREAM_WAIT_VALUE_GEQ = 0,
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
 };
@@ -60,6 +62,8 @@ enum {
     F(cuStreamCreate, Handle *, unsigned)                          \
     F(cuStreamSynchronize, Handle)                                 \
     F(cuStreamIsCapturing, Handle, int *)                          \
+    F(cuStreamWaitValue32_v2, Handle, void *, uint32_t, unsigned)  \
+    F(cuStreamWriteValue32_v2, Handle, void *, uint32_t, unsigned) \
     F(cuEventCreate, Handle *, unsigned)                           \
     F(cuEventRecord, Handle, Handle)                               \
     F(cuMemcpyAsync, void *, const void *, size_t, Handle)         \
@@ -67,6 +71,7 @@ enum {
     F(cuMemAlloc_v2, char **, size_t)                              \
     F(cuIpcGetMemHandle, IpcHandle *, char *)                      \
     F(cuIpcOpenMemHandle_v2, char **, IpcHandle, unsigned)         \
+    F(cuMemHostGetDevicePointer_v2, void **, void *, unsigned)     \
     F(cuMemHostRegister_v2, void *, size_t, unsigned)
 
 #endif

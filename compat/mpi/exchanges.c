@@ -7,7 +7,9 @@ static int start_both(const Message *send, const Message *receive, MPI_Request h
     halves[RECEIVED] = halves[SENT] = MPI_REQUEST_NULL;
     /* A receive is the easier to take back, but a shared buffer must be read first. */
     const int first = send->copied ? SENT : RECEIVED;
-    int result = first == SENT ? start_send(send, &halves[SENT]) : start_receive(receive, &halves[RECEIVED]);
+    Message early = *receive;
+    early.precedes_send = true;
+    int result = first == SENT ? start_send(send, &halves[SENT]) : start_receive(&early, &halves[RECEIVED]);
     if (result) return result;
     result = first == SENT ? start_receive(receive, &halves[RECEIVED]) : start_send(send, &halves[SENT]);
     if (result) cancel_request(&halves[first]), free_request(&halves[first]);

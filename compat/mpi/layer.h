@@ -20,6 +20,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
 #endif
@@ -79,6 +80,7 @@ extern struct Layer {
     bool all_collectives;                      /* COMMSVC_MPI_ALL_COLLECTIVES */
     bool sums_saturate;                        /* see narrow_sums.c */
     atomic_bool devices_in_use;                /* this process has used device memory, or received from it */
+    atomic_bool maps_bounce_buffers;           /* it has mapped another rank's, on a GPU */
     atomic_bool frees_receives;                /* it has freed the request of a watched receive that had yet to finish */
     atomic_int attended;                       /* requests that starts, waits and tests must look up */
     atomic_int noted;                          /* receives that have a note; with threads, 1 once any has had one */
@@ -111,6 +113,12 @@ static inline void unlock(void) {
 extern pthread_mutex_t handles_mutex;
 static inline void lock_handles(void) { layer.threaded ? pthread_mutex_lock(&handles_mutex) : 0; }
 static inline void unlock_handles(void) { layer.threaded ? pthread_mutex_unlock(&handles_mutex) : 0; }
+
+static inline double seconds_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
 
 /* ---- init.c ---- */
 

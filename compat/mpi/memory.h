@@ -51,6 +51,9 @@ int end_copies(Copies *copies);
 /* Gives the thread its context back without that wait, so that the copies can overlap with others. end_copies must still follow. */
 void leave_copies(Copies *copies);
 
+/* Makes the context of a series that has been left current again. */
+void resume_copies(Copies *copies);
+
 /* These are for a series on a device. The third says whether its work takes turns with that of another process on `gpu`. */
 commsvc_stream_t stream_of(Copies *copies);
 Uuid gpu_of(const Copies *copies);
@@ -58,6 +61,11 @@ bool takes_turns_with(const Copies *copies, Uuid gpu);
 
 /* Within a series on a device, pins host memory for good, and returns whether it has. */
 bool pin(void *at, size_t bytes);
+
+/* These add to a series on a device the write of a pinned word, or a wait until the word has at least the value, counted modulo 2^32.
+ * They return false if they cannot, as when the context that pinned the word has gone. */
+bool enqueue_write(Copies *copies, _Atomic uint32_t *word, uint32_t value);
+bool enqueue_wait(Copies *copies, _Atomic uint32_t *word, uint32_t value);
 
 /* Gives commsvc's use of some device memory the same order as a copy has. With NULL it does nothing. */
 int await_default_stream(const void *device);

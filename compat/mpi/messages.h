@@ -30,6 +30,7 @@ typedef struct {
     const void *device; /* as in a Block */
     bool persistent;
     bool copied;          /* a send's buffer is about to be overwritten */
+    bool precedes_send;   /* a receive's copies would hold up the send of the same call, for which another rank waits */
     MPI_Message *matched; /* what a matched receive takes, in place of a source, a tag and a communicator */
 } Message;
 
@@ -104,6 +105,35 @@ Route direct_route(Verb verb, int peer, int tag);
 
 static inline bool may_get_placeholder(MPI_Count count, MPI_Datatype type) { return layer.direct && bytes_in(count, type) >= PLACEHOLDER_BYTES; }
 
+/* ---- fills.c ---- */
+
+/* Tells a message's receiver how far its sender has filled the units of a bounce buffer. */
+typedef struct {
+    _Atomic uint32_t *word; /* in pinned memory that both share */
+    uint32_t base;          /* the word holds this plus a Stage, until the units serve another message */
+} Flag;
+
+typedef enum { FILLING, NOT_AWAITED, FILLED, FILL_FAILED, STAGES } Stage;
+
+static inline uint32_t stage_of(Flag flag) { return *flag.word - flag.base; }
+
+/* A sender's copies into a bounce buffer. The zero value is one that has ended. */
+typedef struct {
+    Copies copies;
+    Flag flag;
+} Fill;
+
+/* Takes over a series that has all its copies. end_fill must follow within the same call of the program, since
+ * after a failure of CUDA nothing else would tell the receiver. */
+Fill begin_fill(Copies copies, Flag flag);
+
+/* Waits for the copies, and tells the receiver how they have ended. */
+int end_fill(Fill *fill);
+
+/* The receiver calls these around its copies, at the stage FILLING. The second returns false if they may run too early. */
+bool enqueue_wait_for_fill(Copies *copies, Flag flag);
+bool settle_wait_for_fill(Flag flag);
+
 /* ---- bounce.c ---- */
 
 /* Collective. */
@@ -116,8 +146,9 @@ static inline bool may_be_placeholder(const MPI_Status *status) {
     return bytes_in_status(status) == PLACEHOLDER_BYTES && layer.direct && may_have_got_placeholder();
 }
 
-/* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder. */
-int try_bounce(const Block *block, int receiver, Placeholder *placeholder);
+/* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder.
+ * The copy may still be running, as *fill. */
+int try_bounce(const Block *block, int receiver, Placeholder *placeholder, Fill *fill);
 
 /* Undoes that, once the message has been received or if it never will be. */
 void free_units(const Placeholder *placeholder);
@@ -125,8 +156,9 @@ void free_units(const Placeholder *placeholder);
 /* These two need the lock. The first is for a message that has not been bounced, so that the sender's later ones can be. */
 int prepare_for_bounces(const Placeholder *placeholder, const Block *block);
 
-/* Once the copies that this begins have ended, the caller frees the units. */
-Copies receive_bounced(const Placeholder *placeholder, const Block *block);
+/* Returns false if the sender has yet to fill the units, and must then be called again. Either way it may add to *copies,
+ * which it leaves. Once they have ended, the caller frees the units. */
+bool receive_bounced(const Placeholder *placeholder, const Block *block, Copies *copies);
 
 /* ---- sends.c, receives.c and exchanges.c ---- */
 

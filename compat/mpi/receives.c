@@ -11,7 +11,8 @@ typedef struct {
     /* The data is on its way by one of these. */
     Transfer transfer;
     Copies copies;
-    bool bounced; /* they read the units of `placeholder` */
+    bool bounced;  /* they read the units of `placeholder` */
+    bool unfilled; /* the sender's copy into those has yet to end */
     Placeholder placeholder;
 } Receive;
 
@@ -68,7 +69,7 @@ static int examine(Receive *r) {
     if (placeholder->bytes > SHORT_BYTES) layer.devices_in_use = true;
     PMPI_Status_set_elements_x(status, MPI_BYTE, LESSER(placeholder->bytes, room));
     if (placeholder->bytes > room) finish_with(&r->op, truncated(status, placeholder->bytes, room));
-    if ((r->bounced = placeholder->unit != NOT_BOUNCED)) return r->copies = receive_bounced(placeholder, &r->block), MPI_SUCCESS;
+    if ((r->unfilled = r->bounced = placeholder->unit != NOT_BOUNCED)) return MPI_SUCCESS;
     return prepare_for_bounces(placeholder, &r->block)
         ?: start_transfer(&r->transfer, &r->block, direct_route(RECEIVE, placeholder->sender, placeholder->tag));
 }
@@ -84,8 +85,10 @@ static int await_copies(Receive *r) {
 static bool advance(Operation *op) {
     Receive *r = (Receive *)op;
     int result = MPI_SUCCESS;
-    if (!r->examined) {
-        result = examine(r), r->examined = true;
+    if (!r->examined || r->unfilled) {
+        if (!r->examined) result = examine(r), r->examined = true;
+        /* Whatever holds up the sender's copy may be waiting for another message of this rank's. */
+        if (r->unfilled && (r->unfilled = !receive_bounced(&r->placeholder, &r->block, &r->copies))) return poll_mpi(), false;
         if (r->copies.enqueued && !r->copies.error && !r->copies.result) return leave_copies(&r->copies), false;
     }
     if (r->transfer.request) return test_transfer(&r->transfer, &r->block, &result) && finish_with(op, result);
@@ -114,7 +117,7 @@ static Operation *watch(MPI_Request request, void *buf, MPI_Count count, MPI_Dat
     static const Methods methods = {.advance = advance, .needs_only_cpu = needs_only_cpu, .release = release};
     Receive *r = new_operation(sizeof *r, &methods, "MPI_Irecv", comm);
     r->block = open_block(buf, count, type, NULL);
-    r->op.eager = eager && bytes_of(&r->block) > SHORT_BYTES;
+    r->op.long_receive = bytes_of(&r->block) > SHORT_BYTES, r->op.eager = eager && r->op.long_receive;
     add_operation(&r->op, request);
     if (r->op.eager) step(&r->op);
     return &r->op;
@@ -139,7 +142,7 @@ static Receive *new_receive(const Message *m) {
     static const Methods methods = {.start = start, .advance = advance, .needs_only_cpu = needs_only_cpu, .release = release};
     Receive *r = new_operation(sizeof *r, &methods, m->name, m->comm);
     r->message = *m, r->block = open_block(m->buf, m->count, m->type, m->device);
-    r->op.persistent = m->persistent, r->op.unique = true, r->op.eager = layer.direct && bytes_of(&r->block) > SHORT_BYTES;
+    r->op.persistent = m->persistent, r->op.unique = true, r->op.eager = r->op.long_receive = layer.direct && bytes_of(&r->block) > SHORT_BYTES;
     return r;
 }
 
@@ -161,7 +164,7 @@ int start_receive(const Message *m, MPI_Request *request) {
         r->op.dormant = m->persistent && !m->device, r->op.watched = watched;
         if (r->op.dormant && watched) layer.starts_make_notes = true;
         if ((r->held = held)) r->op.comm = held->comm;
-        const bool starts_early = r->op.eager && !m->persistent && layer.devices_in_use;
+        const bool starts_early = r->op.eager && !m->persistent && !m->precedes_send && layer.devices_in_use;
         result = m->device ? raise_on_comm(m->name, m->comm, take_staging(bytes_of(&r->block), &r->landing)) : MPI_SUCCESS;
         result = attach(&r->op, result ?: post(m, r, m->matched ?: held ? &held->message : NULL, request), request);
         /* If the placeholder is already here, the data moves while the program does something else. */

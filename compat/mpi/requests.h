@@ -1,7 +1,8 @@
 /* Operations: the layer's work behind a request of the MPI's.
  *
  * The program holds the MPI's own request, so the MPI decides what a wait or a test completes. The layer then finishes
- * its part, such as a copy to the device, before the call returns. That part never waits for a call of another rank.
+ * its part, such as a copy to the device, before the call returns. That part never waits for a call of another rank, though it may
+ * wait for a copy on the sender's GPU.
  *
  *   started --(the MPI's request is complete)--> arrived --(`advance` returns true)--> finished
  *
@@ -39,6 +40,7 @@ struct Operation {
     bool persistent, generalized;
     bool unique;  /* its handle cannot be one that the MPI gives to every request that is complete at once */
     bool eager;   /* another rank gains if it advances before the program waits for it */
+    bool long_receive; /* its message may come through a bounce buffer on a GPU */
     bool dormant; /* a persistent receive that has not needed the layer yet. It does if probes hold messages when it starts */
     bool watched; /* it has a note while it is dormant and runs */
     bool freed;   /* the program has no handle on it */

@@ -2,7 +2,6 @@
 #include "streams.h"
 
 #include <limits.h>
-#include <time.h>
 
 Bytes describe_bytes(size_t bytes) {
     enum { CHUNK = 1 << 30 };
@@ -33,6 +32,7 @@ typedef struct {
     Block block;
     Staging *staging; /* the data, or the placeholder */
     /* Of a direct send: */
+    Fill fill;
     Route route;
     Transfer transfer;
     double deadline; /* for the receiver to fetch the data, or 0 until the placeholder has been matched */
@@ -88,15 +88,10 @@ static int start_direct(Operation *op) {
     Placeholder *placeholder = memset(placeholder_of(send), 0, PLACEHOLDER_BYTES);
     *placeholder = new_placeholder(bytes_of(&send->block));
     send->route.tag = placeholder->tag, send->deadline = 0;
-    const int result = try_bounce(&send->block, send->route.peer, placeholder);
+    const int result = try_bounce(&send->block, send->route.peer, placeholder, &send->fill);
+    if (op->persistent) finish_with(op, end_fill(&send->fill));
     if (result || is_bounced(send)) return result;
     return is_short(send) ? (op->methods = &staged)->start(op) : start_transfer(&send->transfer, &send->block, send->route);
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
 static bool advance_direct(Operation *op) {
@@ -107,8 +102,8 @@ static bool advance_direct(Operation *op) {
     if (is_bounced(send)) return is_cancelled(&op->status) ? free_units(placeholder_of(send)) : tally(is_short(send) ? SENDS_STAGED : SENDS_DIRECT), true;
     if (is_cancelled(&op->status)) return finish_with(op, withdraw_transfer(&send->transfer, &send->block));
     if (test_transfer(&send->transfer, &send->block, &result)) return tally(SENDS_DIRECT), finish_with(op, result);
-    if (send->deadline == 0) send->deadline = now() + patience + patience_for_a_byte * bytes_of(&send->block);
-    if (now() < send->deadline) return false;
+    if (send->deadline == 0) send->deadline = seconds_now() + patience + patience_for_a_byte * bytes_of(&send->block);
+    if (seconds_now() < send->deadline) return false;
     result = withdraw_transfer(&send->transfer, &send->block);
     tally(send->transfer.status.cancelled ? SENDS_STAGED : SENDS_DIRECT);
     return finish_with(op, result || !send->transfer.status.cancelled ? result : send_from_copy(send));
@@ -134,7 +129,8 @@ int start_send(const Message *m, MPI_Request *request) {
         Bytes bytes = describe_bytes(is_staged ? bytes_of(&block) : PLACEHOLDER_BYTES);
         result = post(m, is_staged || bounced ? m->verb : SYNCHRONOUS, send->staging->at, bytes.count, bytes.type, request);
         free_bytes(bytes);
-        if (result && bounced) free_units(placeholder_of(send));
+        if (bounced) finish_with(&send->op, end_fill(&send->fill));
+        if (bounced && result) free_units(placeholder_of(send));
     }
     return attach(&send->op, raise_on_comm(m->name, m->comm, result), request);
 }

@@ -56,6 +56,8 @@ Result transfer(Stream *stream, End to, End from, std::function<void(char *, con
 
 enum Comparison { CU_STREAM_WAIT_VALUE_GEQ, CU_STREAM_WAIT_VALUE_EQ, CU_STREAM_WAIT_VALUE_AND };
 
+enum Operation { CU_STREAM_MEM_OP_WAIT_VALUE_32 = 1, CU_STREAM_MEM_OP_WRITE_VALUE_32 = 2 };
+
 bool holds(uint32_t comparison, uint32_t word, uint32_t value) {
     return comparison == CU_STREAM_WAIT_VALUE_GEQ ? int32_t(word - value) >= 0 : comparison == CU_STREAM_WAIT_VALUE_EQ ? word == value : word & value;
 }
@@ -89,7 +91,6 @@ API cuMemsetD32Async(uintptr_t address, unsigned value, size_t count, Stream *st
 }
 
 API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsigned) {
-    enum { CU_STREAM_MEM_OP_WAIT_VALUE_32 = 1, CU_STREAM_MEM_OP_WRITE_VALUE_32 = 2 };
     if (count == 0 || count >= 256) return INVALID_VALUE;
     note_memory_operation(stream);
     for (unsigned i = 0; i < count; i++) {
@@ -107,6 +108,20 @@ API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsi
         if (refused) return refused;
     }
     return SUCCESS;
+}
+
+static Result one_operation(Stream *stream, Operation operation, uintptr_t address, uint32_t value, unsigned flags) {
+    MemOp op = {};
+    op.operation = operation, op.address = address, op.value = value, op.flags = flags;
+    return cuStreamBatchMemOp_v2(stream, 1, &op, 0);
+}
+
+API cuStreamWaitValue32_v2(Stream *stream, uintptr_t address, uint32_t value, unsigned flags) {
+    return one_operation(stream, CU_STREAM_MEM_OP_WAIT_VALUE_32, address, value, flags);
+}
+
+API cuStreamWriteValue32_v2(Stream *stream, uintptr_t address, uint32_t value, unsigned flags) {
+    return one_operation(stream, CU_STREAM_MEM_OP_WRITE_VALUE_32, address, value, flags);
 }
 
 API cuMemcpyPeer(uintptr_t to, Context *, uintptr_t from, Context *, size_t bytes) { return cuMemcpyAsync(to, from, bytes, nullptr); }

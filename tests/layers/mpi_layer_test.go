@@ -15,6 +15,9 @@ import (
 // onCommsvc gives commsvc the short collectives too.
 const onCommsvc = "COMMSVC_MPI_ALL_COLLECTIVES=1"
 
+// oneQueue puts the layer's copies behind the legacy default stream on the fake driver too.
+const oneQueue = "CUDA_DEVICE_MAX_CONNECTIONS=1"
+
 // withHooks returns what to preload. It must come before the sandbox's program is built.
 func withHooks(s harness.MPISandbox, layer string) string {
 	hooks := s.Dir + "/hooks.so"
@@ -83,7 +86,7 @@ func TestMPIMessagesUnderMPS(t *testing.T) {
 			s := mpi.NewSandbox(t)
 			s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_MPS=1")
 			layer := s.BuildLayer()
-			s.MustPass(layer, s.Program("bounce"))
+			s.MustPass(layer, "env", oneQueue, s.Program("bounce"))
 			messages := s.Program("messages")
 			s.MustPass(layer, messages)
 			s.MustPass(layer, messages, "threads")
@@ -94,8 +97,10 @@ func TestMPIMessagesUnderMPS(t *testing.T) {
 func TestMPIMessagesBetweenGPUsAreBounced(t *testing.T) {
 	harness.NeedFakeGPU(t)
 	s := harness.MPIs["Open MPI"].NewSandbox(t)
-	s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_DEVICES=2")
-	s.MustPass(s.BuildLayer(), s.Program("bounce"), "a GPU each")
+	s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_DEVICES=2", oneQueue)
+	layer, program := s.BuildLayer(), s.Program("bounce")
+	s.MustPass(layer, program, "a GPU each")
+	assert.Contains(t, s.MustPass(layer, program, "a GPU each", "a fault"), "the message is lost, because CUDA has failed in its sender")
 }
 
 func TestMPILayer(t *testing.T) {
