@@ -113,9 +113,11 @@ func (l *List) clearAndGiveBack() {
 	l.giveBack()
 }
 
-// Spins reports whether a list's kernel had better be the stream's only wait. A stream's own waits cost microseconds, but a
-// kernel that waits keeps other processes from their turn on the GPU, the sidecar among them.
-func (p *Path) Spins(l *List) bool { return l.table.mps || l.name.Stays && p.Advice.Warm.Load() }
+// Spins reports whether a kernel had better take a submission's waits, which are all in the list's own launch if it is `whole`. A stream's
+// own writes and waits cost microseconds, but a kernel that waits keeps other processes from their turn on the GPU, the sidecar among them.
+func (p *Path) Spins(l *List, whole bool) bool {
+	return l.table.mps || whole && l.name.Stays && p.Advice.Warm.Load()
+}
 
 // Posted implements inflight.Mover.
 func (p *Path) Posted(*operation.Operation) {}

@@ -17,9 +17,10 @@ type Steps uint8
 const (
 	// Announcement is Ready, and what follows it in the first half.
 	Announcement Steps = iota
-	// AroundList is all that come with the list, in one launch. That kernel is then the stream's only wait.
+	// AroundList is all that come with the list, in one launch. With the second half, that kernel is the stream's only wait.
 	AroundList
-	// All is for the body of a conditional graph node, which can hold no stream's write or wait.
+	// All also takes those that have no list, in launches of one thread. It is for a second half under MPS, and for the body of a
+	// conditional graph node, which can hold no stream's write or wait.
 	All
 )
 

@@ -93,6 +93,7 @@ API cuMemsetD32Async(uintptr_t address, unsigned value, size_t count, Stream *st
 API cuStreamBatchMemOp_v2(Stream *stream, unsigned count, const MemOp *ops, unsigned) {
     if (count == 0 || count >= 256) return INVALID_VALUE;
     note_memory_operation(stream);
+    trace("memory-operations");
     for (unsigned i = 0; i < count; i++) {
         MemOp op = ops[i];
         End word = {op.address, 4};

@@ -18,16 +18,19 @@ func NewGPUNode(t *testing.T, gpus int, env ...string) *Sandbox {
 // Traffic sums up a part of the fake driver's trace.
 type Traffic struct {
 	Kernels, Opened, Closed int
-	Crossed                 uint64
-	Gpus                    map[int]bool
-	Streams                 map[uint64]bool
-	// ByRanks is what the device path's kernels on each GPU have moved over links. The other fields count only the sidecar's.
+	// MemoryOperations counts the calls that put a stream's own writes or waits on it, in any process.
+	MemoryOperations int
+	Crossed          uint64
+	Gpus             map[int]bool
+	Streams          map[uint64]bool
+	// ByRanks is what the device path's kernels on each GPU have moved over links. Kernels, Crossed, Gpus and Streams count only the sidecar's.
 	ByRanks map[int]uint64
 }
 
 func TrafficOf(trace string) Traffic {
 	t := Traffic{Gpus: map[int]bool{}, Streams: map[uint64]bool{}, ByRanks: map[int]uint64{}}
 	t.Opened, t.Closed = strings.Count(trace, "open "), strings.Count(trace, "close ")
+	t.MemoryOperations = strings.Count(trace, "memory-operations\n")
 	for line := range strings.Lines(trace) {
 		var gpu int
 		var stream, crossed uint64

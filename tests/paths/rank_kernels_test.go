@@ -3,6 +3,7 @@ package paths
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -48,6 +49,9 @@ func requireDevicePath(tc *harness.Case, name string, f func()) {
 	}
 	require.Equal(tc, ran, byRanks, name)
 	require.Zero(tc, traffic.Kernels, "the sidecar launches nothing for %s", name)
+	if slices.Contains(tc.Sandbox.Env, "FAKE_CUDA_MPS=1") {
+		require.Zero(tc, traffic.MemoryOperations, "under MPS kernels take every step of %s", name)
+	}
 }
 
 func randomCollectives(tc *harness.Case) {

@@ -86,6 +86,8 @@ type halves uint8
 const (
 	firstHalf halves = 1 << iota
 	secondHalf
+	// afterLastRun says that the stream gets to a first half only after the submission's last run, so its wait for that is over at once.
+	afterLastRun
 	bothHalves = firstHalf | secondHalf
 )
 
@@ -93,9 +95,15 @@ const (
 func (s *submission) deviceQueue(stream *streams.Enqueued, on *operation.Stream, which halves) (*devicepath.Queue, error) {
 	r := s.rank
 	config := devicepath.QueueConfig{Stream: stream, Flags: s.Flags, Operations: len(s.Ops)}
-	if table := s.list.Table(); which&firstHalf != 0 && table != nil && table == r.Tables.Table(on.ContextID) {
-		if config.Table, config.List = table, &s.list; which == bothHalves && r.Device.Spins(&s.list) && cuda.Stream(on.CUDA).Gating() == cuda.Ungated {
-			config.Steps = devicepath.AroundList
+	if table := s.list.Table(); table != nil && table == r.Tables.Table(on.ContextID) {
+		// A first half alone may wait for another stream, which the many blocks of a list's launch must not do.
+		spins := which != firstHalf && r.Device.Spins(&s.list, which == bothHalves) && cuda.Stream(on.CUDA).Gating() == cuda.Ungated
+		if which&firstHalf != 0 {
+			if config.Table, config.List = table, &s.list; spins {
+				config.Steps = devicepath.AroundList
+			}
+		} else if spins {
+			config.Table, config.Steps = table, devicepath.All
 		}
 	}
 	if table, _ := r.tableOfConditional(on); table != nil {

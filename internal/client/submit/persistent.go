@@ -145,6 +145,8 @@ func (r *Recording) take(step inflight.Step, graph *inflight.Graph) error {
 		which := firstHalf
 		if step.Waits {
 			which = secondHalf
+		} else if !step.Follows && !step.Replayable {
+			which |= afterLastRun
 		}
 		if err := r.enqueueOnCUDA(&step.On, which, func(q streams.Queue) { r.takeTurn(q, &step) }); err != nil {
 			r.Persistent().Abandon(&step, err)
