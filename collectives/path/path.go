@@ -46,7 +46,7 @@ var lacking = [...]string{
 	"it is on a stream",
 	"a buffer is not host memory",
 	"it is a collective with a long buffer that has gaps",
-	"it is one-sided, makes a window, makes a communicator within a group, or is a pre-multiplied sum",
+	"it is one-sided, makes a window, makes a communicator within a group, or has a pre-multiplied or user-defined operator",
 	"it is an endpoint's collective in a group or a request, so its peers may have no threads of their own",
 	"its communicator has no shared memory for the host path",
 	"it is not on a CUDA stream",

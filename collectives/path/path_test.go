@@ -21,7 +21,7 @@ func TestChoose(t *testing.T) {
 		{host &^ NoStream, Sidecar, "it is on a stream"},
 		{host &^ HostMemory, Sidecar, "a buffer is not host memory"},
 		{host &^ PackableOnHost, Sidecar, "it is a collective with a long buffer that has gaps"},
-		{host &^ RegularOperation, Sidecar, "it is one-sided, makes a window, makes a communicator within a group, or is a pre-multiplied sum"},
+		{host &^ RegularOperation, Sidecar, "it is one-sided, makes a window, makes a communicator within a group, or has a pre-multiplied or user-defined operator"},
 		{host &^ OwnThread, Sidecar, "it is an endpoint's collective in a group or a request, so its peers may have no threads of their own"},
 		{host &^ HostAreaOpen, Sidecar, "its communicator has no shared memory for the host path"},
 		{device, Device, "it is on a stream"},
