@@ -59,11 +59,8 @@ func (q *Enqueued) Close() error {
 
 // Copy implements Queue.
 func (q *Enqueued) Copy(_ cuda.Context, packed, strided uintptr, box cuda.Box, pack bool) {
-	q.Launch(func(s cuda.Stream) error { return s.CopyBox(packed, strided, box, pack) })
+	q.Do(0, func(s cuda.Stream) error { return s.CopyBox(packed, strided, box, pack) })
 }
-
-// Do implements Queue.
-func (q *Enqueued) Do(_ cuda.Context, step func(cuda.Stream) error) { q.Launch(step) }
 
 // Post implements Queue.
 func (q *Enqueued) Post(f *shm.Flag, value uint32) { q.add(cuda.Write(f.Addr()+q.shift, value)) }
@@ -77,8 +74,8 @@ func (q *Enqueued) add(op cuda.MemOp) {
 	}
 }
 
-// Launch makes a step of whatever f puts on the stream, with its context current.
-func (q *Enqueued) Launch(f func(cuda.Stream) error) {
+// Do implements Queue. The stream's own context is current in the step, whatever the memory's owner.
+func (q *Enqueued) Do(_ cuda.Context, f func(cuda.Stream) error) {
 	if q.Flush() == nil && !q.visit.Entered() {
 		q.visit, q.err = q.context.Enter()
 	}
@@ -87,8 +84,8 @@ func (q *Enqueued) Launch(f func(cuda.Stream) error) {
 	}
 }
 
-// LaunchIn is Launch for a function that enters the context by itself, which can save calls of C.
-func (q *Enqueued) LaunchIn(f func(cuda.Context, cuda.Stream) error) {
+// Launch is Do for a function that enters the context by itself, which saves a kernel's launch two calls of C.
+func (q *Enqueued) Launch(f func(cuda.Context, cuda.Stream) error) {
 	if q.Flush() == nil {
 		q.err = f(q.context, q.stream)
 	}

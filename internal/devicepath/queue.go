@@ -163,7 +163,7 @@ func (q *Queue) enqueueLaunch() {
 }
 
 func (q *Queue) enqueue(mode worklist.Mode, blocks uint32) {
-	q.Stream.LaunchIn(func(ctx cuda.Context, s cuda.Stream) error {
+	q.Stream.Launch(func(ctx cuda.Context, s cuda.Stream) error {
 		return q.launch.Enqueue(ctx, s, q.Table.kernel, mode, blocks)
 	})
 }
