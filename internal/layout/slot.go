@@ -41,6 +41,12 @@ type Slot struct {
 	Partner Partner
 	// Runs counts a recorded submission's finished runs.
 	Runs atomic.Uint32
+	// Enqueued and Follows let the sidecar plan a run before its stream gets there, as it does a plain call. Enqueued is the number of a
+	// persistent operation's start, if every unfinished run up to that has a kernel of the device path. A ring of the Doorbell follows it,
+	// and the sidecar clears it after that run.
+	Enqueued atomic.Uint32
+	// Follows is 0, or 1 plus the first slot of a submission that is in the same graph, and so runs as often. It is set before the posting.
+	Follows atomic.Uint32
 	// Dropped answers an entry with Drop.
 	Dropped atomic.Bool
 	// Detached says that Ready does not mean that something waits, as for a request or a persistent operation.
@@ -55,7 +61,7 @@ type Slot struct {
 	CallersWait atomic.Uint32
 	// Factor is set before Ready if the description has FactorInSlot, as an element of the call's FactorType.
 	Factor [8]byte
-	_      [68]byte // to a power of two, so that no slot spans two pinned chunks
+	_      [60]byte // to a power of two, so that no slot spans two pinned chunks
 
 	// Ready counts the pieces whose input is in place and whose output may be written.
 	Ready shm.Flag

@@ -68,6 +68,16 @@ func TestAnyStream(t *testing.T) { harness.NewSandbox(t).PassChecks(2, "streams"
 //suite:passes quick
 func TestGraphs(t *testing.T) { harness.NewSandbox(t).PassChecks(3, "graphs") }
 
+//suite:passes mps
+func TestGraphsUnderMPS(t *testing.T) {
+	harness.UnderMPS(t).PassChecks(3, "graphs", "calls_that_follow_each_other", "request_on_a_branch", "graph_outlives_its_communicator")
+}
+
+//suite:passes mps
+func TestPersistentOperationsUnderMPS(t *testing.T) {
+	harness.UnderMPS(t).PassChecks(3, "persistent", "every_operation_alone", "mixed_with_graphs", "runs_ahead", "start_holds_back_nothing")
+}
+
 // The fake driver takes every graph for such a body, and refuses a stream's wait in one.
 //
 //suite:passes sidecar mps quick

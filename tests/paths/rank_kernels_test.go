@@ -1,6 +1,7 @@
 package paths
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -11,7 +12,9 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/client"
+	"github.com/commsvc/commsvc/internal/layout"
 	"github.com/commsvc/commsvc/internal/scratch"
+	"github.com/commsvc/commsvc/shm"
 	"github.com/commsvc/commsvc/streams"
 	"github.com/commsvc/commsvc/tests/harness"
 )
@@ -150,6 +153,43 @@ func persistentOperation(tc *harness.Case) {
 	tc.Same(want, tc.Read(total, count), "the total")
 	_, err = persistent.Free()
 	tc.OK(err)
+}
+
+// The sidecar has planned the enqueued run for the library's kernel, but a kernel of the program's comes first. Here the CPU takes its steps.
+func TestProgramsKernelStartsAheadOfAnEnqueuedStart(t *testing.T) {
+	newDeviceSandbox(t, "CUDA_DEVICE_MAX_CONNECTIONS=32").RunRanks(2, func(r *harness.Rank) {
+		tc := warmCase(r)
+		x := tc.Prepare(harness.SumOf(1000), scratch.Device, 1)
+		var group client.Group
+		tc.OK(group.Add(tc.WorkOf(x)))
+		persistent, err := group.Record()
+		tc.OK(err)
+		release := tc.Hold(tc.Stream)
+		tc.OK(persistent.Start(tc.Stream))
+		tc.OK(persistent.Wait(tc.Stream))
+		var handle client.DevicePersistent
+		tc.OK(r.GPU().Context.Do(func() (err error) {
+			handle, err = persistent.Device(1)
+			return err
+		}))
+		time.Sleep(100 * time.Millisecond)
+		tc.Barrier("planned")
+		store := func(addr uintptr, value uint32) { shm.Put(addr, binary.NativeEndian.AppendUint32(nil, value)) }
+		store(handle.Idle, 0)
+		store(handle.Ready, layout.All)
+		store(handle.Doorbell, 1)
+		harness.Eventually(r.T, "the run ends", func() bool { return shm.BytesAt(handle.Done, 1)[0] != 0 })
+		x.Check()
+		store(handle.Done, 0)
+		store(handle.Idle, 1)
+		requireDevicePath(tc, "the enqueued run", func() {
+			release()
+			tc.OK(tc.Synchronize(tc.Stream))
+		})
+		x.Check()
+		_, err = persistent.Free()
+		tc.OK(err)
+	})
 }
 
 func warmJob(r *harness.Rank) {

@@ -72,6 +72,33 @@ static void replays_ahead(void) {
     discard(b);
 }
 
+/* The sidecar plans each call while the one before runs, and each needs that one's result. Ranks fall behind in turn. */
+static void calls_that_follow_each_other(void) {
+    enum { REPLAYS = 20 };
+    for (size_t count = 10; count <= 20000; count *= 2000) {
+        Buffer a = allocate(PLAIN, count), b = allocate(PLAIN, count), sum = allocate(PLAIN, count);
+        fill(a, 1), fill(sum, 2);
+        begin_capture(stream);
+        for (int i = 0; i < 2; i++) {
+            OK(commsvc_sendrecv((i ? b : a).at, count, next, i, (i ? a : b).at, count, COMMSVC_UINT32, previous, i, world, NULL, stream));
+            OK(sum_in_place(sum, world, stream));
+        }
+        void *graph = end_capture(stream);
+        uint32_t factor = 1;
+        for (int i = 0; i < REPLAYS; i++) {
+            if (i % 6 == 5) OK(commsvc_stream_synchronize(stream));
+            if (i == 6 * rank + 5) come_late();
+            replay(graph, stream);
+            factor *= i ? size * size : size;
+        }
+        OK(commsvc_stream_synchronize(stream));
+        EXPECT_WORDS(a, word(1, (rank + 2 * REPLAYS * (size - 1)) % size, i));
+        EXPECT_WORDS(sum, factor * total(2, size, i));
+        destroy(graph);
+        discard(a), discard(b), discard(sum);
+    }
+}
+
 static void request_on_a_branch(void) {
     Buffer b = allocate(rank ? POOLED : PLAIN, 100), copy = allocate(PLAIN, 100);
     commsvc_request_t request;
@@ -262,6 +289,7 @@ int main(int argc, char *argv[]) {
     RUN(ranks_differ_in_memory_and_form);
     RUN(long_buffers);
     RUN(replays_ahead);
+    RUN(calls_that_follow_each_other);
     RUN(request_on_a_branch);
     RUN(memory_of_the_graph);
     RUN(virtual_memory);

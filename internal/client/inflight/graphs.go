@@ -16,6 +16,8 @@ type Graph struct {
 
 	watch       cuda.GraphWatch
 	submissions []*Submission
+	// last has the latest call that has been captured for each rank.
+	last map[*Queue]*Submission
 }
 
 // GraphOf returns the graph that a stream is capturing, or nil if it is not.
@@ -31,7 +33,7 @@ func (t *Tracker) GraphOf(on *operation.Stream) (*Graph, error) {
 	if g != nil {
 		return g, nil
 	}
-	g = &Graph{}
+	g = &Graph{last: map[*Queue]*Submission{}}
 	err := on.Context.Do(func() (err error) {
 		g.InConditionalNode = on.Capture.InConditionalNode()
 		g.watch, err = on.Capture.Watch()
@@ -55,6 +57,14 @@ func (g *Graph) holdLocked(s *Submission, capturer program.Thread) {
 		s.recording.graphs++
 		s.recording.uncounted = true
 	}
+}
+
+// linkLocked sets the Follows of a call that is being captured, if that is on the device path.
+func (g *Graph) linkLocked(s *Submission) {
+	if before := g.last[s.queue]; before != nil && s.Ops[0].List.Table != 0 {
+		s.Flags.Follows.Store(before.Ops[0].Index + 1)
+	}
+	g.last[s.queue] = s
 }
 
 // forgetGraphsLocked lets go of the submissions of the graphs that are gone.

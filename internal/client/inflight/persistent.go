@@ -21,6 +21,8 @@ type Step struct {
 	Follows bool
 	// Replayable says that a graph or a kernel may run the submission too.
 	Replayable bool
+	// Launches says that the step is a start with a kernel of the device path.
+	Launches bool
 
 	thread program.Thread
 	ticket uint64
@@ -88,6 +90,10 @@ func (p Persistent) addLocked(step *Step) {
 	step.ticket, step.Turn, step.run = s.queue.tracker.nextTicketLocked(), r.turn, r.starts
 	if r.steps = append(r.steps, *step); s.stopped {
 		s.strikeStepLocked(*step)
+	}
+	if f := s.Flags; step.Launches && !r.uncounted && (f.Enqueued.Load() == step.run-1 || s.succeededLocked(step.run-1)) {
+		f.Enqueued.Store(step.run)
+		s.queue.mailbox.Doorbell(s.Ops[0].Index).Store(1)
 	}
 }
 

@@ -45,6 +45,8 @@ func (s *Submission) beginRecordedLocked(graph *Graph) {
 	}
 	f.Passed.Store(1)
 	f.Runs.Store(0)
+	f.Enqueued.Store(0)
+	f.Follows.Store(0)
 	f.Dropped.Store(false)
 	f.Awaited.Store(true)
 	f.ResetWait(s.IsRequest || s.recording.handle)
@@ -52,6 +54,7 @@ func (s *Submission) beginRecordedLocked(graph *Graph) {
 	q.tracker.recordings++
 	if graph != nil {
 		graph.holdLocked(s, s.thread)
+		graph.linkLocked(s)
 		s.waiter, s.attached = s.On, !s.IsRequest
 	}
 	for _, o := range s.Ops {

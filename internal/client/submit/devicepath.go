@@ -91,11 +91,16 @@ const (
 	bothHalves = firstHalf | secondHalf
 )
 
+// hasListFor reports whether a first half on a stream launches the submission's list.
+func (s *submission) hasListFor(on *operation.Stream) bool {
+	return on.IsCUDA() && s.list.Table() != nil && s.list.Table() == s.rank.Tables.Table(on.ContextID)
+}
+
 // deviceQueue returns the queue through which steps reach a stream if the device path's kernel takes any, or else nil.
 func (s *submission) deviceQueue(stream *streams.Enqueued, on *operation.Stream, which halves) (*devicepath.Queue, error) {
 	r := s.rank
 	config := devicepath.QueueConfig{Stream: stream, Flags: s.Flags, Operations: len(s.Ops)}
-	if table := s.list.Table(); table != nil && table == r.Tables.Table(on.ContextID) {
+	if table := s.list.Table(); s.hasListFor(on) {
 		// A first half alone may wait for another stream, which the many blocks of a list's launch must not do.
 		spins := which != firstHalf && r.Device.Spins(&s.list, which == bothHalves) && cuda.Stream(on.CUDA).Gating() == cuda.Ungated
 		if which&firstHalf != 0 {

@@ -124,7 +124,7 @@ func (p Persistent) Take(on *operation.Stream, waits bool) (first error) {
 		}
 	}
 	for _, r := range p {
-		first = cmp.Or(first, r.take(inflight.Step{On: *on, Waits: waits}, graph))
+		first = cmp.Or(first, r.take(inflight.Step{On: *on, Waits: waits, Launches: !waits && r.hasListFor(on)}, graph))
 		r.host.proven = r.host.proven || waits && first == nil
 	}
 	return first

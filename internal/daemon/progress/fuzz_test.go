@@ -77,6 +77,8 @@ func FuzzDescriptions(f *testing.F) {
 			descriptions = overwrite(&slot.Description, descriptions)
 			slot.Ready.Store(layout.All)
 			slot.Awaited.Store(true)
+			slot.Enqueued.Store(uint32(len(entries) % 4))
+			slot.Follows.Store(uint32(len(descriptions) % 5))
 		}
 		for _, entry := range entries {
 			n.Ranks[entry&1].Mailbox.Posted.Push(uint32(entry)<<24&layout.Marks | uint32(entry&0x3f>>1))

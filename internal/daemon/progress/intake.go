@@ -45,6 +45,9 @@ func (in *intake) collect(m *Member, all bool) (progress bool, err *fault.Error)
 		}
 		err = in.take(m, entry)
 	}
+	if err == nil && len(m.due) > 0 {
+		progress, err = true, in.admitDue(m)
+	}
 	for _, d := range m.doorbells {
 		if err == nil && d.flag.Load() != 0 {
 			progress, err = true, in.answerDoorbell(m, d)

@@ -80,6 +80,7 @@ type traffic struct {
 	streams    []stream
 	finishing  []*Submission // those whose parts have all finished, until their kernels have left
 	doorbells  []*doorbellGroup
+	due        []*recording       // those whose next run may be sure to come
 	windows    map[uint32]*window // by Access.Window
 	copyThread copyThread
 	inbox      inbox

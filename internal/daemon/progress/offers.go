@@ -35,7 +35,7 @@ func (f *offers) openList(s *Submission) error {
 		return err
 	}
 	// A persistent operation can be started from a host stream, or by one of the program's kernels.
-	if s.recording != nil && !s.list.Entered() {
+	if s.recording != nil && !s.early && !s.list.Entered() {
 		s.list.Release()
 		return nil
 	}

@@ -48,6 +48,69 @@ func TestRecordingIsPolledOnlyIfAGPUMayStartIt(t *testing.T) {
 	assert.True(t, n.Polls())
 }
 
+// isAdmitted reports whether the sidecar has matched the run of a recorded receive in a rank's first slots, and forgets that it has.
+func isAdmitted(r *fakeranks.Rank, slot uint32) bool {
+	partner := &r.Mailbox.Slot(slot).Partner
+	defer partner.Clear()
+	_, _, matched := partner.Get()
+	return matched
+}
+
+func recordMessage(from, to *fakeranks.Rank, pairing uint32) (startSend, startReceive func() *layout.Slot) {
+	send, receive := message(sends, 1, 1), message(receives, 0, 1)
+	send.Pairing, receive.Pairing = pairing, pairing
+	return from.Record(send), to.Record(receive)
+}
+
+func TestEnqueuedRunsAreAdmittedOneAtATime(t *testing.T) {
+	n, a, b := newPair(t)
+	send, receive := recordMessage(a, b, 1)
+	settle(n)
+	for _, r := range n.Ranks {
+		r.Mailbox.Slot(0).Enqueued.Store(2)
+		r.Mailbox.Doorbell(0).Store(1)
+	}
+	for run := range byte(2) {
+		settle(n)
+		require.True(t, isAdmitted(b, 0))
+		require.EqualValues(t, run, b.Mailbox.Slot(0).Runs.Load(), "no run goes ahead of its stream")
+		a.Memory[0] = 10 + run
+		first, second := send(), receive()
+		settle(n)
+		require.True(t, isDone(first) && isDone(second))
+		require.Equal(t, 10+run, b.Memory[0])
+	}
+	assert.False(t, isAdmitted(b, 0))
+	assert.Zero(t, b.Mailbox.Slot(0).Enqueued.Load())
+}
+
+func TestReplayAdmitsTheNextRecordingOfItsGraphUnlessThatHasRun(t *testing.T) {
+	n, a, b := newPair(t)
+	send, receive := recordMessage(a, b, 1)
+	laterSend, laterReceive := recordMessage(a, b, 2)
+	a.Mailbox.Slot(1).Follows.Store(1)
+	b.Mailbox.Slot(1).Follows.Store(1)
+	settle(n)
+	run := func(starts ...func() *layout.Slot) {
+		slots := []*layout.Slot{starts[0](), starts[1]()}
+		settle(n)
+		require.True(t, isDone(slots[0]) && isDone(slots[1]))
+	}
+	run(send, receive)
+	require.True(t, isAdmitted(b, 1))
+	run(laterSend, laterReceive)
+	require.False(t, isAdmitted(b, 1))
+
+	// On another branch of the graph, it can be the first to run. The next replay may never come.
+	run(laterSend, laterReceive)
+	require.True(t, isAdmitted(b, 1))
+	run(send, receive)
+	assert.False(t, isAdmitted(b, 1))
+	b.Mailbox.Posted.Push(layout.Drop | 1)
+	settle(n)
+	assert.True(t, b.Mailbox.Slot(1).Dropped.Load())
+}
+
 func TestMismatchFailsEveryRankAndSetsNoDone(t *testing.T) {
 	n, a, b := newPair(t)
 	first, second := a.Call(sum(1)), b.Call(sum(2))

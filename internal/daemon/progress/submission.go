@@ -16,7 +16,8 @@ type Submission struct {
 	open   int // the parts that have not finished
 	// recording is set if this is one run of a recording.
 	recording *recording
-	reached   bool
+	// early says that such a run has been admitted before its stream reached it.
+	early, reached bool
 	// list is where the rank's kernel finds the operations that are offered to it.
 	list planner.List
 	// truncated says that a receive has not fitted its buffer.

@@ -61,12 +61,20 @@ func (r *Roster) holdupOf(p *Part) diagnose.Holdup {
 		case owesCopy(other):
 			h.Stuck = slices.Compact(append(h.Stuck, other.Member.Rank))
 		case !other.readyFor(p.piece()):
-			h.Late = append(h.Late, diagnose.LateRank{Rank: other.Member.Rank, Stream: other.Stream})
+			h.Late = append(h.Late, diagnose.LateRank{Rank: other.Member.Rank, Stream: other.lateStream()})
 		case p.operation != nil && p.operation.offered && other.Member.runningTime.Stopped():
 			h.Stopped = slices.Compact(append(h.Stopped, other.Member.Rank))
 		}
 	}
 	return h
+}
+
+// lateStream returns the stream that has yet to reach a part, or 0. A graph need not be replayed on the stream that has captured it.
+func (p *Part) lateStream() uint64 {
+	if p.recorded() {
+		return 0
+	}
+	return p.Stream
 }
 
 // addMissing adds the ranks that have no part on this node in p's collective, if they hold it up.

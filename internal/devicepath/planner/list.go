@@ -23,6 +23,7 @@ type List struct {
 	undecided int  // the operations that may yet be offered
 	changed   bool // since it was last published
 	closedAt  time.Time
+	forgone   bool
 }
 
 var errList = errors.New("its work list does not lie in a table")
@@ -60,6 +61,12 @@ func (l *List) Close() {
 	}
 }
 
+// Forgo is for a run that turns out to have no kernel.
+func (l *List) Forgo() {
+	l.Close()
+	l.forgone = true
+}
+
 // left reports whether the kernel has left, and all its marks have come. The kernel spares itself a fence between those.
 func (l *List) left() bool {
 	ran, left := l.shared.Left()
@@ -82,7 +89,7 @@ func (l *List) Finish() bool {
 	if !l.Exists() {
 		return true
 	}
-	if !l.left() {
+	if !l.left() && !l.forgone {
 		if l.stays || l.undecided > 0 {
 			l.Close()
 		}
