@@ -17,6 +17,8 @@ type Steps uint8
 const (
 	// Announcement is Ready, and what follows it in the first half.
 	Announcement Steps = iota
+	// FirstHalf is all of that half, whose wait must be one that is over at once.
+	FirstHalf
 	// AroundList is all that come with the list, in one launch. With the second half, that kernel is the stream's only wait.
 	AroundList
 	// All also takes those that have no list, in launches of one thread. It is for a second half under MPS, and for the body of a
@@ -104,7 +106,7 @@ func (q *Queue) gather(f *shm.Flag, value uint32, kind worklist.StepKind) bool {
 	if q.launch.Room() == 0 {
 		q.enqueueLaunch()
 	}
-	takes := q.Steps == All || q.List != nil && (q.Steps == AroundList || q.announcing)
+	takes := q.Steps == All || q.List != nil && (q.Steps != Announcement || q.announcing)
 	if takes {
 		q.launch.Add(f.Addr(), value, kind)
 	}
@@ -116,7 +118,7 @@ func (q *Queue) EndFirstHalf() {
 	if q.List == nil {
 		return
 	}
-	if q.before = q.launch.Steps(); q.Steps == Announcement {
+	if q.before = q.launch.Steps(); q.Steps <= FirstHalf {
 		q.enqueueLaunch()
 	}
 }

@@ -96,19 +96,30 @@ func (s *submission) hasListFor(on *operation.Stream) bool {
 	return on.IsCUDA() && s.list.Table() != nil && s.list.Table() == s.rank.Tables.Table(on.ContextID)
 }
 
+// kernelSteps says which steps of a submission that has a list are for kernels.
+func (s *submission) kernelSteps(on *operation.Stream, which halves) devicepath.Steps {
+	spins := s.rank.Device.Spins(&s.list, which == bothHalves)
+	switch {
+	// A first half alone may wait for another stream, which the many blocks of a list's launch must not do.
+	case which == firstHalf, !spins && which&afterLastRun == 0, cuda.Stream(on.CUDA).Gating() != cuda.Ungated:
+		return devicepath.Announcement
+	case !spins:
+		return devicepath.FirstHalf
+	case which == secondHalf:
+		return devicepath.All
+	}
+	return devicepath.AroundList
+}
+
 // deviceQueue returns the queue through which steps reach a stream if the device path's kernel takes any, or else nil.
 func (s *submission) deviceQueue(stream *streams.Enqueued, on *operation.Stream, which halves) (*devicepath.Queue, error) {
 	r := s.rank
 	config := devicepath.QueueConfig{Stream: stream, Flags: s.Flags, Operations: len(s.Ops)}
-	if table := s.list.Table(); s.hasListFor(on) {
-		// A first half alone may wait for another stream, which the many blocks of a list's launch must not do.
-		spins := which != firstHalf && r.Device.Spins(&s.list, which == bothHalves) && cuda.Stream(on.CUDA).Gating() == cuda.Ungated
-		if which&firstHalf != 0 {
-			if config.Table, config.List = table, &s.list; spins {
-				config.Steps = devicepath.AroundList
-			}
-		} else if spins {
-			config.Table, config.Steps = table, devicepath.All
+	if s.hasListFor(on) {
+		if config.Steps = s.kernelSteps(on, which); which&firstHalf != 0 {
+			config.Table, config.List = s.list.Table(), &s.list
+		} else if config.Steps == devicepath.All {
+			config.Table = s.list.Table()
 		}
 	}
 	if table, _ := r.tableOfConditional(on); table != nil {
