@@ -21,7 +21,7 @@ const (
 	FirstHalf
 	// AroundList is all that come with the list, in one launch. With the second half, that kernel is the stream's only wait.
 	AroundList
-	// All also takes those that have no list, in launches of one thread. It is for a second half under MPS, and for the body of a
+	// All also takes those that have no list, in launches of one thread. It is for a recorded second half under MPS, and for the body of a
 	// conditional graph node, which can hold no stream's write or wait.
 	All
 )

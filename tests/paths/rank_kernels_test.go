@@ -41,20 +41,18 @@ func warmCase(r *harness.Rank) *harness.Case {
 
 // requireDevicePath checks that the ranks' kernels have run all of f's operations. A real GPU's kernel leaves one to the sidecar
 // if that is kept from its core for 2 ms, so there most of them is enough.
-func requireDevicePath(tc *harness.Case, name string, f func()) {
+func requireDevicePath(tc *harness.Case, name string, f func()) harness.Traffic {
 	before := tc.Comm.Stats()
 	traffic := tc.Observe(name, f)
 	after := tc.Comm.Stats()
 	ran, byRanks := after.OnGPU+after.OnCPU-before.OnGPU-before.OnCPU, after.ByRanks-before.ByRanks
 	if harness.RealGPU {
 		require.GreaterOrEqual(tc, 2*byRanks, ran, name)
-		return
+		return traffic
 	}
 	require.Equal(tc, ran, byRanks, name)
 	require.Zero(tc, traffic.Kernels, "the sidecar launches nothing for %s", name)
-	if slices.Contains(tc.Sandbox.Env, "FAKE_CUDA_MPS=1") {
-		require.Zero(tc, traffic.MemoryOperations, "under MPS kernels take every step of %s", name)
-	}
+	return traffic
 }
 
 func randomCollectives(tc *harness.Case) {
@@ -145,7 +143,10 @@ func persistentOperation(tc *harness.Case) {
 	}
 	requireDevicePath(tc, "a persistent operation", func() { run(tc.Stream, runs) })
 	run([]streams.Stream{tc.Stream, harness.Blocking}[tc.Me%2], 1)
-	requireDevicePath(tc, "the same again", func() { run(tc.Stream, runs) })
+	traffic := requireDevicePath(tc, "the same again", func() { run(tc.Stream, runs) })
+	if slices.Contains(tc.Sandbox.Env, "FAKE_CUDA_MPS=1") {
+		require.Zero(tc, traffic.MemoryOperations, "under MPS kernels take every step")
+	}
 	want := harness.RandomBytes(1, count)
 	for i := range want {
 		want[i] *= 2*runs + 1

@@ -103,6 +103,9 @@ func (s *submission) kernelSteps(on *operation.Stream, which halves) devicepath.
 	// A first half alone may wait for another stream, which the many blocks of a list's launch must not do.
 	case which == firstHalf, !spins && which&afterLastRun == 0, cuda.Stream(on.CUDA).Gating() != cuda.Ungated:
 		return devicepath.Announcement
+	// For a request, whose second half has few steps, a kernel is no quicker.
+	case which == secondHalf && !s.Recorded:
+		return devicepath.Announcement
 	case !spins:
 		return devicepath.FirstHalf
 	case which == secondHalf:
