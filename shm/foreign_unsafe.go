@@ -89,17 +89,26 @@ func memmove(to, from, bytes uintptr)
 // Put is Move from Go's own memory.
 func Put(to uintptr, data []byte) { copy(foreign(to, uint64(len(data))), data) }
 
+// Range is some memory of any process, laid out as an iovec.
+type Range struct{ Addr, Bytes uintptr }
+
 // CopyFromProcess copies from another process's memory by cross-memory attach, which needs the right to ptrace that
 // process. The goroutine keeps its processor meanwhile, as it does in Move.
 func CopyFromProcess(pid int, to, from uintptr, bytes uint64) error {
-	type iovec struct{ base, bytes uintptr }
-	local, remote := iovec{to, uintptr(bytes)}, iovec{from, uintptr(bytes)}
+	return CopyRangesFromProcess(pid, []Range{{to, uintptr(bytes)}}, []Range{{from, uintptr(bytes)}})
+}
+
+// CopyRangesFromProcess is CopyFromProcess for several pairs of ranges, in one system call.
+func CopyRangesFromProcess(pid int, to, from []Range) error {
 	copied, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(pid),
-		uintptr(unsafe.Pointer(&local)), 1, uintptr(unsafe.Pointer(&remote)), 1, 0)
-	switch {
-	case errno != 0:
+		uintptr(unsafe.Pointer(&to[0])), uintptr(len(to)), uintptr(unsafe.Pointer(&from[0])), uintptr(len(from)), 0)
+	if errno != 0 {
 		return errno
-	case uint64(copied) < bytes:
+	}
+	for _, r := range to {
+		copied -= r.Bytes
+	}
+	if copied != 0 {
 		return unix.EFAULT
 	}
 	return nil

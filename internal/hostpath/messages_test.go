@@ -170,6 +170,45 @@ func TestBlockingSenderSharesTheCopyingIfItHasNothingElseToDo(t *testing.T) {
 	}
 }
 
+// The messages of two sources alternate, and each source has more than one system call takes.
+func TestMessagesThatAreReadTogetherReachTheirOwnBuffers(t *testing.T) {
+	w := newWorld(t, 3)
+	w.separate(true)
+	var sent, received []*call
+	for i := range 3 * mostBatched {
+		length := collectives.EagerBytes + 1 + 999*i
+		sent = append(sent, w.ranks[1+i%2].start(sends, 0, 0, pattern(length, i)))
+		received = append(received, w.ranks[0].start(receives, 1+i%2, 0, make([]byte, length+1)))
+	}
+	w.ranks[0].Test(&received[0].Request)
+	require.True(t, received[2].Over(), "one poll reads several")
+	for i, receive := range received {
+		receive.wait()
+		sent[i].wait()
+		require.Equal(t, crossMemRead, receive.method)
+		require.True(t, bytes.Equal(append(sent[i].data, 0), receive.data), i)
+	}
+}
+
+func TestBadBufferAmongMessagesThatAreReadTogetherFailsItsOwnRank(t *testing.T) {
+	const length = collectives.EagerBytes + 1
+	w := newWorld(t, 2)
+	w.separate(true)
+	bad := w.alloc(length)
+	require.NoError(t, unix.Mprotect(bad, unix.PROT_READ))
+	var received []*call
+	for _, buffer := range [][]byte{make([]byte, length), bad} {
+		w.ranks[0].start(sends, 1, 0, pattern(length, 0))
+		received = append(received, w.ranks[1].start(receives, 0, 0, buffer))
+	}
+	for i, want := range []State{Done, Failed} {
+		received[i].wait()
+		require.Equal(t, want, received[i].State())
+	}
+	require.True(t, bytes.Equal(pattern(length, 0), received[0].data))
+	require.ErrorContains(t, w.ranks[1].Report("recv"), "cannot be accessed")
+}
+
 func TestSenderReusesABufferThatItsProcessHasRead(t *testing.T) {
 	newWorld(t, 2).run(func(r *rank) {
 		data := make([]byte, long)

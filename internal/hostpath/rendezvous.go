@@ -106,7 +106,7 @@ func (p *Path) advanceIncomingLocked() (progress bool) {
 		case pipelined:
 			progress = p.consumeLocked(r, in.ring) || progress
 		case mappedRead, crossMemRead:
-			if busy>>source&1 == 0 {
+			if busy>>source&1 == 0 || r.moved == r.Found.Bytes {
 				progress, busy = p.pullLocked(r, in) || progress, busy|1<<source
 			}
 		}

@@ -5,7 +5,8 @@ package hostpath
 // (process_vm_readv), which ptrace rules, seccomp or a PID namespace may refuse. Whatever goes wrong, the message then
 // takes the pipeline, where a bad address is the error of the rank that has passed it.
 //
-// Cost: one round trip and one copy. Cross-memory attach adds a system call, and pins each page.
+// Cost: one round trip and one copy. Cross-memory attach pins each page, and adds a system call, which short messages from
+// one source share.
 
 import (
 	"math/rand/v2"
@@ -22,6 +23,8 @@ const (
 	mostCached = 2 << 20
 	// pullChunk is how much the receiver reads before it attends to its other requests.
 	pullChunk = 1 << 20
+	// Up to so many messages share a system call, if they are no longer than this in all. Beyond that the call hardly counts.
+	mostBatched, mostBatchedBytes = 16, 512 << 10
 )
 
 // token tells this process from every other.
@@ -113,27 +116,68 @@ func (p *Path) chooseMethodLocked(r *Request, in *inbound) {
 
 // pullLocked reads the next chunk of the sender's buffer, and reports whether that has got the receive any further.
 func (p *Path) pullLocked(r *Request, in *inbound) (progress bool) {
-	sender := p.peer(int(r.Found.Peer))
-	to, from, bytes := r.Addr+uintptr(r.moved), r.source+uintptr(r.moved), min(r.Found.Bytes-r.moved, pullChunk)
-	// The copy may outlast a peer's patience, and the progress thread could do nothing about that.
-	p.self.Pollers.Add(1)
-	defer p.self.Pollers.Add(-1)
-	var err error
-	if r.method == mappedRead {
-		err = shm.Copy(to, from, bytes)
-	} else if bytes > 0 {
-		err = shm.CopyFromProcess(int(sender.Process.PID), to, from, bytes)
-	}
-	if err != nil {
+	if progress = r.moved < r.Found.Bytes; progress && p.readLocked(r, in) != nil {
 		p.requestLocked(r, in)
 		return true
 	}
-	in.ring.Pulled.Add(bytes)
 	// If the sender has withdrawn the message, it has failed, and this rank is about to hear of that.
-	if r.moved += bytes; r.moved < r.Found.Bytes || !in.ring.Decide(r.position, layout.Accepted, layout.Pulled) {
-		return bytes > 0
+	if r.moved < r.Found.Bytes || !in.ring.Decide(r.position, layout.Accepted, layout.Pulled) {
+		return progress
 	}
-	sender.Doorbell.Nudge()
+	p.peer(int(r.Found.Peer)).Doorbell.Nudge()
 	p.finishLocked(r, Done)
+	return true
+}
+
+func (p *Path) readLocked(r *Request, in *inbound) (err error) {
+	// The copy may outlast a peer's patience, and the progress thread could do nothing about that.
+	p.self.Pollers.Add(1)
+	defer p.self.Pollers.Add(-1)
+	to, from, bytes := r.Addr+uintptr(r.moved), r.source+uintptr(r.moved), min(r.Found.Bytes-r.moved, pullChunk)
+	switch pid := int(p.peer(int(r.Found.Peer)).Process.PID); {
+	case r.method == mappedRead:
+		err = shm.Copy(to, from, bytes)
+	case p.readBatchLocked(r, in, pid):
+		return nil
+	default:
+		err = shm.CopyFromProcess(pid, to, from, bytes)
+	}
+	if err == nil {
+		r.moved += bytes
+		in.ring.Pulled.Add(bytes)
+	}
+	return err
+}
+
+// readBatchLocked reads a whole message together with the next ones from its source, and reports whether it has. After a failure
+// they are read one by one, which shows whose fault it is.
+func (p *Path) readBatchLocked(first *Request, in *inbound, pid int) bool {
+	var batch [mostBatched]*Request
+	var to, from [mostBatched]shm.Range
+	var count int
+	var bytes uint64
+	for r := first; r != nil && count < mostBatched; r = r.next {
+		if r.Found.Peer != first.Found.Peer {
+			continue
+		}
+		if bytes+r.Found.Bytes > mostBatchedBytes {
+			break
+		}
+		if r.method == undecided {
+			p.chooseMethodLocked(r, in)
+		}
+		if r.method != crossMemRead {
+			break
+		}
+		batch[count], to[count], from[count] = r, shm.Range{Addr: r.Addr, Bytes: uintptr(r.Found.Bytes)}, shm.Range{Addr: r.source, Bytes: uintptr(r.Found.Bytes)}
+		count, bytes = count+1, bytes+r.Found.Bytes
+	}
+	if count < 2 || shm.CopyRangesFromProcess(pid, to[:count], from[:count]) != nil {
+		return false
+	}
+	for _, r := range batch[:count] {
+		r.moved = r.Found.Bytes
+	}
+	in.ring.Pulled.Add(bytes)
 	return true
 }
