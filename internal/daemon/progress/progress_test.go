@@ -48,6 +48,20 @@ func TestRecordingIsPolledOnlyIfAGPUMayStartIt(t *testing.T) {
 	assert.True(t, n.Polls())
 }
 
+func TestMessagesWhoseSlotsFormALoopAreRefused(t *testing.T) {
+	for pairing, reason := range []string{"slot 0 is not free", "its slots form a loop"} {
+		n, a, _ := newPair(t)
+		d := message(sends, 1, 1)
+		if d.Next, d.Pairing = 1, uint32(pairing); pairing == 0 {
+			a.Post(d)
+		} else {
+			a.Record(d)
+		}
+		settle(n)
+		assert.Contains(t, a.Failure(), reason)
+	}
+}
+
 // isAdmitted reports whether the sidecar has matched the run of a recorded receive in a rank's first slots, and forgets that it has.
 func isAdmitted(r *fakeranks.Rank, slot uint32) bool {
 	partner := &r.Mailbox.Slot(slot).Partner

@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -59,10 +60,12 @@ func (m *Member) recordingIn(slot uint32) *recording {
 
 // record gives the operations of a new recording their places in the call order.
 func (in *intake) record(m *Member, first uint32) *fault.Error {
-	// Each step counts an operation, so a chain that loops fails.
-	for next := first + 1; next != 0; {
-		if next > m.Mailbox.SlotCount() {
+	for next, length := first+1, uint32(0); next != 0; length++ {
+		switch slots := m.Mailbox.SlotCount(); {
+		case next > slots:
 			return m.misdescribed(fmt.Errorf("there is no slot %d", next-1))
+		case length == slots:
+			return m.misdescribed(errors.New("its slots form a loop"))
 		}
 		d := m.Mailbox.Slot(next - 1).Description
 		if err := m.count(&d); err != nil {
