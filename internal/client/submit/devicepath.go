@@ -100,11 +100,10 @@ func (s *submission) hasListFor(on *operation.Stream) bool {
 func (s *submission) kernelSteps(on *operation.Stream, which halves) devicepath.Steps {
 	spins := s.rank.Device.Spins(&s.list, which == bothHalves)
 	switch {
-	// A first half alone may wait for another stream, which the many blocks of a list's launch must not do.
-	case which == firstHalf, !spins && which&afterLastRun == 0, cuda.Stream(on.CUDA).Gating() != cuda.Ungated:
-		return devicepath.Announcement
-	// For a request, whose second half has few steps, a kernel is no quicker.
-	case which == secondHalf && !s.Recorded:
+	// A first half alone may wait for another stream, which the many blocks of a list's launch must not do. For a request, whose
+	// second half has few steps, a kernel is no quicker.
+	case which == firstHalf, which == secondHalf && !s.Recorded,
+		!spins && which&afterLastRun == 0, cuda.Stream(on.CUDA).Gating() != cuda.Ungated:
 		return devicepath.Announcement
 	case !spins:
 		return devicepath.FirstHalf

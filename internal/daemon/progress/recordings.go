@@ -157,22 +157,20 @@ func (m *Member) drop(slot uint32) {
 	if slot >= m.Mailbox.SlotCount() || m.dropWindow(slot) {
 		return
 	}
-	i := m.doorbellOf(slot)
-	if i < 0 {
+	r := m.recordingIn(slot)
+	if r == nil {
+		return
+	}
+	// A start that nobody waits for may not have been seen yet.
+	r.dropping = r.run != nil || r.flags.Ready.Load() != 0
+	r.dropped = !r.dropping
+	if r.flags.Dropped.Store(r.dropped); r.dropping {
 		return
 	}
 	// The slices are replaced and not changed, because answerDoorbell and collect may be going through them.
+	i := m.doorbellOf(slot)
 	d := m.doorbells[i]
-	d.recordings = slices.DeleteFunc(slices.Clone(d.recordings), func(r *recording) bool {
-		if r.first != slot {
-			return false
-		}
-		// A start that nobody waits for may not have been seen yet.
-		r.dropping = r.run != nil || r.flags.Ready.Load() != 0
-		r.dropped = !r.dropping
-		r.flags.Dropped.Store(r.dropped)
-		return r.dropped
-	})
+	d.recordings = slices.DeleteFunc(slices.Clone(d.recordings), func(other *recording) bool { return other == r })
 	if len(d.recordings) == 0 {
 		m.doorbells = slices.Concat(m.doorbells[:i], m.doorbells[i+1:])
 	}
