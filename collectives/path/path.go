@@ -24,7 +24,7 @@ type Facts uint32
 const (
 	FastPathsOn Facts = 1 << iota
 	OneNode
-	PartlyLocal
+	PartlyLocalOrEager
 	NoStream
 	HostMemory
 	PackableOnHost
@@ -42,7 +42,7 @@ const (
 var lacking = [...]string{
 	"COMMSVC_EXECUTOR is sidecar",
 	"its data may go between nodes",
-	"all its data may go between nodes",
+	"it is a collective, a long or synchronous message, or a receive from any source, and may involve another node",
 	"it is on a stream",
 	"a buffer is not host memory",
 	"it is a collective with a long buffer that has gaps",
@@ -61,7 +61,7 @@ var table = [...]struct {
 	path  Path
 	needs Facts
 }{
-	{Host, FastPathsOn | PartlyLocal | NoStream | HostMemory | PackableOnHost | RegularOperation | OwnThread | HostAreaOpen},
+	{Host, FastPathsOn | PartlyLocalOrEager | NoStream | HostMemory | PackableOnHost | RegularOperation | OwnThread | HostAreaOpen},
 	{Device, FastPathsOn | OneNode | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation},
 	{Sidecar, 0},
 }

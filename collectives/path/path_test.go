@@ -8,8 +8,8 @@ import (
 )
 
 func TestChoose(t *testing.T) {
-	const host = FastPathsOn | PartlyLocal | NoStream | HostMemory | PackableOnHost | RegularOperation | OwnThread | HostAreaOpen
-	const device = FastPathsOn | OneNode | PartlyLocal | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation
+	const host = FastPathsOn | PartlyLocalOrEager | NoStream | HostMemory | PackableOnHost | RegularOperation | OwnThread | HostAreaOpen
+	const device = FastPathsOn | OneNode | PartlyLocalOrEager | OnCUDAStream | PlainLaunches | BehindNoGate | SharedDeviceMemory | KernelOperation
 	for _, row := range []struct {
 		facts  Facts
 		path   Path
@@ -17,7 +17,7 @@ func TestChoose(t *testing.T) {
 	}{
 		{host, Host, ""},
 		{host &^ FastPathsOn &^ HostAreaOpen, Sidecar, "COMMSVC_EXECUTOR is sidecar"},
-		{host &^ PartlyLocal, Sidecar, "all its data may go between nodes"},
+		{host &^ PartlyLocalOrEager, Sidecar, "it is a collective, a long or synchronous message, or a receive from any source, and may involve another node"},
 		{host &^ NoStream, Sidecar, "it is on a stream"},
 		{host &^ HostMemory, Sidecar, "a buffer is not host memory"},
 		{host &^ PackableOnHost, Sidecar, "it is a collective with a long buffer that has gaps"},

@@ -1,6 +1,8 @@
 package hostpath
 
 import (
+	"slices"
+
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/layout"
 )
@@ -18,6 +20,8 @@ type Drain struct {
 	admitted uint32
 	// blocked says that the envelope at head is Diverted, and that its send has yet to be posted.
 	blocked bool
+	// scratch is set if the receiver is on another node. It takes the Data of each message in turn.
+	scratch *[]byte
 }
 
 // Drained is an eager message that the sidecar has taken. The ring is Backlogged until Matched is called for it.
@@ -32,6 +36,9 @@ type Drained struct {
 func NewDrain(area *layout.HostArea, from, to int) Drain {
 	return Drain{ring: area.Ring(from, to), sender: &area.Ranks[from], receiver: &area.Ranks[to], source: from}
 }
+
+// ToRemote is for a ring whose receiver is on another node. The Data of a Drained is then in `scratch`, until the next is taken.
+func (d *Drain) ToRemote(scratch *[]byte) { d.scratch = scratch }
 
 // Next takes the next message, if it is eager and no posted send that is still to be admitted comes before it. If the next
 // is a proposal, it asks the sender to post that.
@@ -63,6 +70,15 @@ func (d *Drain) Next() (_ Drained, ok bool) {
 	return Drained{}, false
 }
 
+// Each yields what Next gives, up to as many messages as the ring can hold.
+func (d *Drain) Each(yield func(Drained) bool) {
+	for range layout.RingEnvelopes + 1 {
+		if m, ok := d.Next(); !ok || !yield(m) {
+			return
+		}
+	}
+}
+
 // Blocked reports whether the last Next has stopped at a send that its sender is about to post.
 func (d *Drain) Blocked() bool { return d.blocked }
 
@@ -73,29 +89,37 @@ func (d *Drain) incomplete(state layout.EnvelopeState, h *layout.MessageHeader) 
 // take copies an eager message, and reports whether it was quicker than the receiver. Otherwise the sender may have been
 // reusing the envelope.
 func (d *Drain) take(position uint64, envelope *layout.Envelope, h *layout.MessageHeader) (_ Drained, ok bool) {
-	data := make([]byte, min(h.Bytes, collectives.EagerBytes))
+	data := d.roomFor(int(min(h.Bytes, collectives.EagerBytes)))
 	if len(data) <= len(envelope.Inline) {
 		copy(data, envelope.Inline[:])
 	} else {
 		copy(data[copy(data, d.ring.Data[h.Start%layout.RingBytes:]):], d.ring.Data[:])
+	}
+	m := Drained{collectives.Message{Verb: collectives.Sends, Bytes: h.Bytes, Type: h.Type, Peer: int32(d.source), Tag: h.Tag}, h.Pairing, data}
+	// A remote receiver reads no count, and the sender would have to fetch its cache line again.
+	if d.scratch != nil {
+		return m, d.ring.ClaimAndRelease(position)
 	}
 	if d.ring.Drained.Add(1); !d.ring.ClaimAndRelease(position) {
 		d.Matched()
 		return Drained{}, false
 	}
 	d.receiver.Doorbell.Nudge()
-	message := collectives.Message{Verb: collectives.Sends, Bytes: h.Bytes, Type: h.Type, Peer: int32(d.source), Tag: h.Tag}
-	return Drained{message, h.Pairing, data}, true
+	return m, true
+}
+
+func (d *Drain) roomFor(bytes int) []byte {
+	if d.scratch == nil {
+		return make([]byte, bytes)
+	}
+	*d.scratch = slices.Grow((*d.scratch)[:0], bytes)
+	return (*d.scratch)[:bytes]
 }
 
 // Admit comes before the sidecar offers a send that has been posted with this sequence number. It yields the messages that
 // come before that send. The loop must not stop early unless the communicator fails.
 func (d *Drain) Admit(sequence uint64, yield func(Drained) bool) {
-	for range layout.RingEnvelopes + 1 {
-		if m, ok := d.Next(); !ok || !yield(m) {
-			break
-		}
-	}
+	d.Each(yield)
 	if envelope, _ := d.ring.At(d.head); d.blocked && envelope.Rendezvous().Sequence == uint32(sequence) {
 		d.ring.Release(d.head)
 		d.blocked = false

@@ -65,11 +65,16 @@ func (p *Path) reclaimLocked(peer int32) {
 			break
 		}
 	}
-	for out.freeEnvelopes < end && out.ring.Released(out.freeEnvelopes) {
-		out.freeEnvelopes++
+	out.reclaim(end)
+}
+
+// reclaim frees the oldest envelopes before a position, as far as the receiver has finished with them.
+func (o *outbound) reclaim(end uint64) {
+	for o.freeEnvelopes < end && o.ring.Released(o.freeEnvelopes) {
+		o.freeEnvelopes++
 	}
-	if out.freeBytes = out.written; out.freeEnvelopes < out.tail {
-		out.freeBytes = out.ring.Envelopes[out.freeEnvelopes%layout.RingEnvelopes].Start
+	if o.freeBytes = o.written; o.freeEnvelopes < o.tail {
+		o.freeBytes = o.ring.Envelopes[o.freeEnvelopes%layout.RingEnvelopes].Start
 	}
 }
 
@@ -93,35 +98,42 @@ func (p *Path) notify(receiver *layout.HostRank) {
 
 func wholeLines(bytes uint64) uint64 { return (bytes + cacheLine - 1) &^ (cacheLine - 1) }
 
-func (p *Path) sendEagerLocked(e *End) outcome {
-	out, receiver := &p.outbound[e.Peer], p.peer(int(e.Peer))
-	envelope, room := &out.ring.Envelopes[out.tail%layout.RingEnvelopes], uint64(0)
-	if e.Bytes > uint64(len(envelope.Inline)) {
-		room = wholeLines(e.Bytes)
+// roomFor returns how much of a ring's Data an eager message takes.
+func roomFor(bytes uint64) uint64 {
+	if bytes <= uint64(len(layout.Envelope{}.Inline)) {
+		return 0
 	}
+	return wholeLines(bytes)
+}
+
+// put writes an eager message that fits. It needs a shm.Guard, and the caller must then add the message's room to `written`.
+func (o *outbound) put(e *End, receiver *layout.HostRank) {
+	switch data, inline := o.ring.Data[:], o.ring.Envelopes[o.tail%layout.RingEnvelopes].Inline[:]; {
+	case e.Bytes <= uint64(len(inline)):
+		e.read(0, e.Bytes, shm.AddressOf(inline))
+		o.publish(e, layout.Whole)
+	case e.Bytes <= eagerStretch:
+		e.copyIn(0, e.Bytes, data, o.written)
+		o.publish(e, layout.Whole)
+	default:
+		for moved := uint64(0); moved < e.Bytes; moved += eagerStretch {
+			bytes := min(e.Bytes-moved, eagerStretch)
+			e.copyIn(moved, bytes, data, o.written+moved)
+			if o.ring.Written.Store(o.written + moved + bytes); moved == 0 {
+				o.publish(e, layout.Streaming)
+				receiver.Doorbell.Nudge()
+			}
+		}
+	}
+}
+
+func (p *Path) sendEagerLocked(e *End) outcome {
+	out, receiver, room := &p.outbound[e.Peer], p.peer(int(e.Peer)), roomFor(e.Bytes)
 	if result := p.reserveLocked(e.Peer, room); result != queued {
 		return result
 	}
 	position := out.tail
-	err := shm.Guard(func() {
-		switch data := out.ring.Data[:]; {
-		case room == 0:
-			e.read(0, e.Bytes, shm.AddressOf(envelope.Inline[:]))
-			out.publish(e, layout.Whole)
-		case e.Bytes <= eagerStretch:
-			e.copyIn(0, e.Bytes, data, out.written)
-			out.publish(e, layout.Whole)
-		default:
-			for moved := uint64(0); moved < e.Bytes; moved += eagerStretch {
-				bytes := min(e.Bytes-moved, eagerStretch)
-				e.copyIn(moved, bytes, data, out.written+moved)
-				if out.ring.Written.Store(out.written + moved + bytes); moved == 0 {
-					out.publish(e, layout.Streaming)
-					receiver.Doorbell.Nudge()
-				}
-			}
-		}
-	})
+	err := shm.Guard(func() { out.put(e, receiver) })
 	if err != nil && out.tail == position {
 		return declined
 	}
@@ -143,7 +155,7 @@ func (p *Path) ReceiveAtOnce(e *End, found *collectives.Message) (done bool, _ e
 	}
 	p.mu.Lock()
 	var err error
-	if e.Eligible = e.Eligible || p.admitsLocked(e); e.Eligible && p.Usable() && p.idle() && !p.ReceivesAtSidecar() {
+	if e.Eligible = e.Eligible || p.admitsLocked(e); e.Eligible && p.Usable() && p.idle() && !p.ReceivesAtSidecar(e.Peer) {
 		err = shm.Guard(func() { p.inbound[e.Peer].receiveNext(e, found, p.pace == shm.Roomy, &done) })
 	}
 	if done {

@@ -5,6 +5,9 @@
 // waits for long, goes there too. So the sidecar still explains every mismatch, and every timeout of an operation whose
 // data has not begun to move. An operation has the same sequence number on both paths.
 //
+// Eager messages also reach other nodes through the rings, where the sidecar acts as a proxy for each remote rank. It
+// drains the rings to that rank, and feeds the rings from it.
+//
 //	collective.go     prepares a collective and picks its algorithm
 //	agreement.go      the first step of a collective, which decides whether it runs here
 //	steps.go          the barriers between its steps
@@ -24,7 +27,8 @@
 //	single_copy.go    long messages, straight from the sender's buffer
 //	copies.go         between a rank's buffer and a ring
 //	progress.go       waiting, and the progress thread
-//	drain.go          the sidecar's end of a ring
+//	drain.go          the sidecar's end of a ring that it reads
+//	feed.go           its end of a ring that it writes, for a rank of another node
 //
 // Path.collecting comes before Path.mu, and a Path calls its Owner while it holds either. So the owner must hold no lock
 // that those calls take when it calls the Path, except for Posted, Retired, Stop and Unmap, which take none.
@@ -122,7 +126,9 @@ type Path struct {
 	open    atomic.Bool
 	failure atomic.Pointer[fault.Error]
 	// sidecarReceives counts the rank's receives and probes at the sidecar, except those that name a remote source.
+	// remoteReceives counts those, by source.
 	sidecarReceives atomic.Int32
+	remoteReceives  []atomic.Int32
 	// used says that a request has ever waited on the path.
 	used           atomic.Bool
 	progressThread sync.WaitGroup
@@ -158,7 +164,9 @@ func (p *Path) Open(c Config) {
 	}
 	p.self, p.collectives.path, p.wakeups = p.peer(p.rank), p, make(chan struct{}, 1)
 	p.self.Process = thisProcess()
-	p.outbound, p.inbound = make([]outbound, p.size), make([]inbound, p.size)
+	if p.outbound, p.inbound = make([]outbound, p.size), make([]inbound, p.size); !p.allLocal {
+		p.remoteReceives = make([]atomic.Int32, p.size)
+	}
 	for rank := range p.size {
 		p.outbound[rank].ring, p.inbound[rank].ring = p.area.Ring(p.rank, rank), p.area.Ring(rank, p.rank)
 		if p.allLocal || c.Homes[rank] == c.Homes[p.rank] {
@@ -202,9 +210,8 @@ func (p *Path) Posted(d *layout.Description) {
 		if !d.IsRun {
 			p.showSubmitted(d.Sequence)
 		}
-	case p.isRemote(m.Peer):
 	case m.Verb.Side() == collectives.Recv:
-		p.sidecarReceives.Add(1)
+		p.receivesFrom(m.Peer).Add(1)
 	default:
 		receiver := p.peer(int(m.Peer))
 		p.outbound[m.Peer].ring.Diverted.Add(1)
@@ -217,9 +224,17 @@ func (p *Path) Posted(d *layout.Description) {
 
 // Retired follows Posted, once the operation is over.
 func (p *Path) Retired(d *layout.Description) {
-	if verb := d.Message.Verb; p.size > 0 && d.IsMessage() && !verb.OneSided() && verb.Side() == collectives.Recv && !p.isRemote(d.Message.Peer) {
-		p.sidecarReceives.Add(-1)
+	if verb := d.Message.Verb; p.size > 0 && d.IsMessage() && !verb.OneSided() && verb.Side() == collectives.Recv {
+		p.receivesFrom(d.Message.Peer).Add(-1)
 	}
+}
+
+// receivesFrom returns the count that has the receives from a source, which may be any.
+func (p *Path) receivesFrom(source int32) *atomic.Int32 {
+	if p.isRemote(source) {
+		return &p.remoteReceives[source]
+	}
+	return &p.sidecarReceives
 }
 
 // Touches is false, because the path never uses the buffers of an operation that the sidecar has.

@@ -55,7 +55,7 @@ func (in *inbound) refresh() {
 }
 
 func (p *Path) postReceiveLocked(r *Request) outcome {
-	if p.posted.length == mostPosted || p.ReceivesAtSidecar() || r.Peer != collectives.AnySource && p.inbound[r.Peer].ring.Backlogged() {
+	if p.posted.length == mostPosted || p.ReceivesAtSidecar(r.Peer) || r.Peer != collectives.AnySource && p.inbound[r.Peer].ring.Backlogged() {
 		return declined
 	}
 	if r.Peer == collectives.AnySource {
@@ -140,7 +140,7 @@ func (p *Path) matchLocked() (progress bool) {
 		}
 	}
 	if p.unexamined = false; needsSidecar || a.left&p.named != 0 {
-		p.handOverReceivesLocked()
+		p.handOverReceivesLocked(collectives.AnySource)
 	}
 	return p.posted.length < posted
 }
@@ -244,7 +244,7 @@ func (p *Path) takeLocked(r *Request, source int, position uint64) attempt {
 // Probe looks for the message that a new receive would take, and for a blocking probe waits for it. `found` is zero if
 // there is none. Unless the probe is done, the call has had no effect, and the probe must go to the sidecar.
 func (p *Path) Probe(m collectives.Message) (found collectives.Message, done bool) {
-	if !p.isLocal(m.Peer) {
+	if !p.reaches(&m) {
 		return found, false
 	}
 	result := onlySidecar
@@ -265,7 +265,7 @@ func (p *Path) Probe(m collectives.Message) (found collectives.Message, done boo
 }
 
 func (p *Path) probeLocked(m, found *collectives.Message) attempt {
-	if p.activity++; !p.Usable() || p.ReceivesAtSidecar() {
+	if p.activity++; !p.Usable() || p.ReceivesAtSidecar(m.Peer) {
 		return onlySidecar
 	}
 	a := p.lookLocked(p.sourcesOf(m.Peer))
@@ -275,7 +275,7 @@ func (p *Path) probeLocked(m, found *collectives.Message) attempt {
 		source := bits.TrailingZeros64(sources)
 		tails[source] = p.inbound[source].tail
 	}
-	if p.pollLocked(1); p.ReceivesAtSidecar() {
+	if p.pollLocked(1); p.ReceivesAtSidecar(m.Peer) {
 		return onlySidecar
 	}
 	for sources := p.inTurn(m.Peer, a.waiting); sources != 0; sources &= sources - 1 {

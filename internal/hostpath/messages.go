@@ -3,6 +3,7 @@ package hostpath
 // Messages keep one order although each may take this path or the sidecar, by three rules:
 //
 //   - A rank's unmatched receives are all here or all at the sidecar. Those here are handed over before the sidecar gets another.
+//     But a receive at the sidecar that names a remote source concerns only the others from that source.
 //   - A send is in its ring by the time that Start returns. Before the sidecar gets a send, the rank hands over its unmatched
 //     proposals to the same peer, and the sidecar drains the eager messages before them.
 //   - While the sidecar has an unmatched message from a source, receives that could take it go to the sidecar.
@@ -44,11 +45,21 @@ func (m *messageState) idle() bool { return m.posted.length+m.incoming.length+m.
 // isLocal reports whether a peer, which may be any source, is certain to be on this node.
 func (p *Path) isLocal(peer int32) bool { return p.allLocal || peer >= 0 && p.local>>peer&1 != 0 }
 
-// isRemote reports whether it is certain not to be. Such a peer's messages have no order with those of the path.
+// isRemote reports whether it is certain not to be.
 func (p *Path) isRemote(peer int32) bool { return peer >= 0 && !p.isLocal(peer) }
 
-// ReceivesAtSidecar reports whether receives must go to the sidecar, because an earlier one there has not Retired.
-func (p *Path) ReceivesAtSidecar() bool { return p.sidecarReceives.Load() != 0 }
+// CrossesNodes reports whether the path takes a send, a receive or a probe even if its peer is on another node. A receive
+// with room for a long message is better off at the sidecar, which can then answer the sender without waiting for the rank.
+func CrossesNodes(m *collectives.Message) bool {
+	return m.Peer >= 0 && m.Bytes <= collectives.EagerBytes && m.Verb != collectives.SendsSynchronously
+}
+
+func (p *Path) reaches(m *collectives.Message) bool { return p.isLocal(m.Peer) || CrossesNodes(m) }
+
+// ReceivesAtSidecar reports whether receives from a source must go to the sidecar, because an earlier one there has not Retired.
+func (p *Path) ReceivesAtSidecar(source int32) bool {
+	return p.sidecarReceives.Load() != 0 || p.remoteReceives != nil && p.receivesFrom(source).Load() != 0
+}
 
 // SendAtOnce does a send that is eager and finds room. Unless the end Blocks or is Eligible, it must also be short, and from a
 // buffer that the path has seen. Otherwise it has no effect. It is Start without a Request.
@@ -62,7 +73,7 @@ func (p *Path) SendAtOnce(e *End) (done bool, err error) {
 	}
 	result := declined
 	// A short message is copied before it is published, so a buffer that has gone faults in time, and needs no probe.
-	known := e.Bytes <= eagerStretch && p.isLocal(e.Peer) && p.buffers.knows(e)
+	known := e.Bytes <= eagerStretch && p.buffers.knows(e)
 	if p.Usable() && (known || e.Eligible || e.Blocks && p.admitsLocked(e)) {
 		result = p.sendEagerLocked(e)
 	}
@@ -113,12 +124,12 @@ const (
 
 func (p *Path) startLocked(r *Request) (result outcome) {
 	switch p.activity++; {
-	case !p.Usable() || !p.isLocal(r.Peer):
+	case !p.Usable() || !p.reaches(&r.Message):
 		return declined
 	case r.receives():
 		result = p.postReceiveLocked(r)
 	// In an exchange the rank waits for its peer anyway, and both have copying to do, so even an eager send is best read in place.
-	case !r.Eager() || r.Bytes >= leastSingleCopy && !r.Blocks && p.posted.length > 0 && !p.stages(&r.End):
+	case !r.Eager() || r.Bytes >= leastSingleCopy && !r.Blocks && p.posted.length > 0 && !p.stages(&r.End) && p.isLocal(r.Peer):
 		result = p.proposeLocked(r)
 	default:
 		// Without room for its data, a send that must not block takes only an envelope.
@@ -139,7 +150,7 @@ func (p *Path) startLocked(r *Request) (result outcome) {
 
 // admitsLocked reports whether an end is eligible.
 func (p *Path) admitsLocked(e *End) bool {
-	return p.Usable() && p.isLocal(e.Peer) && (e.Bytes == 0 || p.buffers.onHost(p.owner, e))
+	return p.Usable() && p.reaches(&e.Message) && (e.Bytes == 0 || p.buffers.onHost(p.owner, e))
 }
 
 // Wait returns when the request's state is final.
@@ -270,12 +281,11 @@ func (p *Path) Yield(m *collectives.Message) {
 
 func (p *Path) yieldLocked(m *collectives.Message) {
 	switch {
-	case p.isRemote(m.Peer):
 	case m.Verb.Side() == collectives.Send:
 		p.handOverSendsLocked(m.Peer)
 	case p.posted.length > 0:
 		p.pollLocked(1) // what has arrived need not go to the sidecar
-		p.handOverReceivesLocked()
+		p.handOverReceivesLocked(m.Peer)
 	}
 }
 
@@ -328,11 +338,14 @@ func (p *Path) handOverLocked(r *Request) {
 	}
 }
 
-func (p *Path) handOverReceivesLocked() {
+// handOverReceivesLocked hands over the unmatched receives from a source if that is remote, and otherwise all.
+func (p *Path) handOverReceivesLocked(source int32) {
 	for r := range p.posted.all {
-		p.unpostLocked(r)
-		p.handOverLocked(r)
-		p.self.Doorbell.Nudge()
+		if r.Peer == source || !p.isRemote(source) {
+			p.unpostLocked(r)
+			p.handOverLocked(r)
+			p.self.Doorbell.Nudge()
+		}
 	}
 }
 
@@ -354,13 +367,13 @@ func (p *Path) handOverSendsLocked(peer int32) {
 }
 
 func (p *Path) handOverAllLocked() {
-	p.handOverReceivesLocked()
+	p.handOverReceivesLocked(collectives.AnySource)
 	p.handOverSendsLocked(collectives.AnySource)
 }
 
 // failAllLocked ends every request of a failed communicator.
 func (p *Path) failAllLocked() {
-	p.handOverReceivesLocked()
+	p.handOverReceivesLocked(collectives.AnySource)
 	for r := range p.incoming.all {
 		p.finishLocked(r, Failed)
 	}

@@ -30,6 +30,8 @@ const (
 	PacketCancelRefused
 	// PacketCredit gives Rank's pool back the room of ID eager messages, which have the Bytes of Sent together.
 	PacketCredit
+	// PacketWholeMessage is the envelope of an eager send from the host path, with the data as its payload.
+	PacketWholeMessage
 )
 
 // Packet is one item of a control message between sidecars. It is sent as its bytes in memory, followed by its payload

@@ -8,7 +8,7 @@ import (
 )
 
 // Version changes with any incompatible change to a message, or to a structure of package layout.
-const Version = 10
+const Version = 11
 
 const (
 	// MaxName is the length of the longest communicator name.

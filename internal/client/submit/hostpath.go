@@ -53,7 +53,7 @@ func (r *Rank) BlankEnd(request *Request, elementBytes uint64) *hostpath.End {
 func (r *Rank) StartOnHost(request *Request) (started bool, _ error) {
 	p := &request.parts[0]
 	if p.Verb == collectives.Receives {
-		r.retireReceives()
+		r.retireReceives(p.Peer)
 	}
 	if started = r.Host.Start(&p.Request); started && p.State() == hostpath.Failed {
 		return true, request.hostErr()
@@ -75,9 +75,9 @@ func (r *Request) Recycle() {
 	r.parts = parts[:0]
 }
 
-// retireReceives retires the receives that the sidecar has finished, which would send a new one there too.
-func (r *Rank) retireReceives() {
-	if r.Host.ReceivesAtSidecar() {
+// retireReceives retires the receives that the sidecar has finished, which would send a new one from a source there too.
+func (r *Rank) retireReceives(source int32) {
+	if r.Host.ReceivesAtSidecar(source) {
 		r.Queue.RetireOldest()
 	}
 }
@@ -131,7 +131,7 @@ func (r *Request) startOnHost(rank *Rank, ops []*operation.Operation) {
 			continue
 		}
 		if p.Verb == collectives.Receives {
-			rank.retireReceives()
+			rank.retireReceives(p.Peer)
 		}
 		rank.Host.Start(&p.Request)
 	}
@@ -241,7 +241,7 @@ func setFound(s *operation.Status, found *collectives.Message, elementBytes uint
 func (w *Work) runOnHost() (done bool, err error) {
 	switch o := w.Ops[0]; {
 	case o.Message.Verb > collectives.Receives:
-		w.rank.retireReceives()
+		w.rank.retireReceives(o.Message.Peer)
 		o.Outcome.Found, done = w.rank.Host.Probe(o.Message)
 		o.Report(&w.Status)
 	case w.Blocks() && len(w.Ops) == 1 && o.IsMessage() && !o.InNeighborhood() && w.Status == operation.EmptyStatus():

@@ -32,9 +32,9 @@ func (r *Recording) startsOnHost() bool {
 	}
 	facts := r.rank.facts(r.Ops) | path.NoStream | path.OwnThread
 	if r.rank.LeavesNode != nil {
-		// The path hands a message for another node over at once. As a request it then needs no copy thread, if it is short.
+		// The path hands over at once what it cannot carry. As a request, a short message then needs no copy thread.
 		onlyMessages := !slices.ContainsFunc(r.Ops, func(o *operation.Operation) bool { return !o.IsMessage() })
-		facts = facts&^path.PartlyLocal | path.PartlyLocal.If(onlyMessages)
+		facts = facts&^path.PartlyLocalOrEager | path.PartlyLocalOrEager.If(onlyMessages)
 	}
 	chosen, _ := path.Choose(facts)
 	return chosen == path.Host

@@ -158,7 +158,11 @@ func (r *Rank) facts(ops []*operation.Operation) path.Facts {
 			path.RegularOperation.If(isRegular(o))
 	}
 	return every | path.FastPathsOn.If(r.FastPaths) | path.HostAreaOpen.If(r.Host.Usable()) |
-		path.PartlyLocal.If(r.LeavesNode == nil || slices.ContainsFunc(ops, func(o *operation.Operation) bool { return !r.LeavesNode(o) }))
+		path.PartlyLocalOrEager.If(r.LeavesNode == nil || slices.ContainsFunc(ops, r.isLocalOrEager))
+}
+
+func (r *Rank) isLocalOrEager(o *operation.Operation) bool {
+	return !r.LeavesNode(o) || o.IsMessage() && hostpath.CrossesNodes(&o.Message)
 }
 
 func isRegular(o *operation.Operation) bool {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/daemon/progress"
+	"github.com/commsvc/commsvc/internal/hostpath"
 	"github.com/commsvc/commsvc/internal/wire"
 )
 
@@ -13,7 +14,8 @@ import (
 //
 // A message is matched on its receiver's node, which gets an envelope when the send is called. An eager send's data
 // follows when the sender's stream gets there, mostly in the same control message. It counts against the sender's pool
-// until the receiver's node gives a credit. Any other send has a request to send, a clear to send, and then a transfer.
+// until the receiver's node gives a credit. A message from the host path has its envelope and its data in one packet.
+// Any other send has a request to send, a clear to send, and then a transfer.
 type messageSet struct {
 	*peers
 	transfers *transfers
@@ -74,6 +76,8 @@ func (ms *messageSet) take(node int, p *wire.Packet, payload []byte) error {
 		return ms.takeEnvelope(node, p)
 	case wire.PacketEagerData:
 		return ms.takeEagerData(node, p, payload)
+	case wire.PacketWholeMessage:
+		return ms.takeWhole(node, p, payload)
 	case wire.PacketRequestToSend:
 		if e := ms.byFlow[flowOf(node, p.ID)]; e != nil {
 			e.requested = true
@@ -98,12 +102,23 @@ func (ms *messageSet) take(node int, p *wire.Packet, payload []byte) error {
 
 // ---- The sender's node ----
 
-func (ms *messageSet) start(msg *progress.Message) {
-	flow, node, sentTo := ms.newFlow(), ms.nodes.Of[msg.To.Rank], &ms.sentTo[msg.From.Place]
-	if ms.add(msg, flow, node, 0); *sentTo == nil {
+// route returns the receiver's node, and notes that the sender has sent there.
+func (ms *messageSet) route(from, to *progress.Member) (node int) {
+	node, sentTo := ms.nodes.Of[to.Rank], &ms.sentTo[from.Place]
+	if *sentTo == nil {
 		*sentTo = make([]bool, ms.nodes.Count())
 	}
 	(*sentTo)[node] = true
+	return node
+}
+
+func (ms *messageSet) forward(from, to *progress.Member, m *hostpath.Drained) {
+	ms.send(ms.route(from, to), wire.Packet{Kind: wire.PacketWholeMessage, ID: ms.newFlow().Number, Sent: m.Message, Rank: int32(to.Rank), Pairing: m.Pairing}, m.Data)
+}
+
+func (ms *messageSet) start(msg *progress.Message) {
+	flow, node := ms.newFlow(), ms.route(msg.From, msg.To)
+	ms.add(msg, flow, node, 0)
 	envelope := wire.Packet{Kind: wire.PacketEnvelope, ID: flow.Number, Sent: msg.Sent, Stream: msg.Sender.Stream, Rank: int32(msg.To.Rank), Pairing: msg.Pairing}
 	// An eager send gains nothing by an early match, and its data is mostly a moment behind.
 	if msg.Sent.Eager() {
@@ -187,19 +202,44 @@ func (ms *messageSet) endCancel(id uint64, granted bool) {
 
 // ---- The receiver's node ----
 
-func (ms *messageSet) takeEnvelope(node int, p *wire.Packet) error {
-	from, err := ms.memberOn(node, p.Sent.Peer)
+// endsOf checks an envelope, and returns its sender and its receiver.
+func (ms *messageSet) endsOf(node int, p *wire.Packet) (from, to *progress.Member, err error) {
+	from, err = ms.memberOn(node, p.Sent.Peer)
 	to, notHere := ms.memberOn(ms.me, p.Rank)
 	if p.Sent.Verb > collectives.SendsSynchronously {
-		return errors.New("its envelope is of no send")
+		return nil, nil, errors.New("its envelope is of no send")
 	}
-	if err := errors.Join(err, notHere, p.Sent.Check(len(ms.ranks))); err != nil || to.Departed {
+	return from, to, errors.Join(err, notHere, p.Sent.Check(len(ms.ranks)))
+}
+
+func (ms *messageSet) takeEnvelope(node int, p *wire.Packet) error {
+	from, to, err := ms.endsOf(node, p)
+	if err != nil || to.Departed {
 		return err
 	}
 	msg := &progress.Message{Sent: p.Sent, From: from, To: to, Pairing: p.Pairing}
 	ms.add(msg, flowOf(node, p.ID), node, p.Stream)
-	ms.comm.FailSoon(ms.comm.Messages.Offer(msg, false))
+	ms.comm.FailSoon(ms.comm.Messages.OfferRemote(msg))
 	return nil
+}
+
+var errWrongLength = errors.New("its data has the wrong length")
+
+func (ms *messageSet) takeWhole(node int, p *wire.Packet, data []byte) error {
+	from, to, err := ms.endsOf(node, p)
+	switch {
+	case err != nil:
+		return err
+	case !p.Sent.Eager() || uint64(len(data)) != p.Sent.Bytes:
+		return errWrongLength
+	case to.Departed || ms.comm.Messages.Deposit(from, to, &hostpath.Drained{Message: p.Sent, Pairing: p.Pairing, Data: data}):
+		ms.credit(node, p.Sent.Peer, p.Sent.Bytes)
+		return nil
+	}
+	if err := ms.takeEnvelope(node, p); err != nil || ms.comm.DueFailure() != nil {
+		return err
+	}
+	return ms.takeEagerData(node, p, data)
 }
 
 func (ms *messageSet) takeEagerData(node int, p *wire.Packet, data []byte) error {
@@ -212,7 +252,7 @@ func (ms *messageSet) takeEagerData(node int, p *wire.Packet, data []byte) error
 		return err
 	}
 	if !e.Sent.Eager() || uint64(len(data)) != e.Sent.Bytes {
-		return errors.New("its data has the wrong length")
+		return errWrongLength
 	}
 	delete(ms.byFlow, e.flow)
 	if e.requested = true; e.Matched && e.Receiver.Reached() {

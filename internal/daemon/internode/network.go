@@ -30,6 +30,7 @@ import (
 	"github.com/commsvc/commsvc/internal/daemon/progress"
 	"github.com/commsvc/commsvc/internal/fabric"
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/hostpath"
 	"github.com/commsvc/commsvc/internal/wire"
 )
 
@@ -92,6 +93,10 @@ type remoteRank struct {
 func (r *remoteRank) Send(msg *progress.Message)   { r.network.messages.start(msg) }
 func (r *remoteRank) Cancel(msg *progress.Message) { r.network.messages.cancel(msg) }
 func (r *remoteRank) Access(origin *progress.Part) { r.network.accesses.start(origin) }
+
+func (r *remoteRank) Forward(from, to *progress.Member, m *hostpath.Drained) {
+	r.network.messages.forward(from, to, m)
+}
 
 // Open comes before the communicator runs. `shrunk` says that its ranks are the survivors of a shrink, who have agreed
 // already and keep their communicator even if it fails at once. Otherwise a barrier tells when every node has formed it.

@@ -89,8 +89,9 @@ func (m *Member) strandedWork() *fault.Error {
 }
 
 // RemoteLeft notes that a member on another node has gone, after calling so many collectives.
-func (r *Roster) RemoteLeft(m *Member, collectives uint64) {
-	m.Departed, m.Collectives, r.FirstLeft = true, collectives, cmp.Or(r.FirstLeft, m)
+func (c *Communicator) RemoteLeft(m *Member, collectives uint64) {
+	m.Departed, m.Collectives, c.FirstLeft = true, collectives, cmp.Or(c.FirstLeft, m)
+	c.Messages.closeRings(m)
 }
 
 // NeverCalled returns the failure of a collective that a departed member has not called.

@@ -20,7 +20,9 @@ import (
 type eagerRingState struct {
 	shared *layout.HostRank // nil if the communicator has no host path
 	// drains has the rings to the member, by source, once any is in use.
-	drains   []hostpath.Drain
+	drains []hostpath.Drain
+	// feeds has those from other nodes that are in use, by source.
+	feeds    []*feed
 	draining bool // repeats the shared flag
 	// peekHeldSince is when a peek of the member was first held back.
 	peekHeldSince time.Time
@@ -53,7 +55,9 @@ func (ms *Messages) drainOf(from, to *Member) *hostpath.Drain {
 	if to.ring.drains == nil {
 		to.ring.drains = make([]hostpath.Drain, len(ms.roster.Members))
 		for source := range to.ring.drains {
-			to.ring.drains[source] = hostpath.NewDrain(&ms.segment.Host, source, to.Rank)
+			if to.ring.drains[source] = hostpath.NewDrain(&ms.segment.Host, source, to.Rank); to.Session == nil {
+				to.ring.drains[source].ToRemote(&ms.proxy.scratch)
+			}
 		}
 	}
 	return &to.ring.drains[from.Rank]
@@ -95,7 +99,7 @@ func (ms *Messages) drainOneEach(to *Member, source int32, wanted func(*hostpath
 		}
 		if drain := ms.drainOf(members[rank], to); wanted(drain) {
 			if drained, ok := drain.Next(); ok {
-				took, err = true, ms.keepDrained(members[rank], to, drained)
+				took, err = true, ms.passDrained(members[rank], to, drained)
 			}
 		}
 	}
@@ -112,6 +116,7 @@ func (ms *Messages) drainForWildcard(to *Member) *fault.Error {
 // sender is about to post a message that it had proposed in its ring, unless the sender takes too long.
 func (ms *Messages) drainForPeek(peek *Part) (final bool, err *fault.Error) {
 	to, blocked := peek.Member, false
+	err = ms.takeBack(to, peek.Message.Peer)
 	for lap, took := 0, true; lap <= layout.RingEnvelopes && took && err == nil; lap++ {
 		if to.inbox.answer(peek) {
 			to.ring.peekHeldSince = time.Time{}
@@ -131,9 +136,12 @@ func (ms *Messages) drainForPeek(peek *Part) (final bool, err *fault.Error) {
 	return !blocked || time.Since(to.ring.peekHeldSince) > shm.Tick, err
 }
 
-// keepDrained makes a kept message of what was in a ring.
-func (ms *Messages) keepDrained(from, to *Member, drained hostpath.Drained) *fault.Error {
+// passDrained makes a kept message of what was in a ring, or forwards it to its receiver's node.
+func (ms *Messages) passDrained(from, to *Member, drained hostpath.Drained) *fault.Error {
 	sent := drained.Message
+	if to.Departed {
+		return nil
+	}
 	err := sent.Check(len(ms.roster.Members))
 	// A sender that heeds PoolFull overdraws by no more than its rings hold, which is less than a pool.
 	if from.pool.overdraft += max(sent.Bytes, PoolBytes/poolMessages); !sent.Eager() || from.pool.overdraft > PoolBytes {
@@ -142,7 +150,10 @@ func (ms *Messages) keepDrained(from, to *Member, drained hostpath.Drained) *fau
 	if err != nil {
 		return from.misdescribed(err)
 	}
-	from.chargePool(1, int64(sent.Bytes))
+	if from.chargePool(1, int64(sent.Bytes)); to.Remote != nil {
+		to.Remote.Forward(from, to, &drained)
+		return nil
+	}
 	return ms.Offer(&Message{Sent: sent, From: from, To: to, Pairing: drained.Pairing, Kept: drained.Data}, true)
 }
 
@@ -152,9 +163,11 @@ func (ms *Messages) drainBefore(msg *Message) (err *fault.Error) {
 		return nil
 	}
 	keep := func(drained hostpath.Drained) bool {
-		err = ms.keepDrained(msg.From, msg.To, drained)
+		err = ms.passDrained(msg.From, msg.To, drained)
 		return err == nil
 	}
+	// Later messages in the ring may have been waiting for this send.
+	ms.proxy.due = ms.proxy.due || msg.To.Remote != nil
 	if drain := ms.drainOf(msg.From, msg.To); msg.Sender.recorded() {
 		drain.AdmitRun(msg.Pairing, keep)
 	} else {
@@ -165,14 +178,16 @@ func (ms *Messages) drainBefore(msg *Message) (err *fault.Error) {
 
 // noteMatched tells the ring that a message no longer awaits a match at the sidecar.
 func (ms *Messages) noteMatched(msg *Message) {
-	if msg.From.ring.shared != nil {
+	if f := ms.feedOf(msg.From, msg.To); f != nil {
+		f.Matched()
+	} else if msg.From.ring.shared != nil {
 		ms.drainOf(msg.From, msg.To).Matched()
 	}
 }
 
 // closeRings sends whoever waits on the host path for a departed member to the sidecar.
 func (ms *Messages) closeRings(m *Member) {
-	if m.ring.shared != nil {
+	if len(ms.segment.Host.Ranks) > 0 {
 		hostpath.ShowLeft(ms.segment, m.Rank)
 	}
 }

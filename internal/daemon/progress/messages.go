@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -19,11 +20,13 @@ type Messages struct {
 
 	peeks     []*Part    // to be answered at the end of the next poll
 	postponed []*Message // eager sends that it is too early to keep
+	proxy     proxy
 }
 
 func (ms *Messages) init(roster *Roster, runner *Runner, segment *layout.CommSegment) {
 	*ms = Messages{roster: roster, runner: runner, segment: segment}
 	ms.openRings()
+	ms.openProxy()
 }
 
 // Message lasts from its send until its data has arrived.
@@ -62,8 +65,8 @@ type inbox struct {
 	// recorded is indexed by Pairing. So the runs of a recorded message meet only each other, in order.
 	recorded map[uint32]*matcher
 	probes   []*Part // those that wait
-	// localReceives counts the unmatched receives that may take a message from this node.
-	localReceives int
+	// localReceives counts the unmatched receives that may take a message from this node, and wildcards those from any source.
+	localReceives, wildcards int
 }
 
 func (b *inbox) matcher(pairing uint32) *matcher {
@@ -88,6 +91,11 @@ func (ms *Messages) mayBeLocal(p *Part) bool {
 func (ms *Messages) countReceive(p *Part, more int) {
 	if ms.mayBeLocal(p) {
 		p.Member.inbox.localReceives += more
+	}
+	if source := p.Message.Peer; source == collectives.AnySource {
+		p.Member.inbox.wildcards += more
+	} else if f := ms.feedOf(ms.roster.Members[source], p.Member); f != nil {
+		f.receives += more
 	}
 }
 
@@ -115,10 +123,12 @@ func (ms *Messages) add(p *Part) *fault.Error {
 	case collectives.Probes, collectives.Peeks:
 		return nil
 	case collectives.Receives:
-		if p.Message.Peer == collectives.AnySource {
-			if err := ms.drainForWildcard(p.Member); err != nil {
-				return err
-			}
+		err := ms.takeBack(p.Member, p.Message.Peer)
+		if err == nil && p.Message.Peer == collectives.AnySource {
+			err = ms.drainForWildcard(p.Member)
+		}
+		if err != nil {
+			return err
 		}
 		p.want.Pattern, p.want.Value = patternOf(&p.Message), p
 		p.Member.inbox.matcher(p.Pairing).Want(&p.want)
@@ -126,12 +136,13 @@ func (ms *Messages) add(p *Part) *fault.Error {
 		return ms.match(p.Member, p.Pairing)
 	}
 	msg := &Message{Sent: p.Message, From: p.Member, To: ms.roster.Members[p.Message.Peer], Pairing: p.Pairing, Sender: p}
-	if p.message, msg.Sent.Peer = msg, int32(p.Member.Rank); msg.To.Remote != nil {
-		msg.To.Remote.Send(msg)
-		return nil
-	}
+	p.message, msg.Sent.Peer = msg, int32(p.Member.Rank)
 	if err := ms.drainBefore(msg); err != nil {
 		return err
+	}
+	if msg.To.Remote != nil {
+		msg.To.Remote.Send(msg)
+		return nil
 	}
 	return ms.Offer(msg, false)
 }
@@ -164,6 +175,7 @@ func (ms *Messages) Ready(msg *Message) *fault.Error {
 
 // Withdraw takes a message that is not matched out of its receiver's inbox.
 func (ms *Messages) Withdraw(msg *Message) *fault.Error {
+	ms.noteMatched(msg)
 	msg.To.inbox.matcher(msg.Pairing).Withdraw(&msg.offer)
 	return ms.match(msg.To, msg.Pairing)
 }
@@ -177,7 +189,7 @@ func (ms *Messages) reach(p *Part) *fault.Error {
 		ms.peeks = append(ms.peeks, p)
 	case verb == collectives.Probes:
 		p.Member.inbox.probes = append(p.Member.inbox.probes, p)
-		return ms.match(p.Member, p.Pairing)
+		return cmp.Or(ms.takeBack(p.Member, p.Message.Peer), ms.match(p.Member, p.Pairing))
 	case verb != collectives.Receives && p.message.Remote == nil:
 		return ms.Ready(p.message)
 	case p.message != nil:
@@ -193,8 +205,12 @@ func (ms *Messages) takePeeks() (peeks []*Part) {
 
 // poll follows the intake of every member. It answers the peeks that were taken before that.
 func (ms *Messages) poll(peeks []*Part) (progress bool, err *fault.Error) {
-	if progress, err = ms.drainRings(); err != nil {
-		return progress, err
+	forwarded, err := ms.forwardRings()
+	if err == nil {
+		progress, err = ms.drainRings()
+	}
+	if progress = progress || forwarded; err != nil {
+		return true, err
 	}
 	for _, p := range peeks {
 		switch final, err := ms.drainForPeek(p); {
@@ -336,7 +352,6 @@ func (ms *Messages) cancel(p *Part) *fault.Error {
 		p.message.To.Remote.Cancel(p.message)
 	default:
 		p.message.Busy = true // for good, since the message may be queued for the pool
-		ms.noteMatched(p.message)
 		p.FinishCancelled()
 		return ms.Withdraw(p.message)
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/fault"
+	"github.com/commsvc/commsvc/internal/hostpath"
 	"github.com/commsvc/commsvc/internal/observe"
 	"github.com/commsvc/commsvc/internal/wire"
 )
@@ -76,7 +77,9 @@ type Inquirer interface {
 type RemoteRank interface {
 	// Send takes a new message to the rank, and gives the message its RemoteEnd.
 	Send(msg *Message)
-	// Cancel tries to take such a message back.
+	// Forward takes a whole eager message to the rank. It counts against its sender's pool, and its data is not used after the call.
+	Forward(from, to *Member, m *hostpath.Drained)
+	// Cancel tries to take back a message that Send was given.
 	Cancel(msg *Message)
 	// Access runs a put, a get or an accumulate on the rank's window, and ends it with Windows.FinishAccess.
 	Access(origin *Part)

@@ -72,6 +72,9 @@ func (ms *Messages) release(msg *Message) {
 		msg.Remote.Release()
 		return
 	}
+	if msg.From.Remote != nil { // it was in a ring
+		return
+	}
 	if msg.Kept != nil {
 		msg.Kept = nil
 		msg.From.chargePool(-1, -int64(msg.Sent.Bytes))
