@@ -22,14 +22,18 @@ type draft struct {
 	due, lazy bool
 }
 
-// fullDraft is the length at which a draft goes at once.
-const fullDraft = 256 << 10
+const (
+	// fullDraft is the length at which a draft goes at once.
+	fullDraft = 256 << 10
+	// mostDrafted is the longest payload that is copied into a draft, which takes less time than a message of its own.
+	mostDrafted = 16 << 10
+)
 
 // send adds a packet to the control message that a node gets at the end of this poll.
 func (p *peers) send(node int, packet wire.Packet, payload []byte) {
 	d := &p.drafts[node]
 	switch d.packets = wire.AppendPacket(d.packets, packet, len(payload)); {
-	case len(payload) > fabric.ShortBytes || len(d.packets) > fullDraft:
+	case len(payload) > mostDrafted || len(d.packets) > fullDraft:
 		p.flush(node, payload)
 	case !d.due:
 		d.due, p.due = true, append(p.due, node)
