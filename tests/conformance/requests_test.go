@@ -17,6 +17,11 @@ func TestRequests(t *testing.T) {
 		truncationGoesToTheWaiter, freeCompletesRequests)
 }
 
+// No call before it has loaded the device path's kernel, and a load would block until the held stream goes on.
+func TestFirstCallsComeWhileAStreamIsHeld(t *testing.T) {
+	harness.RunCases(t, harness.QueuedPaths, 2, cancelBeforeTheStreamGetsThere)
+}
+
 //suite:passes warm
 func TestRequestsOnStreams(t *testing.T) {
 	harness.RunCases(t, harness.QueuedPaths, 2, requestWaitsForItsStreamButDoesNotHoldIt, anotherStreamWaits, cancelBeforeTheStreamGetsThere,

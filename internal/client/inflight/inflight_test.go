@@ -145,6 +145,14 @@ func TestStreamWaitsUntilItsEarlierSubmissionHasRetiredToo(t *testing.T) {
 	assert.True(t, tracker.WhileNoStreamWaits(false, func() {}))
 }
 
+func TestStreamMayWaitUntilItReachesItsRequest(t *testing.T) {
+	tracker := newTracker()
+	request := newRank(t, tracker, 0).post(operation.Batch{On: cudaStream, IsRequest: true})
+	assert.False(t, tracker.WhileNoStreamWaits(false, func() {}))
+	request.Flags.Ready.Store(layout.All)
+	assert.True(t, tracker.WhileNoStreamWaits(false, func() {}))
+}
+
 func TestErrorNamesTheOperationWhileAMoverStops(t *testing.T) {
 	r := newRank(t, newTracker(), 0)
 	c := r.post(operation.Batch{On: cudaStream})

@@ -86,8 +86,9 @@ func (t *Tracker) streamsMayWait(unseen bool) bool {
 	defer t.mu.Unlock()
 	// A stream's last submission is not enough, since threads that share the stream enqueue their waits in any order.
 	for _, q := range t.queues {
-		for s := range q.waited.all {
-			if s.waiter.IsCUDA() && !s.tryRetireLocked() {
+		for s := range q.oneShotsLocked {
+			// A request holds no stream, but one that has not reached it may be in a wait of the program's own.
+			if (s.waiter.IsCUDA() || s.On.IsCUDA() && s.Flags.Ready.Load() == 0) && !s.tryRetireLocked() {
 				return true
 			}
 		}
