@@ -11,7 +11,7 @@ import (
 	"github.com/commsvc/commsvc/tests/harness"
 )
 
-//suite:passes race
+//suite:passes race two-nodes
 func TestRequests(t *testing.T) {
 	harness.RunCases(t, harness.AllPaths, 2, progressNeedsNoCall, cancelledCallsLeaveNoTrace, cancelRacesWithTheMatch, waitanyTakesWhatHasFinished,
 		truncationGoesToTheWaiter, freeCompletesRequests)

@@ -35,6 +35,7 @@ func TestAbortWithRequestsInFlight(t *testing.T) {
 	harness.RunCases(t, harness.MainPaths, 2, abortReleasesEverything)
 }
 
+//suite:passes two-nodes
 func TestProbeAfterTheSenderHasLeft(t *testing.T) {
 	harness.RunCases(t, harness.HostPaths[1:], 2, slowProbeFindsADepartedRanksMessage)
 }
@@ -273,7 +274,7 @@ func TestSidecarIsKilledWithRequestsInFlight(t *testing.T) {
 // The sender exits without freeing its communicator. The sidecar is stopped meanwhile, so the
 // messages are still in the sender's mailbox when it has gone.
 //
-//suite:passes sidecar warm
+//suite:passes sidecar two-nodes warm
 func TestMessagesOutliveTheirSender(t *testing.T) {
 	const messages, length = 200, 1000
 	harness.NewSandbox(t).RunRanks(2, func(r *harness.Rank) {

@@ -96,7 +96,7 @@ func TestMessagesWithGapsTakeTheHostPath(t *testing.T) {
 	})
 }
 
-//suite:passes race
+//suite:passes race two-nodes
 func TestMessagesWithGapsMoveBetweenThePaths(t *testing.T) {
 	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(2, func(r *harness.Rank) {
 		tc := r.HostCase("gaps", 0)

@@ -291,6 +291,8 @@ func TestRanksAgreeOnGoingToTheSidecar(t *testing.T) {
 }
 
 // Sends and receives take the eager ring or the sidecar at random, and the messages still keep their order.
+//
+//suite:passes two-nodes
 func TestEagerRingsAndTheSidecarKeepOneOrder(t *testing.T) {
 	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(3, func(r *harness.Rank) {
 		const longest = layout.RingBytes + 9
@@ -341,6 +343,8 @@ func TestEagerRingsAndTheSidecarKeepOneOrder(t *testing.T) {
 }
 
 // There are more messages than the eager ring holds, and the sidecar takes some.
+//
+//suite:passes two-nodes
 func TestSendsAtOnceKeepTheirOrder(t *testing.T) {
 	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(2, func(r *harness.Rank) {
 		const messages, longest = 5 * layout.RingEnvelopes, 512

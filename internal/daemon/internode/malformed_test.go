@@ -47,6 +47,10 @@ func envelope(source, dest int32, verb collectives.Verb, bytes uint64) []byte {
 	return packet(nil, wire.Packet{Kind: wire.PacketEnvelope, Sent: message(verb, source, bytes).Message, Rank: dest}, "")
 }
 
+func whole(source int32, verb collectives.Verb, bytes uint64, data string) []byte {
+	return packet(nil, wire.Packet{Kind: wire.PacketWholeMessage, Sent: message(verb, source, bytes).Message}, data)
+}
+
 // wrongMessages has control messages, and what a sidecar must say of each.
 var wrongMessages = []struct {
 	data      []byte
@@ -59,6 +63,9 @@ var wrongMessages = []struct {
 	{envelope(2, 0, sends, 0)[:20], "a packet is cut short"},
 	{packet(envelope(2, 0, sends, 4), wire.Packet{Kind: wire.PacketEagerData}, "12345"), "wrong length"},
 	{packet(nil, wire.Packet{Kind: wire.PacketEagerData}, "12345")[:58], "a payload is cut short"},
+	{whole(2, sends, 4, "12345"), "wrong length"},
+	{whole(2, collectives.SendsSynchronously, 1, "1"), "wrong length"},
+	{whole(1, sends, 1, "1"), "rank 1 is not on node 1"},
 	{packet(nil, wire.Packet{Kind: wire.PacketCredit, ID: 1}, ""), "room that was not taken"},
 	{packet(nil, wire.Packet{Kind: 99}, ""), "no packet of kind 99"},
 	{packet(nil, wire.Packet{Kind: wire.PacketNote}, "\xff"), "malformed"},
