@@ -42,7 +42,7 @@ const (
 var lacking = [...]string{
 	"COMMSVC_EXECUTOR is sidecar",
 	"its data may go between nodes",
-	"it is a collective, a long or synchronous message, or a receive from any source, and may involve another node",
+	"it may involve another node, and is neither a short message with a named peer nor a short blocking all-reduce or barrier",
 	"it is on a stream",
 	"a buffer is not host memory",
 	"it is a collective with a long buffer that has gaps",

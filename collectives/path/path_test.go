@@ -17,7 +17,7 @@ func TestChoose(t *testing.T) {
 	}{
 		{host, Host, ""},
 		{host &^ FastPathsOn &^ HostAreaOpen, Sidecar, "COMMSVC_EXECUTOR is sidecar"},
-		{host &^ PartlyLocalOrEager, Sidecar, "it is a collective, a long or synchronous message, or a receive from any source, and may involve another node"},
+		{host &^ PartlyLocalOrEager, Sidecar, "it may involve another node, and is neither a short message with a named peer nor a short blocking all-reduce or barrier"},
 		{host &^ NoStream, Sidecar, "it is on a stream"},
 		{host &^ HostMemory, Sidecar, "a buffer is not host memory"},
 		{host &^ PackableOnHost, Sidecar, "it is a collective with a long buffer that has gaps"},

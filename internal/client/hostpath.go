@@ -20,6 +20,7 @@ func (o hostOwner) CheckInterrupt()                        { o.c.queue.CheckInte
 func (o hostOwner) Fail(cause *fault.Error)                { o.c.queue.Fail(cause) }
 func (o hostOwner) Strike(label string)                    { o.c.queue.Strike(label) }
 func (o hostOwner) Report(label string) error              { return o.c.queue.Report(label) }
+func (o hostOwner) Await(r *hostpath.Request) error        { return o.c.submit.AwaitHandedOver(r) }
 func (o hostOwner) RingSidecar()                           { o.c.member.Ring() }
 func (o hostOwner) OnHost(addr uintptr, bytes uint64) bool { return o.c.p.heap.OnHost(addr, bytes) }
 func (o hostOwner) Frees() uint64                          { return o.c.p.frees.Load() }

@@ -43,6 +43,8 @@ type collectiveState struct {
 	places  []layout.PeerBuffer
 	// tried has a bit for each rank that tryAttach has tried.
 	tried uint64
+	// withdrawn says that the last collective was offered to the sidecar, and must be handed over.
+	withdrawn bool
 }
 
 // plan is a rank's part of the plan of a collective.
@@ -65,6 +67,8 @@ type collective struct {
 	widest uint64     // the most blocks in any rank's input
 
 	copies denseCopies
+	// resolved has the buffers, if the ranks span nodes.
+	resolved *[2]collectives.Buffer
 
 	varies      bool // it takes the steps of a v collective
 	inline      bool // all data fits the headers
@@ -140,8 +144,9 @@ func (p *Path) Run(c *Collective, sequence *uint64) (done bool, err error) {
 	if !p.mayCollect(c) {
 		return false, nil
 	}
+	next := p.sequences.Collectives.Load() + 1
 	if done, err = p.runBlocking(p.collectives.prepare(c)); done {
-		*sequence = p.sequences.Collectives.Load()
+		*sequence = next
 	}
 	return done, err
 }
@@ -153,13 +158,16 @@ func (p *Path) mayCollect(c *Collective) bool {
 		return false
 	}
 	// The rank may have withdrawn it already.
-	return p.Usable() && p.allLocal && p.self.LastSubmitted.Load() <= p.sequences.Collectives.Load()
+	return p.Usable() && p.self.LastSubmitted.Load() <= p.sequences.Collectives.Load()
 }
 
 // runBlocking gives a collective the next number if it is done.
 func (p *Path) runBlocking(c *collective) (done bool, err error) {
 	sequence := p.sequences.Collectives.Load() + 1
 	done = p.collectives.execute(c, turn{sequence: sequence})
+	if p.collectives.withdrawn {
+		return true, p.handOverWithdrawn(c)
+	}
 	if p.collectives.failure != nil {
 		done, err = true, p.owner.Report(labelOf(c.call, sequence))
 	}
@@ -177,7 +185,9 @@ func (s *collectiveState) prepare(resolved *Collective) *collective {
 	s.oldest = (s.oldest + 1) % len(s.recent)
 	c := &s.recent[s.oldest]
 	*c = collective{call: call.Essence(), shape: layout.ShapeOf(call), length: call.BlockBytes(), combiner: engine.CombinerOf(call), route: resolved.route()}
-	buffers = c.copies.replace(buffers)
+	if buffers = c.copies.replace(buffers); !p.allLocal {
+		c.resolved = &[2]collectives.Buffer{*buffers[0], *buffers[1]}
+	}
 	for side, b := range buffers {
 		if b.Extent > 0 {
 			c.addrs[side], c.blocks[side] = b.Addr, uint64(b.Blocks.Count)
@@ -236,12 +246,17 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 		p.recorder.Collective.Way = layout.Recorded
 	}
 	faulted := shm.Guard(func() {
-		if c.copies.move(collectives.Send); c.varies {
+		switch c.copies.move(collectives.Send); {
+		case !p.allLocal:
+			s.offerToSidecar(c, t.sequence)
+		case c.varies:
 			s.offerVarying(c)
-		} else {
+		default:
 			s.offer(c)
 		}
 		switch offered = true; {
+		case !p.allLocal:
+			done = s.takeAnswer(c, t.sequence)
 		case !s.agree(c, t):
 		case c.oneStep:
 			done = true

@@ -21,7 +21,8 @@ const (
 // StartCollective begins a request whose Collective is set, and for which path.Choose has chosen this path. It may hand the
 // request over at once.
 func (p *Path) StartCollective(r *Request) {
-	if r.state = uint32(Posted); p.tryDefer(r) {
+	// Across nodes the sidecar has it at once, since no remote rank could alert this one.
+	if r.state = uint32(Posted); p.allLocal && p.tryDefer(r) {
 		return
 	}
 	p.LockCollectives()

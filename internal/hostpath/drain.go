@@ -159,6 +159,7 @@ func (d *Drain) Matched() { d.ring.Matched.Add(1) }
 // ShowLeft sends whoever waits on the path for a rank that has left to the sidecar.
 func ShowLeft(segment *layout.CommSegment, rank int) {
 	segment.Host.Ranks[rank].Left.Store(true)
+	segment.Answer.Close()
 	segment.StepDoorbell.Nudge()
 	for i := range segment.Host.Ranks {
 		segment.Host.Ranks[i].Alert()

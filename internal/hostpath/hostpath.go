@@ -17,6 +17,7 @@
 //	zero_copy.go      one-shot and two-shot on the ranks' own buffers, if all are from commsvc_alloc
 //	varying.go        the v collectives
 //	gaps.go           dense copies of a collective's buffers that have gaps
+//	internode.go      short all-reduces and barriers whose ranks span nodes
 //	deferred.go       nonblocking and persistent collectives
 //
 //	request.go        an operation in flight, and its states
@@ -60,6 +61,8 @@ type Owner interface {
 	// HandOver posts a request to the sidecar under its own number, and reports whether it could. Any thread may call it, so it
 	// must not take an error.
 	HandOver(*Request) bool
+	// Await waits for a request that has been handed over or has failed, as a blocking call does, and returns its error.
+	Await(*Request) error
 	// RingSidecar wakes the sidecar.
 	RingSidecar()
 
@@ -107,6 +110,7 @@ type Config struct {
 type Path struct {
 	owner        Owner
 	rank, size   int
+	segment      *layout.CommSegment
 	area         layout.HostArea
 	self         *layout.HostRank
 	stepDoorbell *shm.Flag
@@ -158,7 +162,7 @@ const Patience = 250 * time.Millisecond
 func (p *Path) Open(c Config) {
 	p.owner, p.rank, p.recorder, p.sequences, p.pace, p.cores = c.Owner, c.Rank, c.Recorder, c.Sequences, c.Pace, c.Cores
 	p.area, p.size, p.stepDoorbell, p.awaitsRun = c.Segment.Host, len(c.Segment.Host.Ranks), &c.Segment.StepDoorbell, &c.Segment.AwaitsRun
-	p.keepsCore, p.alwaysStages, p.allLocal, p.patience = !c.SharesProcess, c.AlwaysStages, c.Homes == nil, Patience
+	p.segment, p.keepsCore, p.alwaysStages, p.allLocal, p.patience = c.Segment, !c.SharesProcess, c.AlwaysStages, c.Homes == nil, Patience
 	if p.size == 0 {
 		return
 	}

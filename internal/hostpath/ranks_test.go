@@ -110,6 +110,7 @@ func (r *rank) CheckInterrupt() {
 
 func (r *rank) Fail(cause *fault.Error)     { r.Stop(cause) }
 func (r *rank) Report(label string) error   { return fmt.Errorf("%s: %w", label, r.failure.Load()) }
+func (r *rank) Await(*Request) error        { return nil }
 func (r *rank) Strike(string)               {}
 func (r *rank) RingSidecar()                { r.world.sidecar.drain() }
 func (r *rank) OnHost(uintptr, uint64) bool { return true }

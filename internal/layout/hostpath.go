@@ -141,7 +141,7 @@ type StepHeader struct {
 	// Mapped says that the others have mapped those before, and that the rank still has every mapping which it had then.
 	Mapped bool
 	// Length is the bytes of a block. Where blocks vary, it is the length of the rank's longest input block, and the Checksums
-	// of all ranks add up to 0 if they agree on every length.
+	// of all ranks add up to 0 if they agree on every length. In an offer to the sidecar, it is the call's Count.
 	Length, Checksum uint64
 	Inline           [InlineBytes]byte // in place of the chunk buffer, if the data fits
 	Buffers          [2]PeerBuffer
@@ -159,6 +159,11 @@ const AsIfVarying Shape = 1 << 7
 func ShapeOf(c collectives.Call) Shape {
 	c = c.Essence()
 	return Shape(uint8(c.Kind)) | Shape(uint8(c.Type))<<8 | Shape(uint8(c.Op))<<16 | Shape(uint8(c.Root))<<24
+}
+
+// Call undoes ShapeOf.
+func (s Shape) Call() collectives.Call {
+	return collectives.Call{Kind: collectives.Kind(uint8(s)), Type: collectives.Datatype(uint8(s >> 8)), Op: collectives.Op(uint8(s >> 16)), Root: int32(s >> 24)}
 }
 
 // PeerBuffer is a place in a region that a rank has shared with the sidecar. Region 0 is none.

@@ -36,6 +36,7 @@ type CommHeader struct {
 	// sidecar nudges the StepDoorbell when it sets that.
 	AwaitsRun atomic.Bool
 	_         [60]byte
+	Answer    Answer
 	// Pulse is advanced by the sidecar, many times a second, while some operation makes progress.
 	Pulse atomic.Uint32
 	Reuse Reuse

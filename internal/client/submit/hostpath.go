@@ -310,6 +310,14 @@ func (w *Work) HandOver() *Request {
 	return request
 }
 
+// AwaitHandedOver implements hostpath.Owner's Await.
+func (r *Rank) AwaitHandedOver(part *hostpath.Request) error {
+	request := Request{rank: r, parts: []hostPart{{Request: *part}}}
+	var status operation.Status
+	request.block(&status)
+	return status.Err
+}
+
 // orderAfterHost makes the host path's operations precede a submission that is about to be posted. If it returns true, the
 // caller must call UnlockCollectives after posting.
 func (s *submission) orderAfterHost() (locked bool) {

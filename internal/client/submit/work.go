@@ -145,8 +145,12 @@ func (w *Work) Submit() error { return run([]*Work{w}) }
 // facts describes a call, for the choice of its path. `alone` says that it is in no group.
 func (w *Work) facts(alone bool) path.Facts {
 	return w.rank.facts(w.Ops)&^path.RegularOperation.If(w.Sequel != nil && !alone || w.Prelude != nil) |
-		path.NoStream.If(w.On.Blocking()) |
+		path.NoStream.If(w.On.Blocking()) | path.PartlyLocalOrEager.If(alone && w.Blocks() && len(w.Ops) == 1 && maySpanNodes(w.Ops[0])) |
 		path.OwnThread.If(!w.rank.HasEndpoints || alone && w.Blocks() || len(w.Ops) > 0 && w.Ops[0].IsMessage())
+}
+
+func maySpanNodes(o *operation.Operation) bool {
+	return hostpath.SpansNodes(&o.Call) && o.Buffers[collectives.Send].Layout.Dense() && o.Buffers[collectives.Recv].Layout.Dense()
 }
 
 // facts returns those that do not depend on how the operations are called.

@@ -22,6 +22,9 @@ type collectiveSet struct {
 	schedules map[scheduleKey]*schedule.Schedule
 	// summaryExchange is made at its first use.
 	summaryExchange *schedule.Schedule
+	// partless is the operation of a collective on the host path, and lastOffered the number of the last.
+	partless    progress.Operation
+	lastOffered uint64
 }
 
 // scheduleKey is all that the schedule of a call depends on, unless the call's blocks vary in length.
@@ -32,13 +35,21 @@ type scheduleKey struct {
 }
 
 func (cs *collectiveSet) FirstCalled(o *progress.Operation) *fault.Error {
-	label := progress.LabelOf(o.First)
+	cs.begin(progress.LabelOf(o.First), o)
+	return cs.comm.DueFailure()
+}
+
+// begin gives a collective's operation its transfer, and holds the call against what has come already.
+func (cs *collectiveSet) begin(label wire.Label, o *progress.Operation) *transfer {
 	t := cs.transfers.bind(label.Flow, o, collectivePlan{cs})
+	if t.offered != nil {
+		cs.comm.FailSoon(t.adopt(label))
+	}
 	t.label = label
 	for _, a := range t.early {
 		cs.comm.FailSoon(t.agree(a.Label))
 	}
-	return cs.comm.DueFailure()
+	return t
 }
 
 func (cs *collectiveSet) AllCalled(o *progress.Operation) error {

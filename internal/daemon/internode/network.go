@@ -4,7 +4,7 @@
 // The sidecars of a communicator are equals. They send each other packets, in control messages that arrive in order, and
 // data messages:
 //
-//	collectives.go  each node reduces its own ranks' data, and the nodes follow a schedule
+//	collectives.go  each node reduces its own ranks' data, and the nodes follow a schedule; host_collectives.go has the host path's
 //	messages.go     the receiver's node matches: envelope, request to send, clear to send, data
 //	accesses.go     the target's node checks and applies a put, a get or an accumulate, and confirms it
 //	transfers.go    moves the data of all three in chunks, through workspaces
@@ -142,6 +142,7 @@ func (n *Network) Abandon(err *fault.Error) {
 
 // Poll implements progress.Links. It goes on after a failure, for the sake of shrinks and of leaving.
 func (n *Network) Poll() bool {
+	started := n.collectives.startOffered()
 	n.reschedule()
 	news, moved := n.port.Poll()
 	for i := range news {
@@ -149,7 +150,7 @@ func (n *Network) Poll() bool {
 		n.comm.Fail(n.comm.DueFailure())
 	}
 	n.comm.Fail(cmp.Or(n.comm.DueFailure(), n.overdueFailure(), n.checkOpening()))
-	return moved || len(news) > 0
+	return started || moved || len(news) > 0
 }
 
 // reschedule comes before Go's runtime would preempt the goroutine, after 10 ms. If the runtime finds the goroutine in

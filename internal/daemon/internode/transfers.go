@@ -42,6 +42,8 @@ type transfer struct {
 	plan      plan
 	// released says that the transfer may begin, and unconfirmed that it must wait before it ends.
 	released, unconfirmed bool
+	// offered is set while the collective is on the host path, and takes its steps.
+	offered *collectiveSet
 	// The prologue of a varying collective is a chunk that is neither loaded nor unloaded. It finds the relayedBytes.
 	prologue     *chunk
 	endPrologue  func()
@@ -111,7 +113,7 @@ func (ts *transfers) take(node int, data *fabric.DataMessage) {
 // runsCollective reports whether a collective that matches is under way, and needs no further call.
 func (ts *transfers) runsCollective(matches func(*wire.Label) bool) bool {
 	for flow, t := range ts.byFlow {
-		if flow.Owner == wire.Collective && matches(&t.label) && t.operation != nil && t.operation.First != nil && (t.released || t.prologue != nil) {
+		if flow.Owner == wire.Collective && matches(&t.label) && flow.Number != 0 && (t.released || t.begun > 0 || t.prologue != nil) {
 			return true
 		}
 	}
@@ -188,7 +190,12 @@ func (t *transfer) nextStep() {
 	default:
 		return
 	}
-	comm.Runner.Resume(t.operation, t.chunks.Piece(t.step.number))
+	if k := t.step; t.offered == nil {
+		comm.Runner.Resume(t.operation, t.chunks.Piece(k.number))
+	} else {
+		t.step = nil
+		t.offered.runOfferedStep(k)
+	}
 }
 
 // depth returns how many chunks can be in flight. A swap over TCP waits for no round trip, so each thread needs only
@@ -273,17 +280,24 @@ func (t *transfer) EndStep() {
 		k.proceed()
 		return
 	}
-	k.workspace.Release()
-	t.inFlight, t.all.workspaceBytes = slices.Delete(t.inFlight, 0, 1), t.all.workspaceBytes-k.Bytes
-	switch next := k.number + 1; {
-	case next == t.chunks.Count():
-		delete(t.all.byFlow, t.label.Flow)
+	switch {
+	case t.endChunk(k):
 		t.plan.end(t)
 		return
-	case t.chunks.Piece(next) != t.chunks.Piece(k.number):
+	case t.chunks.Piece(k.number+1) != t.chunks.Piece(k.number):
 		o.PassPiece()
 	default:
 		o.Unclaim()
 	}
 	t.nextStep()
+}
+
+// endChunk lets go of a chunk that has been unloaded, and reports whether it was the transfer's last.
+func (t *transfer) endChunk(k *chunk) (last bool) {
+	k.workspace.Release()
+	t.inFlight, t.all.workspaceBytes = slices.Delete(t.inFlight, 0, 1), t.all.workspaceBytes-k.Bytes
+	if last = k.number+1 == t.chunks.Count(); last {
+		delete(t.all.byFlow, t.label.Flow)
+	}
+	return last
 }
