@@ -205,7 +205,7 @@ static double measure_cpu(workload *run, size_t count) {
     return median(times);
 }
 
-#define BLOCKING_SIZES {8, 4 * KIB, 64 * KIB, MIB, 16 * MIB}
+#define BLOCKING_SIZES {8, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB}
 #define SIZES_FROM(least) {least, 4 * KIB, 64 * KIB, MIB}
 #define V_WORKLOAD(name) {#name, name##_steps, name##_check, SIZES_FROM(16), 0, 1, 0}
 
@@ -213,7 +213,7 @@ static const struct {
     const char *name;
     workload *run; /* which is given a count of elements */
     void (*check)(size_t count);
-    size_t sizes[5]; /* in bytes, of a message or a block; 0 is none */
+    size_t sizes[6]; /* in bytes, of a message or a block; 0 is none */
     size_t blocks;   /* in the longer buffer; 0 is one for each rank */
     int divisor;     /* of a step's time */
     int cpu;         /* it reports CPU time, not elapsed time */

@@ -163,7 +163,8 @@ func ShapeOf(c collectives.Call) Shape {
 
 // Call undoes ShapeOf.
 func (s Shape) Call() collectives.Call {
-	return collectives.Call{Kind: collectives.Kind(uint8(s)), Type: collectives.Datatype(uint8(s >> 8)), Op: collectives.Op(uint8(s >> 16)), Root: int32(s >> 24)}
+	op := collectives.Sum&^0xff | collectives.Op(uint8(s>>16))
+	return collectives.Call{Kind: collectives.Kind(uint8(s)), Type: collectives.Datatype(uint8(s >> 8)), Op: op, Root: int32(s >> 24)}.Essence()
 }
 
 // PeerBuffer is a place in a region that a rank has shared with the sidecar. Region 0 is none.

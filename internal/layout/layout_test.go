@@ -26,7 +26,7 @@ func TestCallsThatDifferHaveDifferentShapes(t *testing.T) {
 			for _, op := range datatype.Ops() {
 				for root := range int32(MostHostRanks) {
 					call := collectives.Call{Kind: kind, Type: datatype, Op: op, Root: root}
-					if other, seen := calls[ShapeOf(call)]; seen && other != call.Essence() {
+					if other := ShapeOf(call).Call(); other != call.Essence() {
 						t.Fatalf("%+v has the shape of %+v", call, other)
 					}
 					calls[ShapeOf(call)] = call.Essence()
@@ -35,6 +35,27 @@ func TestCallsThatDifferHaveDifferentShapes(t *testing.T) {
 		}
 	}
 	assert.Greater(t, len(calls), 1000)
+}
+
+func TestSlowRankFindsItsAnswerAfterTheNextIsWithdrawn(t *testing.T) {
+	var a Answer
+	assert.True(t, a.Give(1))
+	assert.False(t, a.Withdraw(1))
+	assert.True(t, a.Withdraw(3), "the quick rank has put the second on a stream")
+	assert.False(t, a.Withdraw(1))
+	assert.True(t, a.Decided(2) && a.Withdraw(2))
+	assert.False(t, a.Give(3))
+
+	// The sidecar is between its two stores.
+	a.decision.Store(2 * 4)
+	assert.False(t, a.Withdraw(4))
+	assert.True(t, a.Withdraw(5))
+	assert.False(t, a.Withdraw(4))
+
+	assert.True(t, a.Give(6))
+	a.Close()
+	assert.False(t, a.Withdraw(6) || a.Give(7))
+	assert.True(t, a.Withdraw(7))
 }
 
 func TestFailureNoteIsCutToFit(t *testing.T) {

@@ -99,9 +99,9 @@ func TestBadMemoryAcrossNodesIsAnError(t *testing.T) {
 //suite:passes race sidecar
 func TestAbortDoesNotUndoTheCollectiveBeforeIt(t *testing.T) {
 	harness.NewSandbox(t).WithNodes(2).RunRanks(4, func(r *harness.Rank) {
-		for round := range 10 {
+		for round := range 16 {
 			c := r.Join(fmt.Sprint("last words ", round))
-			x := r.Prepare(harness.SumOf(200_000), scratch.Host, 1)
+			x := r.Prepare(harness.SumOf([]uint64{200_000, 2}[round%2]), scratch.Host, 1)
 			r.OK(x.Finish(c, streams.Blocking{}))
 			if r.Me == 0 {
 				c.Abort()
