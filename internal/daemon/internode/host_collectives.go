@@ -79,6 +79,7 @@ func (cs *collectiveSet) runOfferedStep(k *chunk) {
 		}
 		t.endChunk(k)
 		cs.liveness.markFinished(&t.label)
+		cs.transfers.spare = t
 	default:
 		t.released = false
 	}

@@ -27,6 +27,8 @@ type transfers struct {
 	byFlow map[wire.Flow]*transfer
 	// workspaceBytes is what the chunks in flight have.
 	workspaceBytes uint64
+	// spare has ended, and saves allocating the next.
+	spare *transfer
 }
 
 // transfer is this node's side of one operation whose data goes between nodes. The data goes in chunks. Each chunk is
@@ -85,7 +87,10 @@ func (ts *transfers) of(flow wire.Flow) *transfer {
 		if ts.byFlow == nil {
 			ts.byFlow = map[wire.Flow]*transfer{}
 		}
-		t = &transfer{all: ts, label: wire.Label{Flow: flow}}
+		if t, ts.spare = ts.spare, nil; t == nil {
+			t = &transfer{}
+		}
+		*t = transfer{all: ts, label: wire.Label{Flow: flow}, early: t.early[:0]}
 		ts.byFlow[flow] = t
 	}
 	return t
