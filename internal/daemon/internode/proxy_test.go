@@ -81,7 +81,7 @@ func TestShortMessagesGoFromRingToRingAndShareANetworkMessage(t *testing.T) {
 		p.requireInRing(tag, length)
 	}
 	require.Positive(t, p.ranks[0].Session.EagerBytes())
-	p.nets[1].Check()
+	require.Nil(t, p.nets[1].Check())
 	p.settle()
 	assert.Zero(t, p.ranks[0].Session.EagerBytes())
 }
@@ -142,13 +142,13 @@ func TestMessagesBeyondAFullRingKeepTheirSendersRoom(t *testing.T) {
 		p.write(tag, length)
 		p.settle()
 	}
-	p.nets[1].Check()
+	require.Nil(t, p.nets[1].Check())
 	p.settle()
 	assert.GreaterOrEqual(t, p.ranks[0].Session.EagerBytes(), int64((all-fit)*length))
 	for tag := range all {
 		p.requireAtSidecar(tag, length)
 	}
-	p.nets[1].Check()
+	require.Nil(t, p.nets[1].Check())
 	p.settle()
 	assert.Zero(t, p.ranks[0].Session.EagerBytes())
 	p.write(all, length)
