@@ -79,17 +79,19 @@ static void take_units(Placeholder *placeholder) {
 /* Every copy from the units has ended by now, so their owner may write them as soon as it sees this. */
 void free_units(const Placeholder *placeholder) { shared[placeholder->sender].busy[kind_of(placeholder)] &= ~units_of(placeholder, placeholder->unit); }
 
-/* It needs the lock. */
+/* Pins memory in the first series of copies that is on a device. This and the next two need the lock. */
+static void pin_once(bool *tried, const Copies *copies, void *at, size_t bytes) {
+    if (!*tried && copies->stream && !copies->error) *tried = true, pin(at, bytes);
+}
+
 static char *host_buffer_of(int rank, const Copies *copies) {
-    if (!peers[rank].pinned && copies->stream && !copies->error) peers[rank].pinned = true, pin(shared[rank].host_buffer, sizeof shared->host_buffer);
+    pin_once(&peers[rank].pinned, copies, shared[rank].host_buffer, sizeof shared->host_buffer);
     return shared[rank].host_buffer;
 }
 
-/* It needs the lock. */
 static Flag flag_of(const Placeholder *placeholder, const Copies *copies) {
     Shared *sender = &shared[placeholder->sender];
-    bool *pinned = &peers[placeholder->sender].pinned_flags;
-    if (!*pinned && copies->stream && !copies->error) *pinned = true, pin(sender->flags, sizeof *sender - sizeof sender->host_buffer);
+    pin_once(&peers[placeholder->sender].pinned_flags, copies, sender->flags, sizeof *sender - sizeof sender->host_buffer);
     return (Flag){&sender->flags[placeholder->unit], (uint32_t)placeholder->tag * STAGES};
 }
 
