@@ -95,6 +95,7 @@ const (
 	HostUnmapped
 	HostVaryingReduction
 	HostGaps
+	HostInternode
 	HostForced
 )
 
@@ -108,6 +109,7 @@ func (w WhyCopied) String() string {
 		HostUnmapped:         "it is host memory, and a rank could not map another's buffer",
 		HostVaryingReduction: "it is host memory in a reduce_scatterv",
 		HostGaps:             "it is host memory, and a buffer of the collective has gaps",
+		HostInternode:        "it is host memory, which the sidecar exchanges with other nodes",
 		HostForced:           whyForced,
 	}[w]
 }

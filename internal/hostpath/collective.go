@@ -2,6 +2,7 @@ package hostpath
 
 import (
 	"github.com/commsvc/commsvc/collectives"
+	"github.com/commsvc/commsvc/collectives/path"
 	"github.com/commsvc/commsvc/internal/engine"
 	"github.com/commsvc/commsvc/internal/layout"
 	"github.com/commsvc/commsvc/shm"
@@ -43,8 +44,6 @@ type collectiveState struct {
 	places  []layout.PeerBuffer
 	// tried has a bit for each rank that tryAttach has tried.
 	tried uint64
-	// withdrawn says that the last collective was offered to the sidecar, and must be handed over.
-	withdrawn bool
 }
 
 // plan is a rank's part of the plan of a collective.
@@ -164,10 +163,10 @@ func (p *Path) mayCollect(c *Collective) bool {
 // runBlocking gives a collective the next number if it is done.
 func (p *Path) runBlocking(c *collective) (done bool, err error) {
 	sequence := p.sequences.Collectives.Load() + 1
-	done = p.collectives.execute(c, turn{sequence: sequence})
-	if p.collectives.withdrawn {
-		return true, p.handOverWithdrawn(c)
+	if !p.allLocal {
+		return p.runAcrossNodes(c, sequence)
 	}
+	done = p.collectives.execute(c, turn{sequence: sequence})
 	if p.collectives.failure != nil {
 		done, err = true, p.owner.Report(labelOf(c.call, sequence))
 	}
@@ -185,13 +184,16 @@ func (s *collectiveState) prepare(resolved *Collective) *collective {
 	s.oldest = (s.oldest + 1) % len(s.recent)
 	c := &s.recent[s.oldest]
 	*c = collective{call: call.Essence(), shape: layout.ShapeOf(call), length: call.BlockBytes(), combiner: engine.CombinerOf(call), route: resolved.route()}
-	if buffers = c.copies.replace(buffers); !p.allLocal {
-		c.resolved = &[2]collectives.Buffer{*buffers[0], *buffers[1]}
-	}
+	buffers = c.copies.replace(buffers)
 	for side, b := range buffers {
 		if b.Extent > 0 {
 			c.addrs[side], c.blocks[side] = b.Addr, uint64(b.Blocks.Count)
 		}
+	}
+	if !p.allLocal {
+		c.given.Call, c.given.Addrs, c.bytes, c.route.Why = given.Call, given.Addrs, c.length, path.HostInternode
+		c.resolved = &[2]collectives.Buffer{*buffers[0], *buffers[1]}
+		return c
 	}
 	c.widest = max(1, c.call.Blocks(collectives.Send, int(c.call.Root), p.size))
 	plan := s.planFor(c.call)
@@ -246,17 +248,12 @@ func (s *collectiveState) execute(c *collective, t turn) (done bool) {
 		p.recorder.Collective.Way = layout.Recorded
 	}
 	faulted := shm.Guard(func() {
-		switch c.copies.move(collectives.Send); {
-		case !p.allLocal:
-			s.offerToSidecar(c, t.sequence)
-		case c.varies:
+		if c.copies.move(collectives.Send); c.varies {
 			s.offerVarying(c)
-		default:
+		} else {
 			s.offer(c)
 		}
 		switch offered = true; {
-		case !p.allLocal:
-			done = s.takeAnswer(c, t.sequence)
 		case !s.agree(c, t):
 		case c.oneStep:
 			done = true

@@ -54,28 +54,50 @@ func (o Offer) Result(bytes uint64) uintptr {
 	return o.Segment.Host.Chunk(o.Rank, 1, false)
 }
 
-// offerToSidecar needs a shm.Guard.
-func (s *collectiveState) offerToSidecar(c *collective, sequence uint64) {
-	offer := Offer{s.path.segment, s.path.rank}
+// runAcrossNodes is runBlocking for such a call. Once that has been offered it keeps its number, since its input may be on its way.
+func (p *Path) runAcrossNodes(c *collective, sequence uint64) (done bool, _ error) {
+	offer := Offer{p.segment, p.rank}
 	header := offer.header()
-	c.touchOutput(0, c.length)
-	shm.Move(offer.Input(c.length), c.addrs[collectives.Send], c.length)
+	faulted := shm.Guard(func() {
+		c.touchOutput(0, c.length)
+		shm.Move(offer.Input(c.length), c.addrs[collectives.Send], c.length)
+	})
+	if faulted != nil {
+		c.given = Given{} // the memory may have been freed, and its address given to a GPU
+		return false, nil
+	}
+	p.sequences.Collectives.Store(sequence)
+	p.mu.Lock()
+	call := p.recordCollectiveLocked(&c.route, sequence, c.bytes)
+	p.mu.Unlock()
 	header.Shape, header.Length = c.shape, c.call.Count
 	shm.Publish(&header.State, sequence*layout.Phases+layout.Offered)
+	if p.owner.RingSidecar(); !p.awaitAnswer(c, sequence) {
+		return true, p.handOverWithdrawn(c, sequence)
+	}
+	if err := shm.Copy(c.addrs[collectives.Recv], Offer{p.segment, bits.TrailingZeros64(p.local)}.Result(c.length), c.length); err != nil {
+		p.owner.Fail(copyFailure(err))
+		return true, p.owner.Report(labelOf(c.call, sequence))
+	}
+	p.mu.Lock()
+	p.countLocked(&c.route, call, c.bytes)
+	p.mu.Unlock()
+	return true, nil
 }
 
-// takeAnswer reports whether the sidecar has answered the offer. Otherwise it has been withdrawn. It needs a shm.Guard.
-func (s *collectiveState) takeAnswer(c *collective, sequence uint64) bool {
-	p, answer := s.path, &s.path.segment.Answer
-	p.owner.RingSidecar()
+// awaitAnswer reports whether the sidecar has answered the offer. Otherwise it has been withdrawn.
+func (p *Path) awaitAnswer(c *collective, sequence uint64) bool {
+	answer, shown := &p.segment.Answer, &p.recorder.Collective
+	shown.SetCollective(c.call.Kind, sequence, c.bytes)
+	shown.Way = layout.OnHostPath
+	defer shown.Clear()
 	over := func() bool { return answer.Decided(sequence) || p.stopped() || p.localPeerHasSubmitted(sequence) }
 	_ = shm.Wait{Wakes: p.stepDoorbell, Pace: p.pace, KeepsProcessor: p.keepsCore, Limit: p.patience}.Until(over)
-	if s.withdrawn = answer.Withdraw(sequence); s.withdrawn {
-		p.stepDoorbell.Nudge()
-		return false
+	if !answer.Withdraw(sequence) {
+		return true
 	}
-	shm.Move(c.addrs[collectives.Recv], Offer{p.segment, bits.TrailingZeros64(p.local)}.Result(c.length), c.length)
-	return true
+	p.stepDoorbell.Nudge()
+	return false
 }
 
 func (p *Path) localPeerHasSubmitted(sequence uint64) bool {
@@ -87,13 +109,10 @@ func (p *Path) localPeerHasSubmitted(sequence uint64) bool {
 	return false
 }
 
-// handOverWithdrawn finishes a collective at the sidecar, which may have sent its input already. So no other thread's call may
-// take its number. The caller holds p.collecting, which is free during the wait.
-func (p *Path) handOverWithdrawn(c *collective) error {
-	r := &Request{Collective: &Collective{Call: c.call, Buffers: [2]*collectives.Buffer{&c.resolved[0], &c.resolved[1]}}}
-	p.collectives.withdrawn = false
+// handOverWithdrawn finishes a collective at the sidecar. The caller holds p.collecting, which is free during the wait.
+func (p *Path) handOverWithdrawn(c *collective, sequence uint64) error {
+	r := &Request{End: End{Sequence: sequence}, Collective: &Collective{Call: c.call, Buffers: [2]*collectives.Buffer{&c.resolved[0], &c.resolved[1]}}}
 	p.mu.Lock()
-	p.numberCollectiveLocked(r)
 	p.handOverLocked(r)
 	p.mu.Unlock()
 	p.collecting.Unlock()

@@ -91,7 +91,7 @@ var mayImport = map[string]string{
 	"internal/daemon/diagnose":   "shm collectives internal/fault internal/wire",
 	"internal/daemon/monitor":    "collectives internal/fault internal/layout internal/observe internal/wire",
 	"internal/daemon/progress":   belowProgress + "collectives/path internal/hostpath",
-	"internal/daemon/internode":  belowProgress + "internal/daemon/progress internal/fabric internal/bootstrap/rendezvous",
+	"internal/daemon/internode":  belowProgress + "internal/daemon/progress internal/hostpath internal/fabric internal/bootstrap/rendezvous",
 	"internal/daemon/membership": belowProgress + "internal/daemon/progress internal/daemon/internode internal/bootstrap/rendezvous",
 	"internal/daemon":            belowProgress + "internal/daemon/progress internal/daemon/membership internal/daemon/devices internal/fabric internal/confinement",
 
