@@ -127,6 +127,19 @@ func (o *outbound) put(e *End, receiver *layout.HostRank) {
 	}
 }
 
+// prefetchNext takes the cache lines for another message like the last. That pays where the sender has the network's time to spare.
+// Between two ranks of a node it can cost more than it saves.
+func (o *outbound) prefetchNext(room uint64) {
+	const mostPrefetched = 16 << 10
+	if room > mostPrefetched || !o.fits(room) {
+		return
+	}
+	for at := o.written; at < o.written+room; at += cacheLine {
+		line, _ := layout.Stretch(o.ring.Data[:], at, cacheLine)
+		shm.PrefetchForWrite(line)
+	}
+}
+
 func (p *Path) sendEagerLocked(e *End) outcome {
 	out, receiver, room := &p.outbound[e.Peer], p.peer(int(e.Peer)), roomFor(e.Bytes)
 	if result := p.reserveLocked(e.Peer, room); result != queued {
@@ -143,7 +156,9 @@ func (p *Path) sendEagerLocked(e *End) outcome {
 		p.owner.Fail(copyFailure(err))
 		return torn
 	}
-	p.countMessageLocked(e, e.Bytes, false)
+	if p.countMessageLocked(e, e.Bytes, false); p.isRemote(e.Peer) {
+		out.prefetchNext(room)
+	}
 	return sent
 }
 

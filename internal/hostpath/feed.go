@@ -35,6 +35,7 @@ func (f *Feed) Put(m *Drained) bool {
 	runtime.KeepAlive(m.Data)
 	f.out.written += room
 	f.drain.receiver.Doorbell.Nudge()
+	f.out.prefetchNext(room)
 	return true
 }
 
