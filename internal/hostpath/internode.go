@@ -64,7 +64,7 @@ func (p *Path) runAcrossNodes(c *collective, sequence uint64) (done bool, _ erro
 	})
 	if faulted != nil {
 		c.given = Given{} // the memory may have been freed, and its address given to a GPU
-		return false, nil
+		return false, nil //nolint:nilerr // the call goes to the sidecar, which reports a bad buffer
 	}
 	p.sequences.Collectives.Store(sequence)
 	p.mu.Lock()
