@@ -125,7 +125,7 @@ func (ms *Messages) drainForPeek(peek *Part) (final bool, err *fault.Error) {
 		took, err = ms.drainOneEach(to, peek.Message.Peer, func(*hostpath.Drain) bool { return true })
 	}
 	for source := range to.ring.drains {
-		blocked = blocked || to.ring.drains[source].Blocked() && (peek.Message.Peer == collectives.AnySource || int(peek.Message.Peer) == source)
+		blocked = blocked || to.ring.drains[source].Blocked() && mayComeFrom(peek.Message.Peer, source)
 	}
 	switch since := &to.ring.peekHeldSince; {
 	case !blocked:
