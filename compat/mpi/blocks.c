@@ -145,6 +145,7 @@ void copy_alike(Copies *copies, const Block *block, char *twin, Direction direct
 
 int copy_staged(const Block *block, Staging *staging, size_t bytes, Direction direction) {
     if (bytes == 0) return MPI_SUCCESS;
+    if (direction == FROM_BLOCK && bytes == bytes_of(block) && is_short_read(block)) return read_short(block, staging->at);
     Copies copies = begin_staged_copies(staging, block->device);
     copy_packed(&copies, block, staging->at, bytes, direction);
     return end_copies(&copies);

@@ -115,9 +115,8 @@ int try_bounce(const Block *block, int receiver, Placeholder *placeholder, Fill 
     if (buffer) take_units(placeholder);
     const Flag flag = placeholder->unit != NOT_BOUNCED && kind_of(placeholder) == DEVICE_BUFFER ? flag_of(placeholder, &copies) : (Flag){0};
     unlock();
-    if (placeholder->unit != NOT_BOUNCED) copy_packed(&copies, block, place_in(buffer, placeholder), placeholder->bytes, FROM_BLOCK);
-    if (flag.word && !copies.error && !copies.result) return *fill = begin_fill(copies, flag), MPI_SUCCESS;
-    const int result = end_copies(&copies);
+    if (placeholder->unit != NOT_BOUNCED && !flag.word) copy_packed(&copies, block, place_in(buffer, placeholder), placeholder->bytes, FROM_BLOCK);
+    const int result = flag.word ? begin_fill(fill, copies, flag, block, place_in(buffer, placeholder)) : end_copies(&copies);
     if (result && placeholder->unit != NOT_BOUNCED) free_units(placeholder);
     return result;
 }

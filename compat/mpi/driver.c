@@ -36,6 +36,7 @@ typedef struct CopyStream {
     Handle context, stream, event;
     int ordinal, under_mps;
     Uuid gpu;
+    ReadSlots read_slots;
 } CopyStream;
 
 static Table copy_streams;
@@ -151,6 +152,8 @@ int end_copies(Copies *copies) {
     cuGetErrorName(copies->error, &name);
     return fail(MPI_ERR_BUFFER, "CUDA cannot copy a device buffer (%s): is it long enough, and has no kernel failed?", name ?: "an unknown error");
 }
+
+ReadSlots *read_slots_of(const Copies *copies) { return &copies->stream->read_slots; }
 
 Uuid gpu_of(const Copies *copies) { return copies->stream->gpu; }
 

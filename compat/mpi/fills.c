@@ -1,7 +1,7 @@
 /* Overlaps the two copies of a message through a bounce buffer on the GPU.
  *
  * A copy takes about 10 us from its call to its end, nearly all of them in the launch and the completion. So the sender posts the placeholder
- * while its copy is on the way, and the receiver enqueues its own behind a stream wait for a flag, which the sender's stream writes:
+ * before it launches its copy, and meanwhile the receiver enqueues its own behind a stream wait for a flag, which the sender's stream writes:
  *
  *   FILLING --(the sender's stream)--> FILLED, or else --(the sender's thread)--> FILL_FAILED
  *   FILLING --(the receiver's thread)--> NOT_AWAITED, and on as from FILLING
@@ -16,18 +16,30 @@ static const double patience = 100e-6;
 /* Changes the flag unless it has left the stage. */
 static bool change_stage(Flag flag, Stage from, Stage to) { return atomic_compare_exchange_strong(flag.word, &(uint32_t){flag.base + from}, flag.base + to); }
 
-Fill begin_fill(Copies copies, Flag flag) {
+/* Any other copy starts before the placeholder goes, so that a buffer that is too short fails in its sender alone. */
+static bool is_valid_single_copy(const Block *block) {
+    char *first;
+    if (!is_dense(block, &first)) return false;
+    const Allocation own = allocation_of(first);
+    return own.bytes && first + bytes_of(block) <= own.start + own.bytes;
+}
+
+int begin_fill(Fill *fill, Copies copies, Flag flag, const Block *block, char *units) {
+    const bool later = is_valid_single_copy(block);
+    if (!later) copy_packed(&copies, block, units, bytes_of(block), FROM_BLOCK);
+    if (copies.error || copies.result) return end_copies(&copies);
     *flag.word = flag.base + FILLING;
     leave_copies(&copies);
-    return (Fill){copies, flag};
+    return *fill = (Fill){copies, flag, later ? block : NULL, units}, MPI_SUCCESS;
 }
 
 int end_fill(Fill *fill) {
     const Flag flag = fill->flag;
     Copies copies = fill->copies;
     if (!flag.word) return MPI_SUCCESS;
-    *fill = (Fill){0};
     resume_copies(&copies);
+    if (fill->block) copy_packed(&copies, fill->block, fill->units, bytes_of(fill->block), FROM_BLOCK);
+    *fill = (Fill){0};
     /* A stream's write is a release at system scope, so whoever sees it also sees the data, from any GPU. */
     const bool stream_writes = enqueue_write(&copies, flag.word, flag.base + FILLED);
     leave_copies(&copies);

@@ -59,6 +59,15 @@ commsvc_stream_t stream_of(Copies *copies);
 Uuid gpu_of(const Copies *copies);
 bool takes_turns_with(const Copies *copies, Uuid gpu);
 
+/* What short_reads.c keeps for the stream of a series on a device. Only the thread that has set `taken` uses the rest. */
+typedef struct {
+    atomic_bool taken;
+    unsigned char *at;
+    int turn;
+} ReadSlots;
+
+ReadSlots *read_slots_of(const Copies *copies);
+
 /* Within a series on a device, pins host memory for good, and returns whether it has. */
 bool pin(void *at, size_t bytes);
 
@@ -214,6 +223,12 @@ void copy_alike(Copies *copies, const Block *block, char *twin, Direction direct
 
 /* copy_packed as a series of its own. */
 int copy_staged(const Block *block, Staging *staging, size_t bytes, Direction direction);
+
+/* ---- short_reads.c ---- */
+
+/* The second copies a block for which the first holds to the host, sooner than a series would. */
+bool is_short_read(const Block *block);
+int read_short(const Block *block, char *to);
 
 /* ---- shadows.c ---- */
 

@@ -121,11 +121,13 @@ static inline uint32_t stage_of(Flag flag) { return *flag.word - flag.base; }
 typedef struct {
     Copies copies;
     Flag flag;
+    const Block *block; /* if its copy has yet to be enqueued */
+    char *units;
 } Fill;
 
-/* Takes over a series that has all its copies. end_fill must follow within the same call of the program, since
- * after a failure of CUDA nothing else would tell the receiver. */
-Fill begin_fill(Copies copies, Flag flag);
+/* Takes over a series, in which it copies a block to the units. If it succeeds, end_fill must follow within the same call of the
+ * program, since after a failure of CUDA nothing else would tell the receiver. */
+int begin_fill(Fill *fill, Copies copies, Flag flag, const Block *block, char *units);
 
 /* Waits for the copies, and tells the receiver how they have ended. */
 int end_fill(Fill *fill);
@@ -147,7 +149,7 @@ static inline bool may_be_placeholder(const MPI_Status *status) {
 }
 
 /* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder.
- * The copy may still be running, as *fill. */
+ * The copy may be left to *fill. */
 int try_bounce(const Block *block, int receiver, Placeholder *placeholder, Fill *fill);
 
 /* Undoes that, once the message has been received or if it never will be. */

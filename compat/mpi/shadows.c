@@ -33,11 +33,15 @@ int open_filled_shadow(Shadow *shadow, const void *buf, MPI_Count count, MPI_Dat
     return open_shadow(shadow, buf, count, type) ?: copy_shadow(shadow, FROM_BLOCK);
 }
 
+static char *twin_of(const Shadow *shadow, const char *at) { return (char *)((uintptr_t)shadow->at + ((uintptr_t)at - (uintptr_t)shadow->buf)); }
+
 int copy_shadow(const Shadow *shadow, Direction direction) {
+    char *first;
     if (!shadow->staging) return MPI_SUCCESS;
+    if (direction == FROM_BLOCK && shadow->length == 1 && is_short_read(shadow->blocks) && is_dense(shadow->blocks, &first))
+        return read_short(shadow->blocks, twin_of(shadow, first));
     Copies copies = begin_staged_copies(shadow->staging, shadow->device);
-    for (const Block *block = shadow->blocks; block < shadow->blocks + shadow->length; block++)
-        copy_alike(&copies, block, (char *)((uintptr_t)shadow->at + ((uintptr_t)block->at - (uintptr_t)shadow->buf)), direction);
+    for (const Block *block = shadow->blocks; block < shadow->blocks + shadow->length; block++) copy_alike(&copies, block, twin_of(shadow, block->at), direction);
     return end_copies(&copies);
 }
 

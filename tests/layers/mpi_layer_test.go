@@ -67,6 +67,10 @@ func TestMPILayerTakesDeviceBuffers(t *testing.T) {
 			s.MustPass(layer, program)
 			s.MustPass(hooked, "env", "UNSHARED=1", program, "unshared")
 		})
+		run("short reads", func(s harness.MPISandbox, layer string) {
+			s.Ranks = 2
+			s.MustPass(layer, "env", oneQueue, s.Program("short_reads"))
+		})
 		run("datatypes", func(s harness.MPISandbox, layer string) {
 			assert.Contains(s.T, s.MustPass(layer, s.Program("datatypes"), s.Dir), "commsvc: MPI_Win_create: an MPI window cannot be device memory")
 		})
@@ -87,6 +91,7 @@ func TestMPIMessagesUnderMPS(t *testing.T) {
 			s.Ranks, s.Env = 2, append(s.Env, "FAKE_CUDA_MPS=1")
 			layer := s.BuildLayer()
 			s.MustPass(layer, "env", oneQueue, s.Program("bounce"))
+			s.MustPass(layer, "env", oneQueue, s.Program("short_reads"))
 			messages := s.Program("messages")
 			s.MustPass(layer, messages)
 			s.MustPass(layer, messages, "threads")

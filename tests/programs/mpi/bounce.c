@@ -61,6 +61,16 @@ static void gaps_at_both_ends(void) {
     forget_arrays();
 }
 
+/* The receiver must get the sender's next message, and nothing of the one that has failed. */
+static void past_the_end(void) {
+    strcpy(context, "past the end of an allocation");
+    if (rank == 1) return expect_message(DEVICE, LONG, 8);
+    const Array last = new_array(DEVICE, LONG, 8);
+    EXPECT(class_of(MPI_Send(arenas[DEVICE] + ARENA_INTS - 1, LONG, MPI_INT, 1, 8, WORLD)) == MPI_ERR_BUFFER);
+    send(last.at, LONG, MPI_INT, 8);
+    forget_arrays();
+}
+
 static atomic_int *may_copy; /* in memory that both ranks share */
 
 static void hold_stream(void *unused) {
@@ -132,6 +142,7 @@ int main(int argc, char **argv) {
     OK(MPI_Win_allocate_shared(sizeof *may_copy, 1, MPI_INFO_NULL, WORLD, &may_copy, &window));
     OK(MPI_Win_shared_query(window, 0, &(MPI_Aint){0}, &(int){0}, &may_copy));
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    past_the_end();
     late_copy(HOST, 5, false), late_copy(DEVICE, 6, false);
     if (argc > 2) late_copy(DEVICE, 7, true);
     MPI_Win_free(&window);
