@@ -38,6 +38,7 @@ typedef struct {
 } Peer;
 
 static Shared *shared, *own; /* NULL if the ranks cannot share memory */
+const atomic_bool *gets_placeholders = &(const atomic_bool){true};
 
 /* The lock guards these. */
 static Peer *peers;
@@ -49,11 +50,9 @@ static struct {
 
 int start_bounce_buffers(MPI_Comm node, int rank, int size) {
     const int result = size > MOST_RANKS ? MPI_SUCCESS : share_segment(node, size * sizeof *shared, (void **)&shared);
-    if (shared) own = &shared[rank], peers = allocate(size * sizeof *peers);
+    if (shared) own = &shared[rank], gets_placeholders = &own->gets_placeholders, peers = allocate(size * sizeof *peers);
     return result;
 }
-
-bool may_have_got_placeholder(void) { return !own || own->gets_placeholders; }
 
 static Kind kind_of(const Placeholder *placeholder) { return placeholder->bytes > SHORT_BYTES ? DEVICE_BUFFER : HOST_BUFFER; }
 

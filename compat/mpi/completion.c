@@ -210,7 +210,7 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
     MPI_Status own_statuses[FEW];
     bool any = false;
     int flag = 0;
-    if (layer.attended || layer.pending || must_hide_receives(&c) || c.mode == GET_STATUS || c.count > FEW)
+    if (unlikely((layer.attended | layer.pending) || must_hide_receives(&c) || c.mode == GET_STATUS || c.count > FEW))
         return complete((Completion){c.family, c.mode, c.count, c.requests, c.flag, c.indices, c.statuses});
     for (int i = 0; i < c.count; i++) any |= (claimed[i] = claim_note(c.requests[i])) != NULL;
     c.flag = c.flag ?: &flag;
@@ -221,8 +221,9 @@ __attribute__((always_inline)) static inline int complete_noted(Completion c) {
     int result = call_mpi(&c, c.mode);
     bool plain = !result;
     const int length = reported(&c, result);
-    for (int k = 0; k < length && plain; k++) plain = !claimed[index_of(&c, k)] || !may_be_placeholder(&c.statuses[k]);
-    if (plain) {
+    if (unlikely(may_have_got_placeholder()))
+        for (int k = 0; k < length && plain; k++) plain = !claimed[index_of(&c, k)] || !may_be_placeholder(&c.statuses[k]);
+    if (likely(plain)) {
         for (int k = 0; k < length; k++)
             if (claimed[index_of(&c, k)]) free_note(claimed[index_of(&c, k)]), claimed[index_of(&c, k)] = NULL;
         for (int i = 0; i < c.count && length < c.count; i++)
@@ -240,7 +241,7 @@ int wait_for_one(int result, MPI_Request *request, MPI_Status *status) {
 #define COMPLETION(name, parameters, arguments, usable, ...)                                                             \
     __attribute__((noinline)) static int complete_##name parameters { return complete_noted((Completion){__VA_ARGS__}); } \
     ENTRY(name, UNPACK parameters) {                                                                                     \
-        if ((!layer.attended && !layer.pending && !layer.noted) || !(usable)) return NEXT(name) arguments;               \
+        if (!(layer.attended | layer.pending | layer.noted) || !(usable)) return NEXT(name) arguments;                  \
         const Completion c = {__VA_ARGS__};                                                                              \
         return BYPASSED_FOR(c.count, c.requests) ? NEXT(name) arguments : complete_##name arguments;                     \
     }

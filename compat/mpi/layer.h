@@ -42,6 +42,10 @@
 #define JOIN(a, b) JOIN_(a, b)
 #define JOIN_(a, b) a##b
 
+/* These mark the way of a host-only program. Its calls take so few instructions that each jump shows in bench/mpi/overhead.c. */
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+
 /* ---- Entry points ---- */
 
 /* Begins the definition of MPI_name, which is PMPI_name too. Fortran bindings and profilers call the second, and a
@@ -68,7 +72,7 @@
 
 /* In an entry point: the call is not the layer's concern, because the MPI is not running or calls itself. A callback of the
  * program's that ends in a tail call looks the same, so calls that end a datatype or a request look at the handle too. */
-#define BYPASSED ((uintptr_t)__builtin_return_address(0) - layer.bypassed_start < layer.bypassed_length)
+#define BYPASSED unlikely((uintptr_t)__builtin_return_address(0) - layer.bypassed_start < layer.bypassed_length)
 
 #pragma GCC visibility push(hidden)
 
@@ -100,12 +104,12 @@ extern atomic_flag layer_lock;
 extern THREAD_LOCAL unsigned lock_depth;
 
 static inline void lock(void) {
-    if (layer.threaded && lock_depth++ == 0)
-        while (atomic_flag_test_and_set_explicit(&layer_lock, memory_order_acquire)) sched_yield();
+    if (layer.threaded && likely(lock_depth++ == 0))
+        while (unlikely(atomic_flag_test_and_set_explicit(&layer_lock, memory_order_acquire))) sched_yield();
 }
 
 static inline void unlock(void) {
-    if (layer.threaded && --lock_depth == 0) atomic_flag_clear_explicit(&layer_lock, memory_order_release);
+    if (layer.threaded && likely(--lock_depth == 0)) atomic_flag_clear_explicit(&layer_lock, memory_order_release);
 }
 
 /* An inner lock, for the tables of datatypes and operations. No call of the MPI is made under it, so the MPI's own calls,
@@ -183,7 +187,12 @@ typedef struct {
 /* `buckets` is a power of two. */
 static inline size_t hash(uintptr_t key, size_t buckets) { return key * UINT64_C(0x9e3779b97f4a7c15) >> 32 >> (32 - __builtin_ctzl(buckets)); }
 
-void *table_find(const Table *table, uintptr_t key);
+static inline void *table_find(const Table *table, uintptr_t key) {
+    Entry *entry = table->count ? table->buckets[hash(key, table->size)] : NULL;
+    while (entry && entry->key != key) entry = entry->next;
+    return entry;
+}
+
 void table_add(Table *table, Entry *entry, uintptr_t key);
 void table_remove(Table *table, Entry *entry);
 

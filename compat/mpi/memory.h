@@ -20,7 +20,7 @@ extern int (*driver_current_context)(void **context);
 extern THREAD_LOCAL void *ignored_context;
 
 /* Says whether the process can have device memory at all. This is all that a host-only program pays to find out. */
-static inline bool cuda_is_initialized(void) { return driver_current_context && driver_current_context(&ignored_context) == 0; }
+static inline bool cuda_is_initialized(void) { return likely(driver_current_context) && unlikely(driver_current_context(&ignored_context) == 0); }
 
 /* Managed memory counts as device memory. */
 bool is_device_address(const void *address);
@@ -165,17 +165,17 @@ void list_predefined_types(void);
 
 static inline struct Predefined *slot_of_type(MPI_Datatype handle) {
     size_t i = hash((uintptr_t)handle, PREDEFINED_SLOTS);
-    while (predefined[i].handle != handle && predefined[i].size) i = (i + 1) % PREDEFINED_SLOTS;
+    while (unlikely(predefined[i].handle != handle) && predefined[i].size) i = (i + 1) % PREDEFINED_SLOTS;
     return &predefined[i];
 }
 
 /* Returns 0 for any other datatype. */
 static inline size_t predefined_size(MPI_Datatype handle) { return slot_of_type(handle)->size; }
 
-size_t query_size(MPI_Datatype handle);
+size_t query_size(MPI_Datatype handle) __attribute__((cold));
 
 /* The bytes in `count` elements. Arguments that the MPI will refuse have none. */
-static inline size_t bytes_in(MPI_Count count, MPI_Datatype handle) { return count <= 0 ? 0 : count * (predefined_size(handle) ?: query_size(handle)); }
+static inline size_t bytes_in(MPI_Count count, MPI_Datatype handle) { return unlikely(count <= 0) ? 0 : count * (predefined_size(handle) ?: query_size(handle)); }
 
 /* ---- blocks.c ---- */
 

@@ -6,13 +6,14 @@ SENDS(Rsend, Irsend, READY)
 SENDS(Bsend, Ibsend, BUFFERED)
 
 #define RECEIVED(...) MESSAGE(RECEIVE, buf, count, type, source, tag, comm, .device = device, __VA_ARGS__)
-#define START_RECEIVE(request) start_usual_receive(__func__, buf, count, type, source, tag, comm, device, request)
+#define START_RECEIVE(request) start_usual_receive(__func__, buf, count, type, source, tag, comm, device, is_long, request)
 #define MATCHED MESSAGE(RECEIVE, buf, count, type, 0, 0, MPI_COMM_NULL, .device = device, .matched = message)
 
 ENTRY(COUNTED(Recv), void *buf, COUNT count, MPI_Datatype type, int source, int tag, MPI_Comm comm, MPI_Status *status) {
 #define CALL NEXT(COUNTED(Recv))(buf, count, type, source, tag, comm, status)
     if (BYPASSED) return CALL;
     const void *device = on_device(buf, count, type);
+    const bool is_long = may_get_placeholder(count, type);
     if (!device && receives_are_plain(true)) return ON_HOST(RECEIVED(), CALL);
     Blocked *thread = !device && sends_are_plain(true) ? begin_blocking(source, tag, comm) : NULL;
     MPI_Request request;
@@ -31,10 +32,12 @@ ENTRY(COUNTED(Mrecv), void *buf, COUNT count, MPI_Datatype type, MPI_Message *me
 }
 
 ENTRY(COUNTED(Irecv), void *buf, COUNT count, MPI_Datatype type, int source, int tag, MPI_Comm comm, MPI_Request *request) {
-    const void *device;
-    if (BYPASSED || (!(device = on_device(buf, count, type)) && receives_are_plain(false) && !may_get_placeholder(count, type)))
-        return NEXT(COUNTED(Irecv))(buf, count, type, source, tag, comm, request);
-    return START_RECEIVE(request);
+#define CALL NEXT(COUNTED(Irecv))(buf, count, type, source, tag, comm, request)
+    if (BYPASSED) return CALL;
+    const void *device = on_device(buf, count, type);
+    const bool is_long = may_get_placeholder(count, type);
+    return !device && !is_long && receives_are_plain(false) ? CALL : START_RECEIVE(request);
+#undef CALL
 }
 
 ENTRY(COUNTED(Imrecv), void *buf, COUNT count, MPI_Datatype type, MPI_Message *message, MPI_Request *request) {
@@ -59,10 +62,12 @@ ENTRY(COUNTED(Recv_init), void *buf, COUNT count, MPI_Datatype type, int source,
 ENTRY(COUNTED(Sendrecv), EXCHANGE_PARAMETERS, MPI_Status *status) {
 #define CALL NEXT(COUNTED(Sendrecv))(send, scount, stype, dest, stag, buf, count, type, source, tag, comm, status)
     if (BYPASSED) return CALL;
-    const void *from_device = on_device(send, scount, stype), *device = on_device(buf, count, type);
+    const void *from_device = NULL, *device = NULL;
+    if (cuda_is_initialized()) from_device = find_device_data(send, scount, stype), device = find_device_data(buf, count, type);
     if (from_device || device || !sends_are_plain(true)) return exchange(SENT, RECEIVED(), status);
+    const bool is_long = may_get_placeholder(count, type);
     if (receives_are_plain(true)) return ON_HOST(RECEIVED(), CALL);
-    if (layer.devices_in_use) return exchange(SENT, RECEIVED(), status);
+    if (unlikely(layer.devices_in_use)) return exchange(SENT, RECEIVED(), status);
     MPI_Request received;
     int result = START_RECEIVE(&received);
     if (!result && (result = NEXT(COUNTED(Send))(send, scount, stype, dest, stag, comm))) cancel_request(&received), free_request(&received);
@@ -74,6 +79,7 @@ ENTRY(COUNTED(Sendrecv_replace), REPLACE_PARAMETERS, MPI_Status *status) {
 #define CALL NEXT(COUNTED(Sendrecv_replace))(buf, count, type, dest, stag, source, tag, comm, status)
     if (BYPASSED) return CALL;
     const void *device = on_device(buf, count, type);
+    const bool is_long = may_get_placeholder(count, type);
     return !device && receives_are_plain(true) ? ON_HOST(RECEIVED(), CALL) : exchange(REPLACED, RECEIVED(), status);
 #undef CALL
 }

@@ -142,10 +142,11 @@ bool settle_wait_for_fill(Flag flag);
 int start_bounce_buffers(MPI_Comm node, int rank, int size);
 
 /* It is false until some rank has sent this one a placeholder, so that a job without GPUs never has to read a message. */
-bool may_have_got_placeholder(void);
+extern const atomic_bool *gets_placeholders;
+static inline bool may_have_got_placeholder(void) { return *gets_placeholders; }
 
 static inline bool may_be_placeholder(const MPI_Status *status) {
-    return bytes_in_status(status) == PLACEHOLDER_BYTES && layer.direct && may_have_got_placeholder();
+    return unlikely(bytes_in_status(status) == PLACEHOLDER_BYTES) && layer.direct && may_have_got_placeholder();
 }
 
 /* Comes before every placeholder. Copies the data to a bounce buffer of this rank's if it can, and fills in the placeholder.
@@ -173,8 +174,8 @@ int start_exchange(const Message *send, const Message *receive, MPI_Request *req
 /* Follows a receive on the host that the MPI has started, and that may get a placeholder. It needs the lock. */
 void watch_receive(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm);
 
-/* Follows a blocking receive that the MPI has made into the program's own buffer, in case it has got a placeholder. */
-int after_host_receive(const Message *receive, MPI_Status *status);
+/* Follows a blocking receive that the MPI has made into the program's own buffer, and that may have got a placeholder. */
+int finish_host_receive(const Message *receive, MPI_Status *status);
 
 /* Describes bytes to the MPI, which may count only in an int. Free the description once the call has been made. */
 typedef struct {
@@ -221,8 +222,8 @@ extern Blocked blocked[MOST_BLOCKED];
 static inline Blocked *begin_blocking(int source, int tag, MPI_Comm comm) {
     Blocked *b = blocked;
     lock();
-    while (b < blocked + MOST_BLOCKED && b->used) b++;
-    if (b == blocked + MOST_BLOCKED || layer.held || source == MPI_PROC_NULL) return unlock(), NULL;
+    while (b < blocked + MOST_BLOCKED && unlikely(b->used)) b++;
+    if (unlikely(b == blocked + MOST_BLOCKED || layer.held || source == MPI_PROC_NULL)) return unlock(), NULL;
     b->source = source, b->tag = tag, b->comm = comm;
     atomic_store_explicit(&b->used, true, memory_order_relaxed);
     return unlock(), b;

@@ -32,9 +32,7 @@ static inline void set_key(Note *note, uintptr_t key) { atomic_store_explicit(&n
 
 static inline Note *find_in_bucket(MPI_Request request, uintptr_t key) {
     Note *bucket = notes[hash((uintptr_t)request, NOTE_BUCKETS)];
-    for (int i = 0; i < NOTES_IN_A_BUCKET; i++)
-        if (bucket[i].key == key) return &bucket[i];
-    return NULL;
+    return likely(bucket[0].key == key) ? &bucket[0] : bucket[1].key == key ? &bucket[1] : NULL;
 }
 
 static inline Note *find_note(MPI_Request request) { return find_in_bucket(request, key_of(request)); }
@@ -44,14 +42,14 @@ static inline void file_note(Note *note, MPI_Request request) {
     set_key(note, key_of(request));
 }
 
-static inline Note *find_free_note(MPI_Request request) { return layer.devices_in_use ? NULL : find_in_bucket(request, NOTE_FREE); }
+static inline Note *find_free_note(MPI_Request request) { return unlikely(layer.devices_in_use) ? NULL : find_in_bucket(request, NOTE_FREE); }
 
 /* These two need the lock, and return false if the receive cannot have a note. */
 static inline bool add_note(MPI_Request request, void *buf, MPI_Count count, MPI_Datatype type, MPI_Comm comm) {
     Note *note = find_free_note(request);
     if (!note) return false;
     note->request = request, note->buf = buf, note->count = count, note->type = type, note->comm = comm, note->op = NULL;
-    note->retained = predefined_size(type) ? NULL : retain_type(type);
+    note->retained = unlikely(!predefined_size(type)) ? retain_type(type) : NULL;
     file_note(note, request);
     return true;
 }
@@ -72,7 +70,7 @@ static inline void free_note(Note *note) {
     Type *retained = note->retained;
     set_key(note, NOTE_FREE);
     if (!layer.threaded) adjust(&layer.noted, -1);
-    if (retained) release_type(retained);
+    if (unlikely(retained)) release_type(retained);
 }
 
 /* In receives.c. Puts an operation in the place of a note. It needs the lock. */

@@ -174,6 +174,4 @@ int start_receive(const Message *m, MPI_Request *request) {
     return result;
 }
 
-int after_host_receive(const Message *m, MPI_Status *status) {
-    return may_be_placeholder(status) ? finish_at_once(&new_receive(m)->op, status) : MPI_SUCCESS;
-}
+int finish_host_receive(const Message *m, MPI_Status *status) { return finish_at_once(&new_receive(m)->op, status); }

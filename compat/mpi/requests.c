@@ -143,7 +143,6 @@ static int start_own_request(Operation *op, MPI_Request *request) {
 }
 
 static int start(MPI_Request *request) {
-    lock();
     Operation *op = find_operation(*request);
     if (op && (!op->persistent || (op->started && !op->finished))) op = NULL; /* the MPI will refuse it */
     int result = op && op->methods->start ? op->methods->start(op) : MPI_SUCCESS;
@@ -151,20 +150,31 @@ static int start(MPI_Request *request) {
     if (!result && op && !op->dormant) note_start(op);
     else if (!result && op && (op->current != op->handle || (op->watched && !add_persistent_note(op)))) wake(op);
     if (op) raise_on_comm("MPI_Start", op->comm, result);
-    unlock();
     return result;
 }
 
 /* With threads, a probe could take a message between this check and the start. */
 static bool starts_need_layer(void) { return layer.attended || layer.held || layer.starts_make_notes || (layer.threaded && layer.direct); }
 
-ENTRY(Start, MPI_Request *request) { return BYPASSED || !request || !starts_need_layer() ? NEXT(Start)(request) : start(request); }
+/* Does what `start` would, but in fewer steps while every operation is dormant and no message is held. */
+static inline int start_dormant(MPI_Request *request) {
+    const int result = NEXT(Start)(request);
+    Operation *op = layer.starts_make_notes && likely(!result) ? find_in_table(*request) : NULL;
+    if (op && op->watched && unlikely(!add_persistent_note(op))) wake(op);
+    return result;
+}
+
+static int start_all(int count, MPI_Request requests[]) {
+    int result = MPI_SUCCESS;
+    lock();
+    for (int i = 0; i < count && !result; i++) result = unlikely(layer.attended | layer.held) ? start(&requests[i]) : start_dormant(&requests[i]);
+    return unlock(), result;
+}
+
+ENTRY(Start, MPI_Request *request) { return BYPASSED || !request || !starts_need_layer() ? NEXT(Start)(request) : start_all(1, request); }
 
 ENTRY(Startall, int count, MPI_Request requests[]) {
-    if (BYPASSED || count <= 0 || !requests || !starts_need_layer()) return NEXT(Startall)(count, requests);
-    int result = MPI_SUCCESS;
-    for (int i = 0; i < count && !result; i++) result = start(&requests[i]);
-    return result;
+    return BYPASSED || count <= 0 || !requests || !starts_need_layer() ? NEXT(Startall)(count, requests) : start_all(count, requests);
 }
 
 /* ---- Advancing ---- */

@@ -72,7 +72,7 @@ bool finish_with(Operation *op, int result);
 void progress(void);
 
 /* A host-only program rarely polls. If it turns out to get placeholders, the sender's fallback may serve the first. */
-static inline bool must_poll(void) { return layer.pending && (layer.devices_in_use || layer.frees_receives); }
+static inline bool must_poll(void) { return unlikely(layer.pending) && (layer.devices_in_use || layer.frees_receives); }
 
 /* A program that has freed the request of a receive may learn from any later message that the data has come, as the MPI delivers
  * a short one at once. So each call that can tell of a message ends with this. It does not call commsvc. */

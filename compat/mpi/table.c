@@ -3,12 +3,6 @@
 
 static Entry **bucket_of(const Table *table, uintptr_t key) { return &table->buckets[hash(key, table->size)]; }
 
-void *table_find(const Table *table, uintptr_t key) {
-    Entry *entry = table->count ? *bucket_of(table, key) : NULL;
-    while (entry && entry->key != key) entry = entry->next;
-    return entry;
-}
-
 static void grow(Table *table) {
     Table larger = {.size = table->size ? 2 * table->size : 256};
     larger.buckets = allocate(larger.size * sizeof(Entry *));
