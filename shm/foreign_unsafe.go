@@ -83,6 +83,17 @@ func Guard(f func()) (err error) {
 // the detector would blame a correct Go program for them.
 func Move(to, from uintptr, bytes uint64) { memmove(to, from, uintptr(bytes)) }
 
+// MoveBlock is Move for ranges that may be long. Go's own copy goes past the caches from 1 MiB on many processors, and drops its
+// source from them, although both ranges would fit and are about to be read.
+func MoveBlock(to, from uintptr, bytes uint64) {
+	const piece, mostCached = 512 << 10, 4 << 20
+	for forward := uint64(to-from) >= bytes; forward && bytes > piece && bytes <= mostCached; bytes -= piece {
+		Move(to, from, piece)
+		to, from = to+piece, from+piece
+	}
+	Move(to, from, bytes)
+}
+
 //go:linkname memmove runtime.memmove
 func memmove(to, from, bytes uintptr)
 

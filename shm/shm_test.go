@@ -1,7 +1,9 @@
 package shm
 
 import (
+	"math/rand/v2"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -107,6 +109,20 @@ func TestStreamAndSpoilKeepToTheirRanges(t *testing.T) {
 			Spoil(AddressOf(to[start:]), uint64(length))
 			require.Equal(t, from[:start], to[:start])
 			require.Equal(t, from[start+length:], to[start+length:])
+		}
+	}
+}
+
+func TestMoveBlockIsCopy(t *testing.T) {
+	const mib = 1 << 20
+	got := make([]byte, 9*mib)
+	for _, bytes := range []int{0, mib / 2, mib/2 + 1, mib + 7, 4 * mib, 4*mib + 1} {
+		for _, at := range [][2]int{{0, 4*mib + 3}, {4*mib + 3, 0}, {5, 0}, {0, 5}} {
+			_, _ = rand.NewChaCha8([32]byte{}).Read(got)
+			want := slices.Clone(got)
+			copy(want[at[0]:][:bytes], want[at[1]:])
+			MoveBlock(AddressOf(got[at[0]:]), AddressOf(got[at[1]:]), uint64(bytes))
+			require.True(t, slices.Equal(want, got), "%d bytes, to and from %v", bytes, at)
 		}
 	}
 }

@@ -27,7 +27,7 @@ func (s *collectiveState) oneShot(c *collective, offset, bytes uint64, input fun
 		if step.Action == collectives.Combine {
 			c.combiner.Combine(from, s.to[:1], bytes)
 		} else if s.to[0] != from[0] {
-			shm.Move(s.to[0], from[0], bytes)
+			shm.MoveBlock(s.to[0], from[0], bytes)
 		}
 	}
 }

@@ -75,9 +75,10 @@ func (p *Path) hasOwnCore() bool { return p.pace == shm.Roomy && p.keepsCore }
 // pipelinePays reports whether two overlapped copies beat cross-memory attach, although the sender may have other work. They
 // do for data that is not in the caches, if each rank has a core, and this one is not also copying in the other direction.
 func (p *Path) pipelinePays() bool {
-	if !p.hasOwnCore() || p.outgoing.length > 0 {
-		return false
-	}
+	return p.hasOwnCore() && p.outgoing.length == 0 && p.incomingOutgrowsCache()
+}
+
+func (p *Path) incomingOutgrowsCache() bool {
 	var bytes uint64
 	for r := p.incoming.first; r != nil && bytes <= mostCached; r = r.next {
 		bytes += r.Found.Bytes
@@ -135,8 +136,10 @@ func (p *Path) readLocked(r *Request, in *inbound) (err error) {
 	defer p.self.Pollers.Add(-1)
 	to, from, bytes := r.Addr+uintptr(r.moved), r.source+uintptr(r.moved), min(r.Found.Bytes-r.moved, pullChunk)
 	switch pid := int(p.peer(int(r.Found.Peer)).Process.PID); {
-	case r.method == mappedRead:
+	case r.method == mappedRead && p.incomingOutgrowsCache():
 		err = shm.Copy(to, from, bytes)
+	case r.method == mappedRead:
+		err = shm.Guard(func() { shm.MoveBlock(to, from, bytes) })
 	case p.readBatchLocked(r, in, pid):
 		return nil
 	default:

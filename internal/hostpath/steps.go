@@ -53,12 +53,18 @@ func (s *steps) publish(number, phase uint64) {
 
 // barrier is a later step. It reports whether the collective can go on.
 func (s *steps) barrier() bool {
-	p := s.path
 	if s.failure != nil {
 		return false
 	}
-	reached := s.count*layout.Phases + layout.Reached
-	s.publish(s.count, layout.Reached)
+	s.arrive()
+	return s.awaitArrivals()
+}
+
+// arrive is the first half of a barrier. Whatever happens then, awaitArrivals must follow.
+func (s *steps) arrive() { s.publish(s.count, layout.Reached) }
+
+func (s *steps) awaitArrivals() bool {
+	p, reached := s.path, s.count*layout.Phases+layout.Reached
 	backoff := p.backoff()
 	for peer := 0; peer < p.size && s.failure == nil; peer++ {
 		state := &s.nextHeader(peer).State

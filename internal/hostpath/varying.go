@@ -184,17 +184,33 @@ func (s *collectiveState) runVarying(c *collective) (agreed bool) {
 	if checksum != 0 {
 		return false
 	}
-	own := uint64(1) << p.rank
+	if own := uint64(1) << p.rank; direct == 0 {
+		c.route.Direct = false
+		s.moveChunks(c, p.local, own)
+	} else {
+		s.runDirect(c, direct, own)
+	}
+	return true
+}
+
+// runDirect is for a call in which the ranks in a mask have shown only where their blocks are.
+func (s *collectiveState) runDirect(c *collective, direct, own uint64) {
+	p := s.path
 	s.locateDirectBlocks(c, direct&^own)
 	// The chunks come first, since a rank that is in place must show all its input before other blocks overwrite it.
-	s.moveChunks(c, p.local&^direct, own)
-	if c.route.Direct = c.shared; direct == 0 || s.failure != nil {
-		return true
+	s.moveChunks(c, p.local&^direct, 0)
+	if c.route.Direct = c.shared; s.failure != nil {
+		return
 	}
-	// The barrier holds each rank until its input has been read, and tells all whether some read has failed.
+	// This barrier holds each rank until its input has been read, and tells all whether some read has failed. The rank's own
+	// block holds up no peer.
 	s.nextHeader(p.rank).Shared = s.readDirectBlocks(c, direct&^own)
+	s.arrive()
+	if err := shm.Guard(func() { s.computeVarying(c, collectives.Span{Bytes: c.length}, own) }); err != nil {
+		s.failure = copyFailure(err)
+	}
 	retry := false
-	for rank, going := 0, s.barrier(); going && rank < p.size; rank++ {
+	for rank, going := 0, s.awaitArrivals(); going && rank < p.size; rank++ {
 		retry = retry || !s.lastHeader(rank).Shared
 	}
 	if retry {
@@ -206,7 +222,6 @@ func (s *collectiveState) runVarying(c *collective) (agreed bool) {
 			s.moveChunks(c, direct, 0)
 		}
 	}
-	return true
 }
 
 // moveChunks moves the blocks of the ranks in a mask, whose first chunks have been shown. `own` is the rank's bit if it is to
@@ -257,7 +272,7 @@ func (s *collectiveState) computeVarying(c *collective, piece collectives.Span, 
 			shm.Touch(s.to[0], part.Bytes, true)
 			c.combiner.Combine(from, s.to[:1], part.Bytes)
 		} else if s.to[0] != from[0] {
-			shm.Move(s.to[0], from[0], part.Bytes)
+			shm.MoveBlock(s.to[0], from[0], part.Bytes)
 		}
 	}
 }
@@ -300,7 +315,7 @@ func (s *collectiveState) read(to uintptr, rank int, bytes uint64) (err error) {
 	if place.Region != 0 {
 		from, err := s.mappings.find(s.path.owner, rank, place, bytes)
 		if err == nil {
-			shm.Move(to, from, bytes)
+			shm.MoveBlock(to, from, bytes)
 		}
 		return err
 	}

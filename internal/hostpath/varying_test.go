@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/internal/layout"
@@ -130,6 +132,23 @@ func TestLongAlltoallvMixesItsMethods(t *testing.T) {
 }
 
 // The call has run before with the right count, from the same arrays.
+// A rank copies its own block after it has arrived at the last barrier. A peer that still reads its input must not pass that.
+func TestFaultInARanksOwnBlockTakesBackItsArrival(t *testing.T) {
+	const page = 64 << 10
+	w := newWorld(t, 2)
+	calls := newVaryingCalls(collectives.Allgatherv, 2, w.alloc, func(int, int) int { return 3 * page })
+	own := calls[0].out[calls[0].Tables.Displs[collectives.Recv][0]/page*page+page:][:page]
+	require.NoError(t, unix.Mprotect(own, unix.PROT_NONE))
+	w.run(func(r *rank) {
+		if done, err := r.varying(&calls[r.rank]); r.rank == 0 {
+			assert.True(t, done)
+			assert.ErrorContains(t, err, "cannot copy a buffer")
+			assert.Zero(t, r.collectives.lastHeader(0).State.Load())
+			w.ranks[1].Stop(r.failure.Load())
+		}
+	})
+}
+
 func TestRanksThatDisagreeOnALengthAllGoToTheSidecar(t *testing.T) {
 	for _, kind := range collectives.VaryingKinds() {
 		w := newWorld(t, 3)
