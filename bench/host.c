@@ -1,5 +1,7 @@
 /* Times calls on host memory, on float32. With -DMPI it uses an MPI, and otherwise commsvc. The arguments name the
- * workloads, which are in the table at the end. A name that ends in _own_memory uses the library's allocator. */
+ * workloads, which are in the table at the end. With _own_memory after its name, a workload uses the library's allocator.
+ * With _rewritten, each step first writes all that it sends, as a solver does. Otherwise only the first element changes,
+ * so a peer that reads the buffer in place finds the rest in its own cache. */
 #define _GNU_SOURCE
 #include <string.h>
 
@@ -17,12 +19,17 @@
 enum { WINDOW = 64, WIDTH = 16, KIB = 1 << 10, MIB = 1 << 20 };
 
 static float *in, *out;
-static int step;
+static int step, rewrites;
 
 /* Small whole numbers, so that every sum is exact. The first changes with each step. */
 static float input(size_t i, int of) { return (float)((i * 7 + (size_t)of * 13 + (i ? 0 : (size_t)step)) % 4093); }
 
-static void next_step(void) {
+/* The rank is about to send the first `count` elements. */
+static void next_step(size_t count) {
+    typedef float four __attribute__((vector_size(4 * sizeof(float)), may_alias));
+    static volatile float one = 1;
+    const float factor = one;
+    for (four *at = (four *)in, *end = at + (rewrites ? count / 4 : 0); at < end; at++) *at *= factor;
     step++;
     in[0] = input(0, rank);
 }
@@ -39,7 +46,7 @@ static void expect(size_t at, size_t count, size_t from, int first, int last) {
 
 static void allreduce_steps(size_t count, int steps) {
     while (steps--) {
-        next_step();
+        next_step(count);
         allreduce(in, out, count);
     }
 }
@@ -49,7 +56,7 @@ static void allreduce_check(size_t count) { expect(0, count, 0, 0, ranks - 1); }
 /* Between ranks 0 and 1. */
 static void pingpong_steps(size_t count, int steps) {
     while (steps--) {
-        next_step();
+        next_step(count);
         if (rank == 0) send_to(1, in, count);
         if (rank < 2) receive(1 - rank, out, count);
         if (rank == 1) send_to(0, in, count);
@@ -65,7 +72,7 @@ static int right(void) { return (rank + 1) % ranks; }
 static void halo_steps(size_t count, int steps) {
     request requests[4];
     while (steps--) {
-        next_step();
+        next_step(2 * count);
         irecv(left(), 0, out, count, &requests[0]);
         irecv(right(), 1, out + count, count, &requests[1]);
         isend(right(), 0, in, count, &requests[2]);
@@ -90,7 +97,7 @@ static void halo_persistent_steps(size_t count, int steps) {
         recorded = count;
     }
     while (steps--) {
-        next_step();
+        next_step(2 * count);
         start_and_wait(&faces);
         allreduce(in, out + 2 * count, 2);
     }
@@ -108,7 +115,7 @@ static void halo_columns_steps(size_t count, int steps) {
     column face;
     make_column(count, WIDTH, &face);
     while (steps--) {
-        next_step();
+        next_step(0);
         irecv_column(left(), 0, out, face, &requests[0]);
         irecv_column(right(), 1, out + WIDTH - 1, face, &requests[1]);
         isend_column(right(), 0, in, face, &requests[2]);
@@ -131,7 +138,7 @@ static void halo_columns_check(size_t count) {
 static void window_steps(size_t count, int steps) {
     request requests[WINDOW];
     while (steps--) {
-        next_step();
+        next_step(rank == 0 ? WINDOW * count : 0);
         if (rank >= 2) continue;
         for (size_t i = 0; i < WINDOW; i++) {
             if (rank == 0) isend(1, 1, in + i * count, count, &requests[i]);
@@ -145,25 +152,25 @@ static void window_steps(size_t count, int steps) {
 
 static void window_check(size_t count) { expect(0, rank == 1 ? WINDOW * count : 0, 0, 0, 0); }
 
-/* In the v collectives, every block has `count` elements, and rank 0 is the root. */
+/* In the v collectives, every block has `count` elements, and rank 0 is the root. `sent` counts the blocks of a rank's input. */
 static table counts, displs;
 
-#define V_STEPS(name, ...)                                                   \
+#define V_STEPS(name, sent, ...)                                             \
     static void name##_steps(size_t count, int steps) {                      \
         for (int r = 0; r < ranks; r++) {                                    \
             counts[r] = (__typeof__(*counts))count;                          \
             displs[r] = (__typeof__(*displs))(count * (size_t)r);            \
         }                                                                    \
         while (steps--) {                                                    \
-            next_step();                                                     \
+            next_step(count * (size_t)(sent));                               \
             name(in, out, __VA_ARGS__);                                      \
         }                                                                    \
     }
-V_STEPS(gatherv, counts, displs)
-V_STEPS(scatterv, counts, displs)
-V_STEPS(allgatherv, counts, displs)
-V_STEPS(alltoallv, counts, displs)
-V_STEPS(reduce_scatterv, counts)
+V_STEPS(gatherv, 1, counts, displs)
+V_STEPS(scatterv, rank == 0 ? ranks : 0, counts, displs)
+V_STEPS(allgatherv, 1, counts, displs)
+V_STEPS(alltoallv, ranks, counts, displs)
+V_STEPS(reduce_scatterv, ranks, counts)
 
 static void expect_block_of_each(size_t count, size_t from) {
     for (int r = 0; r < ranks; r++) expect((size_t)r * count, count, from, r, r);
@@ -234,14 +241,15 @@ static const struct {
 };
 
 static void run_workload(const char *name) {
-    const char *suffix = strstr(name, "_own_memory");
+    const char *own_memory = strstr(name, "_own_memory"), *rewritten = strstr(name, "_rewritten"), *suffix = own_memory ? own_memory : rewritten;
+    rewrites = rewritten != NULL;
     size_t w = 0, length = suffix ? (size_t)(suffix - name) : strlen(name), bytes = 0;
     while (strlen(workloads[w].name) != length || strncmp(workloads[w].name, name, length))
         if (++w == sizeof workloads / sizeof *workloads) fail("there is no such workload");
     const size_t *sizes = workloads[w].sizes, *end = sizes;
     while (end < sizes + sizeof workloads[w].sizes / sizeof *sizes && *end) bytes = *end++;
     bytes *= workloads[w].blocks ? workloads[w].blocks : (size_t)ranks;
-    if (suffix) {
+    if (own_memory) {
         allocate(bytes, &in);
         allocate(bytes, &out);
     } else if (!(in = aligned_alloc(4096, bytes)) || !(out = aligned_alloc(4096, bytes))) {

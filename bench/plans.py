@@ -12,6 +12,9 @@ HOST_ROWS = [
     *("allreduce", "pingpong", "allreduce_own_memory", "window", "dup"),
     *("halo", "halo_own_memory", "halo_persistent", "halo_columns"),
     *("gatherv", "scatterv", "allgatherv", "alltoallv", "reduce_scatterv"),
+    *("allreduce_rewritten", "allreduce_own_memory_rewritten", "pingpong_rewritten"),
+    *("halo_rewritten", "halo_own_memory_rewritten", "window_rewritten"),
+    *("gatherv_rewritten", "scatterv_rewritten", "allgatherv_rewritten", "alltoallv_rewritten"),
 ]
 
 # The numbers of processes with which a row runs, time-sliced and under MPS. None is any above one.

@@ -63,7 +63,7 @@ func (w *world) checkCollective(call collectives.Call, sharers int) {
 		done, err := r.collective(call, inputs[r.rank], outputs[r.rank])
 		if assert.NoError(w.t, err, name) && assert.True(w.t, done, name) {
 			assert.True(w.t, bytes.Equal(reference.Output(call, inputs, r.rank), outputs[r.rank]), name)
-			maps := sharers == size && call.BlockBytes() >= leastZeroCopy && w.ranks[1].mapError == nil
+			maps := sharers == size && call.BlockBytes() >= r.leastInPlace(call.Kind) && w.ranks[1].mapError == nil
 			assert.True(w.t, !maps || r.Stats().Last.Direct, name)
 		}
 	})

@@ -16,6 +16,7 @@
 //	chain.go          all-reduce as a pipeline through the ranks, where many share a core
 //	zero_copy.go      one-shot and two-shot on the ranks' own buffers, if all are from commsvc_alloc
 //	varying.go        the v collectives
+//	thresholds.go     from which lengths peers read a buffer in place
 //	gaps.go           dense copies of a collective's buffers that have gaps
 //	internode.go      short all-reduces and barriers whose ranks span nodes
 //	deferred.go       nonblocking and persistent collectives

@@ -128,8 +128,7 @@ func (p *Path) startLocked(r *Request) (result outcome) {
 		return declined
 	case r.receives():
 		result = p.postReceiveLocked(r)
-	// In an exchange the rank waits for its peer anyway, and both have copying to do, so even an eager send is best read in place.
-	case !r.Eager() || r.Bytes >= leastSingleCopy && !r.Blocks && p.posted.length > 0 && !p.stages(&r.End) && p.isLocal(r.Peer):
+	case !r.Eager() || p.proposesEagerLocked(r):
 		result = p.proposeLocked(r)
 	default:
 		// Without room for its data, a send that must not block takes only an envelope.

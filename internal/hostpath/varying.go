@@ -19,9 +19,6 @@ import (
 	"github.com/commsvc/commsvc/shm"
 )
 
-// leastDirectBlock is the length from which reading a block directly is worth another step.
-const leastDirectBlock = 32 << 10
-
 // Tables holds the counts and displacements of a v collective as the program has passed them, by side. A rank may pass
 // anything for those that it does not use.
 type Tables struct{ Counts, Displs [2][]uint64 }
@@ -115,7 +112,7 @@ func (s *collectiveState) prepareVarying(c *collective, buffers [2]*collectives.
 
 	// In place, an all-to-all overwrites input that the others are still reading. A reduction needs its operands mapped.
 	switch {
-	case v.longest < leastDirectBlock:
+	case v.longest < p.leastInPlace(c.call.Kind):
 		c.route.Why = path.HostSmall
 	case c.call.Kind.Wide(collectives.Send) && c.call.Kind.Wide(collectives.Recv) && in.Addr == out.Addr:
 		c.route.Why = path.HostInPlace

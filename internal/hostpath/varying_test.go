@@ -58,8 +58,12 @@ func newVaryingCalls(kind collectives.Kind, size int, alloc func(bytes int) []by
 	for to := range calls {
 		calls[to].want = make([]byte, len(calls[to].out))
 		for from := range calls {
-			for i := 0; flows(from, to) && i < length(from, to); i++ {
-				calls[to].want[int(starts[to][collectives.Recv][from])+i] += calls[from].in[int(starts[from][collectives.Send][to])+i]
+			if !flows(from, to) {
+				continue
+			}
+			want := calls[to].want[starts[to][collectives.Recv][from]:]
+			for i, value := range calls[from].in[starts[from][collectives.Send][to]:][:length(from, to)] {
+				want[i] += value
 			}
 		}
 	}
@@ -85,12 +89,16 @@ func TestVaryingCollectives(t *testing.T) {
 		w, rng := newWorld(t, size), rand.New(rand.NewPCG(1, 1))
 		w.separate(memory.attaches)
 		alloc := map[bool]func(int) []byte{true: w.alloc, false: func(n int) []byte { return make([]byte, n) }}[memory.allocated]
-		direct := false
 		for _, kind := range collectives.VaryingKinds() {
-			for _, longest := range []int{2, 12, 3000, layout.ChunkBytes + 9000} {
+			least := int(w.ranks[0].leastInPlace(kind))
+			for _, longest := range []int{2, 12, 3000, layout.ChunkBytes + 9000, least + 1} {
 				var lengths [size][size]int
 				for i := range size * size {
 					lengths[i/size][i%size] = rng.IntN(longest)
+				}
+				// Every kind has a block from one rank to another among these.
+				if longest > least {
+					lengths[0][1], lengths[1][0] = longest, longest
 				}
 				calls := newVaryingCalls(kind, size, alloc, func(from, to int) int { return lengths[from][to] })
 				w.run(func(r *rank) {
@@ -101,10 +109,10 @@ func TestVaryingCollectives(t *testing.T) {
 						assert.True(t, done && err == nil && bytes.Equal(c.want, c.out), "%s: %v, %v", what, done, err)
 					}
 				})
-				direct = direct || slices.ContainsFunc(w.ranks, func(r *rank) bool { return r.Stats().Last.Direct })
+				direct := slices.ContainsFunc(w.ranks, func(r *rank) bool { return r.Stats().Last.Direct })
+				assert.Equal(t, longest > least && !kind.Reduces() && (memory.attaches || memory.allocated), direct, "%s %v %d", name, kind, longest)
 			}
 		}
-		assert.Equal(t, memory.attaches || memory.allocated, direct, name)
 	}
 }
 
@@ -136,7 +144,7 @@ func TestLongAlltoallvMixesItsMethods(t *testing.T) {
 func TestFaultInARanksOwnBlockTakesBackItsArrival(t *testing.T) {
 	const page = 64 << 10
 	w := newWorld(t, 2)
-	calls := newVaryingCalls(collectives.Allgatherv, 2, w.alloc, func(int, int) int { return 3 * page })
+	calls := newVaryingCalls(collectives.Alltoallv, 2, w.alloc, func(int, int) int { return leastDirectBlock })
 	own := calls[0].out[calls[0].Tables.Displs[collectives.Recv][0]/page*page+page:][:page]
 	require.NoError(t, unix.Mprotect(own, unix.PROT_NONE))
 	w.run(func(r *rank) {

@@ -7,8 +7,6 @@ package hostpath
 // one more, in which the ranks learn whether all could map it.
 
 import (
-	"slices"
-
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/collectives/path"
 	"github.com/commsvc/commsvc/internal/layout"
@@ -16,8 +14,6 @@ import (
 )
 
 const (
-	// leastZeroCopy is the length of a block from which saving a copy is worth another step.
-	leastZeroCopy = 16 << 10
 	// directSlice is how much a rank reduces in one step, straight into its output.
 	directSlice = 256 << 10
 	// From leastBuffered, not even half of the data stays in the caches. A rank then reduces into its chunk buffer, a
@@ -31,7 +27,7 @@ func (p *Path) share(c *collective, buffers [2]*collectives.Buffer) (places [2]l
 	kind := c.call.Kind
 	// In place, a result replaces input that the others are still reading, except in these.
 	safe := kind == collectives.Allreduce || kind == collectives.Allgather || kind == collectives.Gather
-	if c.route.Why = path.HostSmall; c.length < leastZeroCopy {
+	if c.route.Why = path.HostSmall; c.length < p.leastInPlace(kind) {
 		return places, false
 	}
 	if c.route.Why = path.HostInPlace; !safe && collectives.Overlap(buffers[collectives.Send], buffers[collectives.Recv]) {
@@ -121,7 +117,7 @@ func (s *collectiveState) findBuffers(c *collective) (err error) {
 
 // runZeroCopy ends with a step that holds every rank until its buffers have been read.
 func (s *collectiveState) runZeroCopy(c *collective) {
-	if c.call.Kind == collectives.Allreduce && (s.path.size > 2 || c.length > directSlice || slices.ContainsFunc(s.buffers, inPlace)) {
+	if c.call.Kind == collectives.Allreduce {
 		s.twoShotZeroCopy(c)
 	} else {
 		c.touchOutput(0, c.length)
@@ -131,8 +127,6 @@ func (s *collectiveState) runZeroCopy(c *collective) {
 	}
 	s.barrier()
 }
-
-func inPlace(addrs [2]uintptr) bool { return addrs[collectives.Send] == addrs[collectives.Recv] }
 
 // twoShotZeroCopy goes chunk by chunk, so that a slice is still in its rank's cache when the others come for it.
 func (s *collectiveState) twoShotZeroCopy(c *collective) {

@@ -38,7 +38,7 @@ func (w *world) allocForEach(bytes int) (buffers [][]byte) {
 func TestCollectivesAreStagedIfOneRankCannotMap(t *testing.T) {
 	for _, w := range []*world{newWorld(t, 2), newWorld(t, 3), newChainWorld(t)} {
 		w.ranks[1].mapError = unix.ENOMEM
-		for _, length := range []int{leastZeroCopy, chainBatch * directSlice} {
+		for _, length := range []int{directSlice + 1, chainBatch * directSlice} {
 			_, route := w.sumInPlace(w.allocForEach(length))
 			require.False(t, route.Direct)
 			require.Equal(t, path.HostUnmapped, route.Why)
@@ -51,7 +51,7 @@ func TestCollectivesAreStagedIfOneRankCannotMap(t *testing.T) {
 
 func TestOnlyANewMappingTakesAStep(t *testing.T) {
 	w := newWorld(t, 3)
-	buffers, others := w.allocForEach(leastZeroCopy), w.allocForEach(leastZeroCopy)
+	buffers, others := w.allocForEach(directSlice+1), w.allocForEach(directSlice+1)
 	cold, _ := w.sumInPlace(buffers)
 	w.sumInPlace(others)
 	warm, route := w.sumInPlace(buffers)
