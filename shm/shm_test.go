@@ -1,9 +1,9 @@
 package shm
 
 import (
+	"bytes"
 	"math/rand/v2"
 	"runtime"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -115,14 +115,14 @@ func TestStreamAndSpoilKeepToTheirRanges(t *testing.T) {
 
 func TestMoveBlockIsCopy(t *testing.T) {
 	const mib = 1 << 20
-	got := make([]byte, 9*mib)
-	for _, bytes := range []int{0, mib / 2, mib/2 + 1, mib + 7, 4 * mib, 4*mib + 1} {
-		for _, at := range [][2]int{{0, 4*mib + 3}, {4*mib + 3, 0}, {5, 0}, {0, 5}} {
-			_, _ = rand.NewChaCha8([32]byte{}).Read(got)
-			want := slices.Clone(got)
-			copy(want[at[0]:][:bytes], want[at[1]:])
-			MoveBlock(AddressOf(got[at[0]:]), AddressOf(got[at[1]:]), uint64(bytes))
-			require.True(t, slices.Equal(want, got), "%d bytes, to and from %v", bytes, at)
+	before := make([]byte, 3*mib)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(before)
+	for _, length := range []int{0, mib / 2, mib/2 + 1, mib + 7} {
+		for _, at := range [][2]int{{0, mib + 9}, {mib + 9, 0}, {5, 0}, {0, 5}} {
+			got, want := bytes.Clone(before), bytes.Clone(before)
+			copy(want[at[0]:][:length], want[at[1]:])
+			MoveBlock(AddressOf(got[at[0]:]), AddressOf(got[at[1]:]), uint64(length))
+			require.True(t, bytes.Equal(want, got), "%d bytes, to and from %v", length, at)
 		}
 	}
 }

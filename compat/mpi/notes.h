@@ -32,7 +32,9 @@ static inline void set_key(Note *note, uintptr_t key) { atomic_store_explicit(&n
 
 static inline Note *find_in_bucket(MPI_Request request, uintptr_t key) {
     Note *bucket = notes[hash((uintptr_t)request, NOTE_BUCKETS)];
-    return likely(bucket[0].key == key) ? &bucket[0] : bucket[1].key == key ? &bucket[1] : NULL;
+    for (int i = 0; i < NOTES_IN_A_BUCKET; i++)
+        if (likely(bucket[i].key == key)) return &bucket[i];
+    return NULL;
 }
 
 static inline Note *find_note(MPI_Request request) { return find_in_bucket(request, key_of(request)); }

@@ -98,7 +98,7 @@ func TestVaryingCollectives(t *testing.T) {
 				}
 				// Every kind has a block from one rank to another among these.
 				if longest > least {
-					lengths[0][1], lengths[1][0] = longest, longest
+					lengths = [size][size]int{{5000, longest, 0}, {longest, 7, 3000}, {9, 40000, 2}}
 				}
 				calls := newVaryingCalls(kind, size, alloc, func(from, to int) int { return lengths[from][to] })
 				w.run(func(r *rank) {

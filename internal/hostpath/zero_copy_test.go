@@ -10,20 +10,21 @@ import (
 
 	"github.com/commsvc/commsvc/collectives"
 	"github.com/commsvc/commsvc/collectives/path"
-	"github.com/commsvc/commsvc/internal/reference"
 )
 
 // sumInPlace runs an all-reduce on buffers that can be mapped, checks it, and returns its steps and rank 0's route.
 func (w *world) sumInPlace(buffers [][]byte) (uint64, Route) {
-	call, inputs, before := sumOfBytes(len(buffers[0])), make([][]byte, len(buffers)), w.ranks[0].collectives.count
-	for rank := range buffers {
-		inputs[rank] = pattern(len(buffers[rank]), rank)
-		copy(buffers[rank], inputs[rank])
+	call, want, before := sumOfBytes(len(buffers[0])), make([]byte, len(buffers[0])), w.ranks[0].collectives.count
+	for rank, buffer := range buffers {
+		copy(buffer, pattern(len(buffer), rank))
+		for i, value := range buffer {
+			want[i] += value
+		}
 	}
 	w.run(func(r *rank) {
 		done, err := r.collective(call, buffers[r.rank], buffers[r.rank])
 		assert.NoError(w.t, err)
-		assert.True(w.t, done && bytes.Equal(reference.Output(call, inputs, r.rank), buffers[r.rank]), "rank %d", r.rank)
+		assert.True(w.t, done && bytes.Equal(want, buffers[r.rank]), "rank %d", r.rank)
 	})
 	return w.ranks[0].collectives.count - before, w.ranks[0].Stats().Last.Route
 }

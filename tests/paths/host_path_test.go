@@ -66,11 +66,14 @@ func TestLongestSharedMemoryAllreduces(t *testing.T) {
 	}
 }
 
+// mappedFloats is so long that two ranks read each other's buffers for an all-reduce.
+const mappedFloats = 65 << 10
+
 // To map a peer's buffer takes a descriptor for a moment.
 func TestRankThatCannotMapItsPeersStillGetsTheSum(t *testing.T) {
 	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(2, func(r *harness.Rank) {
 		c := r.Join("no descriptors")
-		x := r.Prepare(harness.SumOf(1<<16), harness.SharedHost, 1)
+		x := r.Prepare(harness.SumOf(mappedFloats), harness.SharedHost, 1)
 		var limit unix.Rlimit
 		if r.OK(unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); r.Me == 1 {
 			r.OK(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 3, Max: limit.Max}))
@@ -113,7 +116,7 @@ func TestFreedPeerMappingsHoldNoPages(t *testing.T) {
 	harness.NewSandbox(t, harness.WithFastPaths).RunRanks(2, func(r *harness.Rank) {
 		c := r.Join("mappings")
 		for round := range 200 {
-			x := r.Prepare(harness.SumOf(64<<10), harness.SharedHost, uint64(round))
+			x := r.Prepare(harness.SumOf(mappedFloats), harness.SharedHost, uint64(round))
 			r.OK(x.Issue(c, harness.Blocking))
 			x.Check()
 			require.Equal(r, client.Path{Buffers: [2]int{client.PathDirect, client.PathDirect}, Processor: client.OnCPU}, c.LastPath())
