@@ -116,12 +116,7 @@ func (w *worker) run(o instruction) {
 	rng, p := rand.New(rand.NewPCG(o.Seed, 0)), chaosPaths[o.Path]
 	s := w.queue(p.Order)
 	for range 3 {
-		most := uint64(1) << rng.IntN(18)
-		// The ranks read each other's buffers only where those are long.
-		if p.Memory == harness.SharedHost {
-			most *= 8
-		}
-		call := harness.SumOf(1 + rng.Uint64N(most))
+		call := harness.SumOf(1 + rng.Uint64N(1<<rng.IntN(19)))
 		call.Kind = harness.Pick(rng, []collectives.Kind{collectives.Allreduce, collectives.Alltoall, collectives.ReduceScatter})
 		seed := rng.Uint64()
 		w.exchanges = append(w.exchanges, w.PrepareAs(o.Rank, victims, call, p.Memory, seed))
