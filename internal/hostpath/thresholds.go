@@ -40,6 +40,6 @@ func (p *Path) proposesEagerLocked(r *Request) bool {
 	if r.Bytes < leastMappedEager || r.Blocks || p.posted.length == 0 || p.stages(&r.End) || !p.isLocal(r.Peer) {
 		return false
 	}
-	_, shared := p.owner.Share(r.Addr, r.Bytes)
+	_, shared := p.shareIfLong(&r.End)
 	return shared
 }

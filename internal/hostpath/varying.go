@@ -181,18 +181,17 @@ func (s *collectiveState) runVarying(c *collective) (agreed bool) {
 	if checksum != 0 {
 		return false
 	}
-	if own := uint64(1) << p.rank; direct == 0 {
-		c.route.Direct = false
-		s.moveChunks(c, p.local, own)
+	if direct == 0 {
+		s.moveChunks(c, p.local, 1<<p.rank)
 	} else {
-		s.runDirect(c, direct, own)
+		s.runDirect(c, direct)
 	}
 	return true
 }
 
 // runDirect is for a call in which the ranks in a mask have shown only where their blocks are.
-func (s *collectiveState) runDirect(c *collective, direct, own uint64) {
-	p := s.path
+func (s *collectiveState) runDirect(c *collective, direct uint64) {
+	p, own := s.path, uint64(1)<<s.path.rank
 	s.locateDirectBlocks(c, direct&^own)
 	// The chunks come first, since a rank that is in place must show all its input before other blocks overwrite it.
 	s.moveChunks(c, p.local&^direct, 0)
